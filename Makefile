@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: setup demo test lint soak bench servers clean
+
+setup: $(VENV)/.installed
+	@if [ -z "$$NATS_SERVER" ] && ! PATH="$$PATH:/usr/sbin" command -v nats-server >/dev/null; \
+	then $(MAKE) --no-print-directory --silent servers; fi
+
+$(VENV)/.installed: pyproject.toml .constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --disable-pip-version-check -c .constraints.txt -e '.[dev]'
+	@touch $@
+
+# Debian 12 has nats-server 2.9, the oldest that the relay supports, and forky has a current one.
+servers: .tools/nats-server-bookworm .tools/nats-server-forky
+
+.tools/nats-server-%:
+	@sh tests/support/install_nats.sh $* $@
+
+demo: setup
+	@$(BIN)/python -m tests.demo
+
+test: setup
+	$(BIN)/python -m pytest -n 3 $(ARGS)
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: setup
+	$(BIN)/python -m tests.soak $(ARGS)
+
+bench: setup
+	$(BIN)/python -m tests.bench $(ARGS)
+
+clean:
+	rm -rf $(VENV) .tools dist

@@ -1,0 +1,52 @@
+"""An application's connection, set up for an outbox."""
+
+import os
+import time
+
+import apsw
+
+from relay.errors import ConfigError, InvalidArgument
+
+_SYNCHRONOUS = ("OFF", "NORMAL", "FULL", "EXTRA")
+
+
+def connect(
+    path: str | os.PathLike[str], *, synchronous: str = "FULL", busy_timeout: float = 30.0
+) -> apsw.Connection:
+    """Open or create a database in WAL mode.
+
+    With `synchronous="FULL"` a commit survives a power cut. `busy_timeout` is how many seconds a
+    write waits for another writer.
+    """
+    if str(synchronous).upper() not in _SYNCHRONOUS:
+        raise InvalidArgument(f"synchronous must be one of {', '.join(_SYNCHRONOUS)}")
+    try:
+        conn = apsw.Connection(os.fspath(path))
+    except apsw.CantOpenError:
+        raise ConfigError(
+            f"cannot open {path}; check that its folder exists and that you may write there"
+        ) from None
+    try:
+        conn.set_busy_timeout(round(busy_timeout * 1000))
+        _turn_on_wal(conn, busy_timeout)
+        conn.execute(f"PRAGMA synchronous = {synchronous}")
+    except apsw.NotADBError:
+        conn.close()
+        raise ConfigError(f"{path} is not a SQLite database; check the path") from None
+    except BaseException:
+        conn.close()
+        raise
+    return conn
+
+
+def _turn_on_wal(conn: apsw.Connection, timeout_s: float) -> None:
+    # The change of mode upgrades a read lock, for which SQLite does not use the busy timeout.
+    deadline = time.monotonic() + timeout_s
+    while True:
+        try:
+            conn.execute("PRAGMA journal_mode = WAL").fetchall()
+            return
+        except apsw.BusyError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.005)

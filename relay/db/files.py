@@ -1,0 +1,176 @@
+"""Opening somebody else's database without harming it.
+
+Nothing here opens the database or its -shm file except through SQLite: closing any other
+descriptor of them would drop every lock that this process holds on them.
+"""
+
+import os
+import pwd
+import shlex
+import stat
+from contextlib import closing
+from pathlib import Path
+
+import apsw
+
+from relay.db.connect import connect
+from relay.db.handle import handle
+from relay.db.schema import FORMAT_VERSION, format_version, migrate, require_utf8
+from relay.errors import ConfigError, DatabaseError
+
+_BUSY_TIMEOUT_MS = 30_000
+
+
+def beside(path: Path, suffix: str) -> Path:
+    """A companion file. Like SQLite's own, it lies beside the target of a symbolic link."""
+    real = path.resolve()
+    return real.with_name(real.name + suffix)
+
+
+def user_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return f"#{uid}"
+
+
+def give_to_owner_of(model: Path, path: Path) -> None:
+    """What root creates must not lock the application's user out."""
+    if os.geteuid() == 0:
+        owner = model.stat()
+        os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
+
+
+def initialise(path: Path) -> None:
+    """Create the file or add the relay's tables to it, and turn on WAL."""
+    if os.path.exists(path):
+        with closing(_open(path, writable=True)) as conn:
+            format_version(conn)
+    else:
+        connect(path).close()
+        # A folder that all may write, such as /tmp, says nothing of who the application is.
+        if not path.parent.stat().st_mode & stat.S_IWOTH:
+            give_to_owner_of(path.parent, path.resolve())
+    with closing(connect(path)) as conn:
+        migrate(conn)
+
+
+def open_database(path: Path, *, writable: bool = True) -> apsw.Connection:
+    """Open an existing database in WAL mode, whether or not it has the relay's tables."""
+    conn = _open(path, writable=writable)
+    if conn.pragma("journal_mode") != "wal":
+        conn.close()
+        raise ConfigError(
+            f"{path} is not in WAL mode, so reading it would block the application;"
+            f" run {_init_command(path)}, or PRAGMA journal_mode = WAL"
+        )
+    # A mark that a power cut takes back only repeats a message, so it needs no fsync of its own.
+    conn.pragma("synchronous", "NORMAL")
+    return conn
+
+
+def open_outbox(path: Path) -> apsw.Connection:
+    """Open an existing database that has the relay's tables in this version's format."""
+    conn = open_database(path)
+    try:
+        found = format_version(conn)
+        if found != FORMAT_VERSION:
+            state = "no relay tables" if found is None else f"the older relay format {found}"
+            raise ConfigError(f"{path} has {state}; check the path, or run {_init_command(path)}")
+    except BaseException:
+        conn.close()
+        raise
+    return conn
+
+
+def _init_command(path: Path) -> str:
+    return f"`relay init --db {shlex.quote(str(path))}`"
+
+
+def _open(path: Path, *, writable: bool) -> apsw.Connection:
+    _check_access(path, writable=writable)
+    flags = apsw.SQLITE_OPEN_READWRITE if writable else apsw.SQLITE_OPEN_READONLY
+    try:
+        conn = apsw.Connection(path.resolve().as_uri(), flags=flags | apsw.SQLITE_OPEN_URI)
+        conn.set_busy_timeout(_BUSY_TIMEOUT_MS)
+        conn.execute("SELECT count(*) FROM sqlite_master").fetchall()
+    except (apsw.NotADBError, apsw.CorruptError):
+        raise ConfigError(
+            f"{path} is not a SQLite database, or is damaged; check the path"
+        ) from None
+    except (apsw.CantOpenError, apsw.ReadOnlyError):
+        raise ConfigError(
+            f"cannot open {path} with its -wal and -shm files; check their permissions"
+            " and those of the folder"
+        ) from None
+    require_utf8(handle(conn))
+    return conn
+
+
+def _check_access(path: Path, *, writable: bool) -> None:
+    try:
+        info = path.stat()
+    except FileNotFoundError:
+        raise ConfigError(
+            f"{path} does not exist; check the path, or create it with {_init_command(path)}"
+        ) from None
+    except OSError as error:
+        raise ConfigError(f"cannot reach {path}: {error.strerror}; check the path") from None
+    if not stat.S_ISREG(info.st_mode):
+        raise ConfigError(f"{path} is not a file; give the path of the database itself")
+    owner = user_name(info.st_uid)
+    companions = [beside(path, "-wal"), beside(path, "-shm")]
+    if writable:
+        # SQLite opens a file that it cannot write as read-only, and says nothing.
+        for file in (path, *filter(os.path.exists, companions)):
+            if not os.access(file, os.W_OK, effective_ids=True) or not file.stat().st_mode & 0o222:
+                raise ConfigError(
+                    f"{file} is read-only for {user_name(os.geteuid())}; make it writable,"
+                    f" or run as the database's owner, {owner}"
+                )
+    # As root, SQLite hands the files that it creates to the database's owner.
+    stranger = os.geteuid() not in (0, info.st_uid)
+    if stranger and not all(map(os.path.exists, companions)) and not _is_shared(path, info):
+        raise ConfigError(
+            f"{path} belongs to {owner}, who could not write the -wal and -shm files that"
+            f" opening it would create; run as that user: sudo -u {shlex.quote(owner)} relay ..."
+        )
+
+
+def _is_shared(path: Path, info: os.stat_result) -> bool:
+    """Whether the owner could write a file that this user creates with the database's mode."""
+    if info.st_uid == 0 or info.st_mode & stat.S_IWOTH:
+        return True
+    folder = path.resolve().parent.stat()
+    group = folder.st_gid if folder.st_mode & stat.S_ISGID else os.getegid()
+    try:
+        owner = pwd.getpwuid(info.st_uid)
+    except KeyError:
+        return False
+    return bool(info.st_mode & stat.S_IWGRP) and group in os.getgrouplist(
+        owner.pw_name, owner.pw_gid
+    )
+
+
+class FileGuard:
+    """Notices open files being deleted or replaced, which SQLite goes on using without a word."""
+
+    def __init__(self, *paths: Path) -> None:
+        self._identities = {path: self._identity(path) for path in paths}
+
+    def check(self) -> None:
+        for path, identity in self._identities.items():
+            found = self._identity(path)
+            if found != identity:
+                raise DatabaseError(
+                    f"{path} was {'deleted' if found is None else 'replaced'} while it was open;"
+                    " start the relay again, and stop it before you replace its files"
+                )
+
+    @staticmethod
+    def _identity(path: Path) -> tuple[int, int] | None:
+        try:
+            info = path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return info.st_dev, info.st_ino

@@ -1,0 +1,128 @@
+"""One small interface over the connections that callers bring.
+
+A process must not open one file with two SQLite libraries, because closing either drops the
+other's locks. So every call runs on the caller's own connection, whichever library made it.
+"""
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
+
+import apsw
+
+from relay.errors import InvalidArgument
+
+#: An apsw, sqlite3 or Django connection, or a SQLAlchemy connection or session.
+Connection = Any
+Parameters = Sequence[Any] | Mapping[str, Any]
+
+
+class Handle(Protocol):
+    @property
+    def in_transaction(self) -> bool:
+        """Whether SQLite has a transaction open."""
+
+    @property
+    def commits_each_write(self) -> bool:
+        """Whether a write made now would commit by itself."""
+
+    def execute(self, sql: str, parameters: Parameters = ()) -> list[Any]:
+        """Run one statement to its end and return its rows as tuples."""
+
+    def executemany(self, sql: str, rows: Iterable[Parameters]) -> None: ...
+
+
+class _Apsw:
+    __slots__ = ("_conn",)
+
+    def __init__(self, conn: apsw.Connection) -> None:
+        self._conn = conn
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._conn.in_transaction
+
+    @property
+    def commits_each_write(self) -> bool:
+        return not self._conn.in_transaction
+
+    def execute(self, sql: str, parameters: Parameters = ()) -> list[Any]:
+        cursor = self._conn.cursor()
+        if self._conn.row_trace is not None:
+            cursor.row_trace = lambda _cursor, row: row
+        return cursor.execute(sql, parameters).fetchall()
+
+    def executemany(self, sql: str, rows: Iterable[Parameters]) -> None:
+        self._conn.executemany(sql, rows).fetchall()
+
+
+class _Sqlite3:
+    __slots__ = ("_conn",)
+
+    def __init__(self, conn: Any) -> None:
+        self._conn = conn
+
+    @property
+    def in_transaction(self) -> bool:
+        return bool(self._conn.in_transaction)
+
+    @property
+    def commits_each_write(self) -> bool:
+        # In its default mode the module opens a transaction before a write, and leaves it open.
+        conn = self._conn
+        autocommit = conn.isolation_level is None or getattr(conn, "autocommit", None) is True
+        return autocommit and not conn.in_transaction
+
+    def execute(self, sql: str, parameters: Parameters = ()) -> list[Any]:
+        conn = self._conn
+        cursor = conn.cursor()
+        cursor.row_factory = None
+        text_factory, conn.text_factory = conn.text_factory, str
+        try:
+            return list(cursor.execute(sql, parameters))
+        finally:
+            conn.text_factory = text_factory
+
+    def executemany(self, sql: str, rows: Iterable[Parameters]) -> None:
+        self._conn.executemany(sql, rows)
+
+
+def is_django(conn: Connection) -> bool:
+    return hasattr(conn, "in_atomic_block")
+
+
+def is_sqlalchemy(conn: Connection) -> bool:
+    return hasattr(conn, "begin_nested")
+
+
+def handle(conn: Connection) -> Handle:
+    """The handle for a caller's connection. A handle is its own handle."""
+    if isinstance(conn, apsw.Connection):
+        return _Apsw(conn)
+    if isinstance(conn, _Apsw | _Sqlite3):
+        return conn
+    driver = _driver_connection(conn)
+    sqlite3 = sys.modules.get("sqlite3")
+    if sqlite3 is None or not isinstance(driver, sqlite3.Connection):
+        raise InvalidArgument(
+            f"{type(driver).__name__} is not a SQLite connection; pass one from relay.connect,"
+            " apsw, sqlite3 or Django, or a synchronous SQLAlchemy connection or session"
+        )
+    return _Sqlite3(driver)
+
+
+def _driver_connection(conn: Connection) -> Any:
+    if is_django(conn):
+        conn.ensure_connection()
+        conn.validate_no_broken_transaction()
+        return conn.connection
+    if is_sqlalchemy(conn) and hasattr(conn, "connection"):
+        if callable(conn.connection):
+            conn = conn.connection()
+        if not hasattr(conn, "exec_driver_sql"):
+            return conn
+        # SQLAlchemy's commit does nothing unless it knows of a transaction.
+        if not conn.in_transaction():
+            conn.begin()
+        return conn.connection.dbapi_connection
+    return conn

@@ -1,0 +1,61 @@
+"""The lock that makes one relay the active one. The kernel frees it when its holder dies."""
+
+import fcntl
+import os
+import time
+from pathlib import Path
+
+from relay.db.files import beside, give_to_owner_of
+from relay.errors import ConfigError
+
+
+class ActiveLock:
+    def __init__(self, database: Path) -> None:
+        self.path = beside(database, "-relay.lock")
+        self._database = database
+        self._fd: int | None = None
+
+    def acquire(self) -> bool:
+        """Take the lock unless another relay holds it."""
+        try:
+            # Read access is enough for flock, so it does not matter who created the file.
+            fd = os.open(self.path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o644)
+        except OSError as error:
+            raise ConfigError(
+                f"cannot open the lock file {self.path}: {error.strerror};"
+                " run as a user who may write the database's folder"
+            ) from None
+        if self._database.exists():
+            give_to_owner_of(self._database, self.path)
+        # `is_held` takes the lock for an instant, which must not pass for another relay.
+        for _ in range(3):
+            if _try_lock(fd, fcntl.LOCK_EX):
+                self._fd = fd
+                return True
+            time.sleep(0.002)
+        os.close(fd)
+        return False
+
+    def release(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+            self._fd = None
+
+    def is_held(self) -> bool:
+        """Whether some relay is active."""
+        try:
+            fd = os.open(self.path, os.O_RDONLY)
+        except FileNotFoundError:
+            return False
+        try:
+            return not _try_lock(fd, fcntl.LOCK_SH)
+        finally:
+            os.close(fd)
+
+
+def _try_lock(fd: int, kind: int) -> bool:
+    try:
+        fcntl.flock(fd, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

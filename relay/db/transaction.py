@@ -1,0 +1,92 @@
+"""Write transactions that take the lock first, and nest."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import TracebackType
+
+import apsw
+
+from relay.db.handle import Connection, Handle, handle, is_django, is_sqlalchemy
+
+
+def transaction(conn: Connection) -> AbstractContextManager[Handle]:
+    """Commit the block, or roll it back if it raises.
+
+    The outermost block is `BEGIN IMMEDIATE`, which waits for the write lock; a deferred
+    transaction that reads first would instead fail at once beside another writer. Inside an open
+    transaction the block is a savepoint, and the commit stays with whoever opened it.
+    """
+    if not isinstance(conn, apsw.Connection):
+        if is_django(conn):
+            return _in_django(conn)
+        if is_sqlalchemy(conn):
+            return _in_sqlalchemy(conn)
+    return _Transaction(handle(conn))
+
+
+class _Transaction:
+    __slots__ = ("_db", "_nested")
+
+    def __init__(self, db: Handle) -> None:
+        self._db = db
+
+    def __enter__(self) -> Handle:
+        self._nested = self._db.in_transaction
+        self._db.execute("SAVEPOINT relay" if self._nested else "BEGIN IMMEDIATE")
+        return self._db
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if kind is not None:
+            self._roll_back()
+            return
+        try:
+            self._db.execute("RELEASE relay" if self._nested else "COMMIT")
+        except BaseException:
+            self._roll_back()
+            raise
+
+    def _roll_back(self) -> None:
+        # Some errors, such as a full disk, roll the whole transaction back by themselves.
+        if not self._db.in_transaction:
+            return
+        if self._nested:
+            self._db.execute("ROLLBACK TO relay")
+            self._db.execute("RELEASE relay")
+        else:
+            self._db.execute("ROLLBACK")
+
+
+@contextmanager
+def _in_django(conn: Connection) -> Iterator[Handle]:
+    # Django must know of the transaction, or its ORM would try to begin another inside it.
+    from django.db.transaction import atomic
+
+    db = handle(conn)
+    configured_mode = getattr(conn, "transaction_mode", None)
+    conn.transaction_mode = "IMMEDIATE"
+    try:
+        with atomic(using=conn.alias):
+            yield db
+    finally:
+        conn.transaction_mode = configured_mode
+
+
+@contextmanager
+def _in_sqlalchemy(conn: Connection) -> Iterator[Handle]:
+    # A scoped session forwards most calls to its session, but not this one.
+    session = conn if hasattr(conn, "in_transaction") else conn()
+    if not session.in_transaction():
+        with session.begin(), _in_sqlalchemy(session) as db:
+            yield db
+        return
+    db = handle(session)
+    if not db.in_transaction and not db.commits_each_write:
+        # SQLAlchemy has begun, but its driver puts BEGIN off until the first write.
+        db.execute("BEGIN IMMEDIATE")
+    with _Transaction(db):
+        yield db

@@ -1,0 +1,62 @@
+-- The relay's tables, format 1. Safe to run again, and to paste into an application's migrations.
+-- The application's own SQLite parses all of this, so it uses nothing newer than SQLite 3.37.
+
+CREATE TABLE IF NOT EXISTS relay_meta (
+    id             INTEGER PRIMARY KEY CHECK (id = 1),
+    format_version INTEGER NOT NULL,
+    -- Raised by every operator's change: the daemon then forgets what it remembers and reads again.
+    epoch          INTEGER NOT NULL DEFAULT 0,
+    paused         INTEGER NOT NULL DEFAULT 0
+);
+
+INSERT OR IGNORE INTO relay_meta (id, format_version) VALUES (1, 1);
+
+-- No subject, header or size is checked here: a bad message must not roll back the business change
+-- that it announces. The daemon marks such a row dead and says why.
+CREATE TABLE IF NOT EXISTS relay_outbox (
+    id              INTEGER PRIMARY KEY AUTOINCREMENT,
+    status          TEXT NOT NULL ON CONFLICT REPLACE DEFAULT 'pending'
+                    CHECK (status = 'pending' OR status = 'published'
+                           OR status = 'dead' OR status = 'discarded'),
+    attempts        INTEGER NOT NULL ON CONFLICT REPLACE DEFAULT 0,
+    refusals        INTEGER NOT NULL ON CONFLICT REPLACE DEFAULT 0,
+    last_error      TEXT,
+    retry_at_ms     INTEGER,
+    created_at_ms   INTEGER NOT NULL ON CONFLICT REPLACE
+                    DEFAULT (CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)),
+    published_at_ms INTEGER,
+    failed_at_ms    INTEGER,
+    stream          TEXT,
+    stream_seq      INTEGER,
+    -- The broker acknowledges a batch as a whole, with the sequence at which it ended.
+    batch_seq       INTEGER,
+    -- The delivery that this row resends. Only such a row may use a subject under "_relay".
+    resend_of       INTEGER,
+    -- The producer's columns come last, so that reading a row's state never walks a large body.
+    deliver_at_ms   INTEGER,
+    message_id      TEXT NOT NULL ON CONFLICT REPLACE DEFAULT (lower(hex(randomblob(16)))),
+    subject         TEXT,
+    key             TEXT,
+    headers         TEXT,
+    body            BLOB
+);
+
+CREATE INDEX IF NOT EXISTS relay_outbox_pending ON relay_outbox (id) WHERE status = 'pending';
+
+CREATE INDEX IF NOT EXISTS relay_outbox_dead ON relay_outbox (id) WHERE status = 'dead';
+
+-- What the daemon last knew of each stream, to notice one that is made again or rolled back.
+CREATE TABLE IF NOT EXISTS relay_streams (
+    name     TEXT PRIMARY KEY,
+    created  TEXT,
+    last_seq INTEGER NOT NULL DEFAULT 0
+) WITHOUT ROWID;
+
+-- Each such loss, until "relay reconcile" has dealt with it.
+CREATE TABLE IF NOT EXISTS relay_stream_losses (
+    id            INTEGER PRIMARY KEY,
+    stream        TEXT NOT NULL,
+    kind          TEXT NOT NULL,
+    survived_seq  INTEGER NOT NULL,
+    noticed_at_ms INTEGER NOT NULL
+);
