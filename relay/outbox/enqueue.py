@@ -1,0 +1,162 @@
+"""Writing messages into the outbox, inside the caller's transaction."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from datetime import datetime
+from functools import lru_cache
+
+from relay.clock import to_ms
+from relay.db.handle import Connection, handle
+from relay.db.transaction import transaction
+from relay.errors import ConfigError, InvalidMessage, NotInTransaction
+from relay.outbox import wire
+from relay.outbox.subjects import check_subject
+from relay.outbox.tracing import with_trace_context
+
+Headers = Mapping[str, str | int | float | bool | None]
+_Values = tuple[str, str, bytes | str, str | None, str | None, int | None]
+
+_INSERT = """
+INSERT INTO relay_outbox (message_id, subject, body, key, headers, deliver_at_ms)
+VALUES (?, ?, ?, ?, ?, ?)
+"""
+
+_DUAL_WRITE = (
+    "no transaction is open, so the message would commit apart from the change that it announces;"
+    " use `with relay.transaction(conn):`, or pass standalone=True if there is no such change"
+)
+
+_known_subject = lru_cache(maxsize=1024)(check_subject)
+
+
+@dataclass(frozen=True)
+class Message:
+    """One message for `enqueue_many`. The fields are the arguments of `enqueue`."""
+
+    subject: str
+    body: object
+    _: KW_ONLY
+    key: str | int | None = None
+    headers: Headers | None = None
+    message_id: str | None = None
+    deliver_at: datetime | None = None
+
+
+def enqueue(
+    conn: Connection,
+    subject: str,
+    body: object,
+    *,
+    key: str | int | None = None,
+    headers: Headers | None = None,
+    message_id: str | None = None,
+    deliver_at: datetime | None = None,
+    standalone: bool = False,
+) -> str:
+    """Add a message to the caller's transaction, and return its id.
+
+    `body` is bytes, text or a JSON value. Messages with the same `key` reach the stream in order.
+    A `message_id` is an idempotency key: the broker drops a second message that has it.
+    `standalone=True` lets the message commit by itself when no transaction is open.
+    """
+    values = _values(subject, body, key, headers, message_id, deliver_at)
+    if standalone:
+        _insert_all(conn, [values])
+        return values[0]
+    db = handle(conn)
+    if db.commits_each_write:
+        raise NotInTransaction(_DUAL_WRITE)
+    try:
+        db.execute(_INSERT, values)
+    except Exception as error:
+        _explain_missing_table(error)
+        raise
+    return values[0]
+
+
+def enqueue_many(
+    conn: Connection,
+    messages: Iterable[Message | tuple[str, object]],
+    *,
+    standalone: bool = False,
+) -> list[str]:
+    """Add all of the messages or none, and return their ids. Each may be a (subject, body) pair."""
+    rows = [
+        _values(m.subject, m.body, m.key, m.headers, m.message_id, m.deliver_at)
+        for m in map(_as_message, messages)
+    ]
+    if not standalone:
+        db = handle(conn)
+        if db.commits_each_write:
+            raise NotInTransaction(_DUAL_WRITE)
+        if not db.in_transaction:
+            # sqlite3 would open one before the insert, for the caller to commit.
+            db.execute("BEGIN IMMEDIATE")
+    _insert_all(conn, rows)
+    return [row[0] for row in rows]
+
+
+def _as_message(item: Message | tuple[str, object]) -> Message:
+    if isinstance(item, Message):
+        return item
+    if isinstance(item, tuple) and len(item) == 2:
+        return Message(*item)
+    raise InvalidMessage("each message must be a relay.Message or a (subject, body) pair")
+
+
+def _insert_all(conn: Connection, rows: list[_Values]) -> None:
+    try:
+        with transaction(conn) as db:
+            db.executemany(_INSERT, rows)
+    except Exception as error:
+        _explain_missing_table(error)
+        raise
+
+
+def _explain_missing_table(error: Exception) -> None:
+    if "no such table: relay_outbox" in str(error):
+        raise ConfigError(
+            "the database has no relay tables; call relay.migrate(conn) or run `relay init`"
+        ) from None
+
+
+def _values(
+    subject: str,
+    body: object,
+    key: str | int | None,
+    headers: Headers | None,
+    message_id: str | None,
+    deliver_at: datetime | None,
+) -> _Values:
+    sent_headers = with_trace_context({} if headers is None else wire.check_headers(headers))
+    return (
+        os.urandom(16).hex() if message_id is None else wire.check_message_id(message_id),
+        _known_subject(subject) if isinstance(subject, str) else check_subject(subject),
+        wire.encode_body(body),
+        None if key is None else _key_text(key),
+        _headers_text(sent_headers) if sent_headers else None,
+        None if deliver_at is None else to_ms(deliver_at, "deliver_at"),
+    )
+
+
+def _headers_text(headers: dict[str, str]) -> str:
+    text = wire.to_json(headers)
+    if len(text.encode()) > wire.MAX_HEADER_BYTES:
+        raise InvalidMessage(
+            f"headers are larger than {wire.MAX_HEADER_BYTES} bytes; move the data to the body"
+        )
+    return text
+
+
+def _key_text(key: object) -> str:
+    if not isinstance(key, str | int):
+        raise InvalidMessage(f"key is a {type(key).__name__}; pass text or an integer")
+    text = str(key)
+    try:
+        size = len(text.encode())
+    except UnicodeEncodeError:
+        raise InvalidMessage("key is not valid Unicode; remove the lone surrogate") from None
+    if size > wire.MAX_KEY_BYTES:
+        raise InvalidMessage(f"key is longer than {wire.MAX_KEY_BYTES} bytes; shorten it")
+    return text

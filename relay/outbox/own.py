@@ -1,0 +1,203 @@
+"""The source for the relay's own table, `relay_outbox`.
+
+Outcomes are written in few statements, each for many rows: apsw gives up the interpreter for every
+statement, and waiting to get it back would otherwise lengthen the write lock.
+"""
+
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+
+import apsw
+from msgspec import json
+
+from relay.clock import now_ms
+from relay.outbox.row import MAX_ERROR_CHARS, MESSAGE_ID, Row, Setback
+from relay.outbox.source import IN_IDS, Source, id_list
+
+TABLE = "relay_outbox"
+
+_SHORTEST_RUN = 32
+_PRUNE_STEP_ROWS = 500
+_PRUNE_STEP_BYTES = 4 * 1024 * 1024
+
+_MARK_RUN = """
+UPDATE main.relay_outbox
+SET status = 'published', published_at_ms = :at_ms, retry_at_ms = NULL, stream = :stream,
+    stream_seq = :first_seq + (id - :first), batch_seq = :batch_seq
+WHERE id BETWEEN :first AND :last AND +status = 'pending'
+  AND CAST(message_id AS BLOB) = substr(:tokens, (id - :first) * :width + 1, :width)
+"""
+
+_MARK_EACH = """
+UPDATE main.relay_outbox
+SET status = 'published', published_at_ms = value ->> 2, retry_at_ms = NULL, stream = value ->> 3,
+    stream_seq = value ->> 4, batch_seq = value ->> 5
+FROM (SELECT value FROM json_each(?))
+WHERE id = value ->> 0 AND +status = 'pending' AND CAST(message_id AS BLOB) = unhex(value ->> 1)
+"""
+
+_SET_BACK = f"""
+UPDATE main.relay_outbox
+SET attempts = attempts + 1, refusals = refusals + (value ->> 2), last_error = value ->> 3,
+    failed_at_ms = value ->> 4, retry_at_ms = value ->> 5,
+    status = iif(value ->> 5 IS NULL, 'dead', 'pending')
+FROM (SELECT value FROM json_each(?))
+WHERE id = value ->> 0 AND +status = 'pending'
+  AND CAST({MESSAGE_ID} AS BLOB) = unhex(value ->> 1)
+"""
+
+_RETRY = f"""
+UPDATE main.relay_outbox SET status = 'pending', retry_at_ms = NULL, refusals = 0
+WHERE id {IN_IDS} AND status IN ('pending', 'dead')
+"""
+
+_DISCARD = f"""
+UPDATE main.relay_outbox SET status = 'discarded', retry_at_ms = NULL, failed_at_ms = :now_ms
+WHERE id {IN_IDS} AND status IN ('pending', 'dead')
+"""
+
+_PRUNE_CANDIDATES = """
+SELECT id, coalesce(octet_length(body), 0), CAST(created_at_ms AS INTEGER) > :before_ms, {expired}
+FROM main.relay_outbox WHERE id > :after ORDER BY id LIMIT :limit
+"""
+
+_EXPIRED = """
+status IN ('published', 'discarded')
+AND coalesce(iif(status = 'published', published_at_ms, failed_at_ms), created_at_ms) <= :before_ms
+"""
+
+Tracker = Callable[[apsw.Connection, list[Row]], None]
+
+
+class OwnTable(Source):
+    name = TABLE
+    rows = "SELECT *, NULL AS token FROM main.relay_outbox"
+    pending = (f"{rows} WHERE status = 'pending'",)
+    dead = f"{rows} WHERE status = 'dead'"
+    top = "SELECT max(id) FROM main.relay_outbox"
+
+    def __init__(self, track: Tracker | None = None, retained: str = "0") -> None:
+        """`track` runs in the transaction that marks rows published. `retained` is an SQL
+        condition on `relay_outbox` that keeps a row past its retention."""
+        self._track = track
+        self._expired = f"{_EXPIRED} AND NOT ({retained})"
+
+    def record(self, conn: apsw.Connection, sent: list[Row], setbacks: list[Setback]) -> None:
+        # A row can fail and then succeed within one group, never the other way round.
+        for layer in _layers(setbacks):
+            conn.execute(_SET_BACK, (setbacks_json(layer),))
+        loose: list[Row] = []
+        for run in _runs(sorted(sent, key=attrgetter("id"))):
+            if len(run) < _SHORTEST_RUN:
+                loose += run
+            else:
+                conn.execute(_MARK_RUN, _run_values(run))
+        if loose:
+            values = [
+                (r.id, r.token.hex(), r.acked_at_ms, r.stream, r.stream_seq, r.batch_seq)
+                for r in loose
+            ]
+            conn.execute(_MARK_EACH, (json.encode(values).decode(),))
+        if sent and self._track:
+            self._track(conn, sent)
+
+    def retry(self, conn: apsw.Connection, ids: list[int]) -> None:
+        conn.execute(_RETRY, id_list(ids))
+
+    def discard(self, conn: apsw.Connection, ids: list[int]) -> None:
+        conn.execute(_DISCARD, {**id_list(ids), "now_ms": now_ms()})
+
+    def expired(
+        self, conn: apsw.Connection, before_ms: int, after: int
+    ) -> tuple[list[int], int | None]:
+        """The ids that one step of retention would remove, and where to go on, if it may."""
+        sql = _PRUNE_CANDIDATES.format(expired=self._expired)
+        values = {"before_ms": before_ms, "after": after, "limit": _PRUNE_STEP_ROWS}
+        ids: list[int] = []
+        size = 0
+        all_young = True
+        for id_, body_size, young, expired in conn.execute(sql, values).fetchall():
+            after = id_
+            all_young = all_young and young and not expired
+            if expired:
+                ids.append(id_)
+                size += body_size
+                if size > _PRUNE_STEP_BYTES:
+                    break
+        # Ids follow time, so a step that meets only young rows has passed all the old ones.
+        return ids, None if all_young else after
+
+    def prune(self, conn: apsw.Connection, before_ms: int, after: int) -> tuple[int, int | None]:
+        ids, resume = self.expired(conn, before_ms, after)
+        if not ids:
+            return 0, resume
+        conn.execute(
+            f"DELETE FROM main.relay_outbox WHERE id {IN_IDS} AND {self._expired}",
+            {**id_list(ids), "before_ms": before_ms},
+        )
+        return conn.changes(), resume
+
+
+def setbacks_json(setbacks: list[Setback]) -> str:
+    """[id, token, definite, error, failed_at_ms, retry_at_ms] for each."""
+    values = [
+        (
+            s.row.id,
+            s.row.token.hex(),
+            int(s.failure.reason.is_definite),
+            s.failure.error[:MAX_ERROR_CHARS],
+            s.at_ms,
+            s.retry_at_ms,
+        )
+        for s in setbacks
+    ]
+    return json.encode(values).decode()
+
+
+def _layers(setbacks: list[Setback]) -> list[list[Setback]]:
+    """Split so that no layer names a row twice: one UPDATE changes a row once."""
+    layers: list[list[Setback]] = []
+    seen: dict[int, int] = {}
+    for setback in setbacks:
+        depth = seen[setback.row.id] = seen.get(setback.row.id, -1) + 1
+        if depth == len(layers):
+            layers.append([])
+        layers[depth].append(setback)
+    return layers
+
+
+def _runs(rows: list[Row]) -> Iterator[list[Row]]:
+    """Stretches of consecutive ids that one range UPDATE can mark."""
+    start = 0
+    shape = None
+    for index, row in enumerate(rows):
+        seq = row.stream_seq
+        this = (
+            row.id - index,
+            seq and seq - index,
+            seq is None,
+            row.batch_seq,
+            row.stream,
+            row.acked_at_ms,
+            len(row.token),
+        )
+        if this != shape:
+            if index:
+                yield rows[start:index]
+            start, shape = index, this
+    if rows:
+        yield rows[start:]
+
+
+def _run_values(run: list[Row]) -> dict[str, apsw.SQLiteValue]:
+    first = run[0]
+    return {
+        "first": first.id,
+        "last": run[-1].id,
+        "at_ms": first.acked_at_ms,
+        "stream": first.stream,
+        "first_seq": first.stream_seq,
+        "batch_seq": first.batch_seq,
+        "width": len(first.token),
+        "tokens": b"".join([row.token for row in run]),
+    }

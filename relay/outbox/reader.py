@@ -1,0 +1,154 @@
+"""Reading a source's pending rows once each, oldest first.
+
+The reader's cursor is a saving and no more: whenever the table may have changed behind it, the
+reader says so, and the pump starts again from the first pending row.
+"""
+
+from collections.abc import Iterable
+from contextlib import closing
+from typing import Any
+
+import apsw
+
+from relay.outbox.row import COLUMNS, MESSAGE_ID, Row, decode
+from relay.outbox.source import IN_IDS, START, Source, id_list
+
+_SIZE = "coalesce(octet_length(body), 0) + coalesce(octet_length(headers), 0)"
+
+
+class Stale(Exception):
+    """What the pump remembers of the table no longer holds."""
+
+
+class Reader:
+    """Every call ends its read transaction, so that the application's checkpoints can finish."""
+
+    def __init__(self, conn: apsw.Connection, source: Source, max_payload: int) -> None:
+        self._conn = conn
+        self._source = source
+        self._max_payload = max_payload
+        self._pages = [
+            f"SELECT {COLUMNS} FROM ({part}) WHERE id > :after AND id <= :through"
+            " ORDER BY id LIMIT +:limit"
+            for part in source.pending
+        ]
+        # A restore through SQLite's backup API raises the schema version.
+        self._pragmas = [f"PRAGMA {schema}.schema_version" for schema in source.schemas]
+        self._head_sql = (
+            f"SELECT epoch, paused, ({source.top}), ({self._token_sql()}) FROM relay_meta"
+        )
+        self._stamp: list[int] | None = None
+        self._anchor: object = None
+        #: Every pending row up to this id has been read.
+        self.cursor = START
+        #: The highest id in the table at the last read.
+        self.top = START
+        self.paused = False
+
+    def _token_sql(self) -> str:
+        return f"SELECT coalesce(token, {MESSAGE_ID}) FROM ({self._source.rows}) WHERE id = :cursor"
+
+    @property
+    def caught_up(self) -> bool:
+        return self.cursor >= self.top
+
+    def read(self, limit: int, max_bytes: int) -> list[Row]:
+        """The next rows. With a limit of 0 it only checks the table, and raises `Stale`."""
+        conn = self._conn
+        conn.execute("BEGIN")
+        try:
+            self._check_head()
+            if not limit or self.paused or self.caught_up:
+                return []
+            rows = self._read_page(limit, max_bytes)
+            if rows and rows[-1].id == self.cursor:
+                self._anchor = rows[-1].token
+            else:
+                self._anchor = _as_token(
+                    conn.execute(self._token_sql(), {"cursor": self.cursor}).get
+                )
+            return rows
+        finally:
+            if conn.in_transaction:
+                conn.execute("COMMIT")
+
+    def fetch(self, ids: list[int], max_bytes: int) -> list[Row]:
+        """Rows that were read before, in the order given: all, or as many as the bytes allow."""
+        ids = self._within(ids, max_bytes)
+        values = {**id_list(ids), "max_payload": self._max_payload}
+        found = {
+            stored[0]: decode(stored, self._max_payload)
+            for part in self._source.pending
+            for stored in self._conn.execute(
+                f"SELECT {COLUMNS} FROM ({part}) WHERE id {IN_IDS}", values
+            )
+        }
+        if len(found) != len(ids):
+            raise Stale("a waiting row was changed or deleted")
+        return [found[id_] for id_ in ids]
+
+    def _within(self, ids: list[int], max_bytes: int) -> list[int]:
+        sizes: dict[int, int] = {}
+        for part in self._source.pending:
+            sql = f"SELECT id, {_SIZE} FROM ({part}) WHERE id {IN_IDS}"
+            sizes.update(self._conn.execute(sql, id_list(ids)).fetchall())
+        for count, id_ in enumerate(ids, 1):
+            max_bytes -= sizes.get(id_, 0)
+            if max_bytes <= 0:
+                return ids[:count]
+        return ids
+
+    def _check_head(self) -> None:
+        conn = self._conn
+        epoch, paused, top, anchor = conn.execute(self._head_sql, {"cursor": self.cursor}).get
+        stamp = [epoch, *(conn.execute(pragma).get for pragma in self._pragmas)]
+        if self._stamp is not None and stamp != self._stamp:
+            raise Stale("an operator's change, a restore or a new schema")
+        self._stamp = stamp
+        self.paused = bool(paused)
+        self.top = START if top is None else top
+        if _as_token(anchor) != self._anchor:
+            raise Stale("the last row read is gone, or its id was used again")
+        if not self._source.is_continuous(conn):
+            raise Stale("the table was restored, or its ids were used again")
+
+    def _read_page(self, limit: int, max_bytes: int) -> list[Row]:
+        through = self._reach()
+        values = {
+            "after": self.cursor,
+            "through": through,
+            "limit": limit,
+            "max_payload": self._max_payload,
+        }
+        rows: list[Row] = []
+        for sql in self._pages:
+            with closing(self._conn.execute(sql, values)) as cursor:
+                max_bytes = self._decode_into(rows, cursor, max_bytes)
+            values["limit"] = limit - len(rows)
+            if max_bytes <= 0 or len(rows) == limit:
+                through = rows[-1].id
+                break
+        self.cursor = through
+        return rows
+
+    def _decode_into(self, rows: list[Row], stored_rows: Iterable[Any], max_bytes: int) -> int:
+        max_payload = self._max_payload
+        for stored in stored_rows:
+            row = decode(stored, max_payload)
+            rows.append(row)
+            max_bytes -= row.size
+            if max_bytes <= 0:
+                break
+        return max_bytes
+
+    def _reach(self) -> int:
+        stride = self._source.stride
+        if stride is None:
+            return self.top
+        sql = f"SELECT id FROM ({self._source.rows}) WHERE id > ? ORDER BY id LIMIT 1 OFFSET ?"
+        far = self._conn.execute(sql, (self.cursor, stride)).get
+        return self.top if far is None else int(far)
+
+
+def _as_token(stored: bytes | int | None) -> bytes | None:
+    return b"%d" % stored if isinstance(stored, int) else stored

@@ -1,0 +1,162 @@
+"""A row on its way to the broker, and what can become of it."""
+
+from enum import StrEnum
+from functools import lru_cache
+from math import isfinite
+from typing import Any
+
+from msgspec import Struct
+
+from relay.errors import InvalidMessage
+from relay.outbox import wire
+from relay.outbox.subjects import MAX_SUBJECT_BYTES, check_subject
+
+MAX_ERROR_CHARS = 500
+
+# The protocol's first line, the id's name, and the line ends.
+_ID_HEADER_OVERHEAD = len(f"NATS/1.0\r\n{wire.MESSAGE_ID_HEADER}: \r\n\r\n")
+
+
+class Row(Struct, gc=False):
+    id: int
+    #: Tells this row from another that gets its id after a restore.
+    token: bytes
+    key: bytes | None
+    subject: str
+    #: With the message id first: nats-server 2.9 misses it after a header that mentions its name.
+    headers: dict[str, str]
+    body: bytes
+    #: Of headers and body together, as the server counts them.
+    size: int
+    #: When it was created, or its `deliver_at_ms` if that is later. 0 where the table cannot tell.
+    due_at_ms: float
+    delayed: bool = False
+    refusals: int = 0
+    #: Why it can never be sent as it stands.
+    problem: str | None = None
+    # The rest is filled in from the ack.
+    acked_at_ms: int = 0
+    stream: str | None = None
+    stream_seq: int | None = None
+    batch_seq: int | None = None
+
+
+class Reason(StrEnum):
+    """Why a try failed: the `reason` label of `relay_publish_failures_total`."""
+
+    OUTAGE = "outage"
+    UNAVAILABLE = "unavailable"
+    TIMEOUT = "timeout"
+    NO_STREAM = "no_stream"
+    DENIED = "denied"
+    STREAM_FULL = "stream_full"
+    REFUSED = "refused"
+    INVALID = "invalid"
+
+    @property
+    def is_definite(self) -> bool:
+        """Whether the broker surely said no to this row. Only that counts for `max_attempts`."""
+        return self in (Reason.NO_STREAM, Reason.DENIED, Reason.STREAM_FULL, Reason.REFUSED)
+
+    @property
+    def is_about_subject(self) -> bool:
+        """Whether every other row with the same subject would fare the same."""
+        return self in (Reason.NO_STREAM, Reason.DENIED, Reason.UNAVAILABLE, Reason.TIMEOUT)
+
+
+class Failure(Struct, frozen=True):
+    reason: Reason
+    error: str
+
+
+class Setback(Struct, frozen=True):
+    """A failed try, to be written on its row."""
+
+    row: Row
+    failure: Failure
+    at_ms: int
+    #: None when the row is dead.
+    retry_at_ms: int | None
+
+
+def _bounded(column: str, limit: int | str) -> str:
+    # octet_length reads a value's header alone, so an oversized one is judged without loading it.
+    size = f"octet_length({column})"
+    return f"CASE WHEN {size} > {limit} THEN {size} ELSE CAST({column} AS BLOB) END"
+
+
+KEY = _bounded("key", wire.MAX_KEY_BYTES)
+MESSAGE_ID = _bounded("message_id", wire.MAX_MESSAGE_ID_BYTES)
+
+#: What `decode` takes. Text is read as bytes, because SQLite holds invalid UTF-8 without complaint;
+#: an integer in its place is the size of a value too large to read.
+COLUMNS = f"""
+    id, token, {MESSAGE_ID}, {_bounded("subject", MAX_SUBJECT_BYTES)}, {KEY},
+    {_bounded("headers", wire.MAX_HEADER_BYTES)}, {_bounded("body", ":max_payload")},
+    CASE WHEN typeof(deliver_at_ms) IN ('text', 'blob') THEN x'' ELSE deliver_at_ms END,
+    CAST(created_at_ms AS INTEGER), CAST(refusals AS INTEGER), resend_of IS NOT NULL
+"""
+
+
+def decode(stored: tuple[Any, ...], max_payload: int) -> Row:
+    """Turn any values that SQLite can hold into a row to send, or one that says its problem."""
+    id_, token, message_id, subject, key, extra, body, deliver_at, due_at, refusals, resend = stored
+    if token is None:
+        token = message_id if type(message_id) is bytes else b"%d" % message_id
+    if type(key) is int:
+        problem = _too_large("key", key, wire.MAX_KEY_BYTES)
+        return Row(id_, token, None, "", {}, b"", 0, 0, problem=str(problem))
+    key = key or None
+    due_at = due_at or 0
+    delayed = deliver_at is not None
+    try:
+        if delayed:
+            if type(deliver_at) is bytes or not isfinite(deliver_at):
+                delayed = False
+                raise InvalidMessage("deliver_at_ms is not a number; use Unix milliseconds or NULL")
+            due_at = max(due_at, deliver_at)
+        subject = _subject(subject, resend)
+        if type(message_id) is bytes and message_id.isalnum():
+            headers = {wire.MESSAGE_ID_HEADER: message_id.decode()}
+        else:
+            text = _text("message_id", message_id, wire.MAX_MESSAGE_ID_BYTES)
+            headers = {wire.MESSAGE_ID_HEADER: wire.check_message_id(text)}
+        size = _ID_HEADER_OVERHEAD + len(message_id)
+        if extra:
+            size += _add_headers(headers, extra)
+        body = body or b""
+        size += body if type(body) is int else len(body)
+        if size > max_payload:
+            raise InvalidMessage(
+                f"body and headers are {size} bytes, and the server's max_payload is"
+                f" {max_payload}; raise that limit or shrink the body, then retry"
+            )
+    except InvalidMessage as problem:
+        return Row(id_, token, key, "", {}, b"", 0, due_at, delayed, problem=str(problem))
+    return Row(id_, token, key, subject, headers, body, size, due_at, delayed, refusals)
+
+
+@lru_cache(maxsize=4096)
+def _subject(stored: bytes | int | None, resend: bool) -> str:
+    return check_subject(_text("subject", stored, MAX_SUBJECT_BYTES), resend=resend)
+
+
+def _add_headers(headers: dict[str, str], stored: bytes | int) -> int:
+    if isinstance(stored, int):
+        raise _too_large("headers", stored, wire.MAX_HEADER_BYTES)
+    extra = wire.parse_headers(stored)
+    headers.update(extra)
+    return sum(len(name) + len(value.encode()) + 4 for name, value in extra.items())
+
+
+def _text(column: str, stored: bytes | int | None, limit: int) -> str:
+    if isinstance(stored, int):
+        raise _too_large(column, stored, limit)
+    try:
+        return (stored or b"").decode()
+    except UnicodeDecodeError:
+        raise InvalidMessage(f"{column} is not UTF-8 text; store it as text") from None
+
+
+def _too_large(column: str, size: int, limit: int) -> InvalidMessage:
+    return InvalidMessage(f"{column} is {size} bytes, over the limit of {limit}; shorten it")

@@ -1,0 +1,109 @@
+"""A table that the pump serves.
+
+Each source presents its rows as SELECTs with the columns of `relay_outbox`, plus a `token`, so
+reading and every operator's query are written once. A source brings only its own writes.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import apsw
+
+from relay.outbox.row import KEY, Row, Setback
+
+#: Below every row id: SQLite allows negative ones.
+START = -(2**63)
+
+#: When a row became or becomes due. A `deliver_at_ms` that is no number is due, and then dead.
+DUE_AT_MS = """
+max(coalesce(CAST(created_at_ms AS INTEGER), 0),
+    CASE WHEN deliver_at_ms < 9e999 THEN deliver_at_ms ELSE 0 END)
+"""
+IS_DUE = "(deliver_at_ms IS NULL OR deliver_at_ms <= :now_ms OR deliver_at_ms >= 9e999)"
+
+
+@dataclass(frozen=True)
+class Backlog:
+    pending: int = 0
+    dead: int = 0
+    #: When the first row that is due became so. None if no row is due, 0 if the table has no time.
+    oldest_due_at_ms: float | None = None
+
+    def oldest_age_s(self, now_ms: int) -> float:
+        return max(0.0, (now_ms - self.oldest_due_at_ms) / 1000) if self.oldest_due_at_ms else 0.0
+
+
+class Source(ABC):
+    name: str
+    #: All rows, in every status.
+    rows: str
+    #: The pending rows, in parts that can each be searched by id. Earlier parts have lower ids.
+    pending: Sequence[str]
+    dead: str
+    #: The highest id.
+    top: str
+    #: The schema names of the files that it reads.
+    schemas: Sequence[str] = ("main",)
+    #: How many ids one read may walk, where no index is known to lead to the pending rows.
+    stride: int | None = None
+
+    def begin(self, conn: apsw.Connection) -> str | None:
+        """Repair the source's own state before it is read afresh, and say what was wrong."""
+        return None
+
+    def is_continuous(self, conn: apsw.Connection) -> bool:
+        """Whether the table is still the one that the source's own state describes."""
+        return True
+
+    @abstractmethod
+    def record(self, conn: apsw.Connection, sent: list[Row], setbacks: list[Setback]) -> None:
+        """Write outcomes, on those rows alone that are still pending and have the same token."""
+
+    @abstractmethod
+    def retry(self, conn: apsw.Connection, ids: list[int]) -> None:
+        """Make dead rows pending again."""
+
+    @abstractmethod
+    def discard(self, conn: apsw.Connection, ids: list[int]) -> None:
+        """Give up on pending or dead rows."""
+
+    @abstractmethod
+    def prune(self, conn: apsw.Connection, before_ms: int, after: int) -> tuple[int, int | None]:
+        """One small step of retention. Returns the rows removed, and where to go on, if it may."""
+
+    def dead_keys(self, conn: apsw.Connection) -> dict[bytes, int]:
+        """The first dead row of each key."""
+        sql = f"SELECT {KEY}, min(id) FROM ({self.dead}) WHERE key IS NOT NULL GROUP BY 1"
+        return {key: id_ for key, id_ in conn.execute(sql).fetchall() if isinstance(key, bytes)}
+
+    def count_pending(self, conn: apsw.Connection, through: int = 2**63 - 1) -> int:
+        return sum(
+            conn.execute(f"SELECT count(*) FROM ({part}) WHERE id <= ?", (through,)).get
+            for part in self.pending
+        )
+
+    def count_dead(self, conn: apsw.Connection) -> int:
+        return int(conn.execute(f"SELECT count(*) FROM ({self.dead})").get)
+
+    def first_due(self, conn: apsw.Connection, columns: str, **values: int) -> Any:
+        """Those columns of the first pending row that is due at `now_ms`, or None."""
+        for part in self.pending:
+            sql = f"SELECT {columns} FROM ({part}) WHERE {IS_DUE} ORDER BY id LIMIT 1"
+            for found in conn.execute(sql, values).fetchall():
+                return found
+        return None
+
+    def backlog(self, conn: apsw.Connection, now_ms: int) -> Backlog:
+        oldest = self.first_due(conn, DUE_AT_MS, now_ms=now_ms)
+        return Backlog(self.count_pending(conn), self.count_dead(conn), oldest and oldest[0])
+
+
+#: Joins a statement to a list of ids that `id_list` made.
+IN_IDS = "IN (SELECT value FROM json_each(:ids))"
+
+
+def id_list(ids: Sequence[int]) -> dict[str, str]:
+    return {"ids": json.dumps(list(ids))}

@@ -1,0 +1,77 @@
+"""What the database remembers of each stream, to tell when the broker has lost messages."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import apsw
+
+from relay.outbox.row import Row
+
+_RAISE_LAST_SEQ = """
+INSERT INTO relay_streams (name, last_seq) VALUES (?, ?)
+ON CONFLICT (name) DO UPDATE SET last_seq = max(last_seq, excluded.last_seq)
+"""
+
+
+@dataclass(frozen=True)
+class Known:
+    #: The broker's own text for the stream's creation time.
+    created: str | None
+    last_seq: int
+
+
+@dataclass(frozen=True)
+class Loss:
+    stream: str
+    kind: Literal["recreated", "rolled_back"]
+    #: Messages up to this sequence outlived it.
+    survived_seq: int
+    noticed_at_ms: int
+
+
+def known(conn: apsw.Connection) -> Mapping[str, Known]:
+    rows = conn.execute("SELECT name, created, last_seq FROM relay_streams").fetchall()
+    return {str(name): Known(*rest) for name, *rest in rows}  # type: ignore[arg-type]
+
+
+def highest_seqs(sent: list[Row]) -> dict[str, int]:
+    highest: dict[str, int] = {}
+    for row in sent:
+        seq = row.stream_seq or row.batch_seq
+        if seq and row.stream and seq > highest.get(row.stream, 0):
+            highest[row.stream] = seq
+    return highest
+
+
+def note_acks(conn: apsw.Connection, highest: Mapping[str, int]) -> None:
+    conn.executemany(_RAISE_LAST_SEQ, highest.items())
+
+
+def note_created(conn: apsw.Connection, stream: str, created: str) -> None:
+    conn.execute("UPDATE relay_streams SET created = ? WHERE name = ?", (created, stream))
+
+
+def note_loss(conn: apsw.Connection, loss: Loss, now: Known) -> None:
+    conn.execute(
+        "INSERT INTO relay_stream_losses (stream, kind, survived_seq, noticed_at_ms)"
+        " VALUES (?, ?, ?, ?)",
+        (loss.stream, loss.kind, loss.survived_seq, loss.noticed_at_ms),
+    )
+    conn.execute(
+        "INSERT OR REPLACE INTO relay_streams (name, created, last_seq) VALUES (?, ?, ?)",
+        (loss.stream, now.created, now.last_seq),
+    )
+
+
+def losses(conn: apsw.Connection) -> list[Loss]:
+    """The losses that no `relay reconcile` has dealt with yet."""
+    sql = "SELECT stream, kind, survived_seq, noticed_at_ms FROM relay_stream_losses ORDER BY id"
+    return [Loss(*row) for row in conn.execute(sql)]
+
+
+def clear_losses(conn: apsw.Connection, dealt_with: list[Loss]) -> None:
+    conn.executemany(
+        "DELETE FROM relay_stream_losses WHERE stream = ? AND noticed_at_ms = ?",
+        [(loss.stream, loss.noticed_at_ms) for loss in dealt_with],
+    )

@@ -1,0 +1,60 @@
+"""NATS subjects: which ones a row may use, and which patterns match them."""
+
+import re
+
+from relay.errors import InvalidArgument, InvalidMessage
+
+#: With the reply subject, this keeps a publish well inside the server's 4 KiB control line.
+MAX_SUBJECT_BYTES = 1024
+
+RESEND_PREFIX = "_relay."
+
+_UNSAFE = re.compile(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff*>]")
+
+
+def check_subject(subject: object, *, resend: bool = False) -> str:
+    """Return a subject that is safe to publish on, or raise."""
+    if not isinstance(subject, str) or not subject:
+        raise InvalidMessage("subject is missing or not text; give one such as orders.created")
+    if len(subject.encode("utf-8", "replace")) > MAX_SUBJECT_BYTES:
+        raise InvalidMessage(f"subject is longer than {MAX_SUBJECT_BYTES} bytes; shorten it")
+    if unsafe := _UNSAFE.search(subject):
+        raise InvalidMessage(
+            f"subject contains {unsafe.group()!a}; use no spaces, control characters or wildcards"
+        )
+    if "" in subject.split("."):
+        raise InvalidMessage("subject has an empty token; use single dots, between tokens only")
+    # A publish on such a subject is a command to the broker, or somebody's reply.
+    ours = (subject + ".").startswith(RESEND_PREFIX)
+    if subject.startswith(("$", "_INBOX")) or (ours and not resend):
+        raise InvalidMessage("subject is reserved; start it with none of $, _INBOX and _relay")
+    return subject
+
+
+def check_pattern(pattern: str) -> str:
+    """Return a subject pattern, in which `*` is one token and a final `>` is the rest, or raise."""
+    tokens = pattern.split(".")
+    for position, token in enumerate(tokens, 1):
+        wildcard = token == "*" or (token == ">" and position == len(tokens))
+        if not wildcard and (not token or _UNSAFE.search(token)):
+            raise InvalidArgument(
+                f"{pattern[:100]!r} is not a subject pattern; write tokens between single dots,"
+                " with * for one token or a final > for the rest, as in orders.>"
+            )
+    return pattern
+
+
+def matches(pattern: str, subject: str) -> bool:
+    """Whether the pattern covers the subject, or covers all that another pattern does."""
+    tokens = subject.split(".")
+    wanted = pattern.split(".")
+    if wanted[-1] == ">":
+        wanted.pop()
+        if len(tokens) <= len(wanted):
+            return False
+    elif len(tokens) != len(wanted):
+        return False
+    return all(
+        want == token or (want == "*" and token != ">")
+        for want, token in zip(wanted, tokens, strict=False)
+    )
