@@ -1,0 +1,124 @@
+"""The relay as users run it: real processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+from itertools import count
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.nats_server import ROOT
+from tests.support.waiting import free_port, until
+
+RELAY = [sys.executable, "-m", "relay"]
+
+_log_numbers = count()
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def environment(**extra):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("RELAY_", "NOTIFY_"))}
+    return {**inherited, "PYTHONPATH": str(ROOT), **{k: str(v) for k, v in extra.items()}}
+
+
+def cli(*arguments, expect=0, env=None, **options):
+    """Run a command to its end, and check its exit status."""
+    done = subprocess.run(
+        [*RELAY, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        stdin=None if "input" in options else subprocess.DEVNULL,
+        env=environment(**(env or {})),
+        timeout=120,
+        **options,
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == expect, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def cli_json(*arguments, **options):
+    return json.loads(cli(*arguments, "--json", **options).stdout)
+
+
+class Daemon:
+    """`relay run` with these arguments, listening on a port of its own."""
+
+    def __init__(self, folder, *arguments, env=None, port=None, **options):
+        self.port = port or free_port()
+        self.log = Path(folder) / f"relay-{os.getpid()}-{next(_log_numbers)}.log"
+        listen = ["--listen", f"127.0.0.1:{self.port}"]
+        self._command = [*RELAY, "run", *map(str, arguments), *listen]
+        self._options = {"env": environment(**(env or {})), **options}
+        self.process = None
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def start(self):
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(self._command, stderr=log, **self._options)
+        return self
+
+    def ready(self):
+        """Wait until it is active and connected."""
+        until(lambda: self._is_alive() and self.get("/readyz")[0] == 200)
+        return self
+
+    def _is_alive(self):
+        assert self.process.poll() is None, f"the relay exited:\n{self.log.read_text()}"
+        return True
+
+    def stop(self):
+        """Send SIGTERM, and return the exit status."""
+        self.process.terminate()
+        return self.process.wait(60)
+
+    def kill(self):
+        if self.process is not None:
+            self.process.kill()
+            self.process.wait()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def get(self, path):
+        """The HTTP status and text: (None, "") while nothing listens."""
+        try:
+            with _direct.open(f"http://127.0.0.1:{self.port}{path}", timeout=10) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+        except OSError:
+            return None, ""
+
+    def metric(self, name, **labels):
+        """The sum of the samples with that name and those labels."""
+        families = text_string_to_metric_families(self.get("/metrics")[1])
+        samples = [s for family in families for s in family.samples if s.name == name]
+        return sum(s.value for s in samples if labels.items() <= s.labels.items())
+
+    def events(self, event=None):
+        """The log's records, or those with that text."""
+        lines = self.log.read_text().splitlines(keepends=True)
+        records = [json.loads(line) for line in lines if line[0] == "{" and line[-1] == "\n"]
+        return [record for record in records if event in (None, record["event"])]
+
+    def peak_memory_mib(self):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) / 1024
+
+    def cpu_seconds(self):
+        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")

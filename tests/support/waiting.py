@@ -1,0 +1,38 @@
+"""Waiting on a condition, so that no test depends on how fast the machine is."""
+
+import random
+import socket
+import time
+
+
+def until(condition, timeout=60.0, interval=0.02):
+    """Return the condition's first true value, or fail with its source."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            code = getattr(condition, "__code__", None)
+            where = f"{code.co_filename}:{code.co_firstlineno}" if code else repr(condition)
+            raise AssertionError(f"the condition at {where} was still {value!r} after {timeout} s")
+        time.sleep(interval)
+    return value
+
+
+_ports = random.SystemRandom()
+_handed_out = set()
+
+
+def free_port():
+    """A loopback port below the range that the kernel gives to outgoing connections.
+
+    A server that is stopped for a while can then have its port back.
+    """
+    while True:
+        port = _ports.randrange(10_000, 32_000)
+        if port not in _handed_out:
+            with socket.socket() as probe:
+                try:
+                    probe.bind(("127.0.0.1", port))
+                except OSError:
+                    continue
+            _handed_out.add(port)
+            return port
