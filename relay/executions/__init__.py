@@ -1,0 +1,43 @@
+"""Units of work whose every change of state commits with the outbox row that announces it.
+
+Each call joins the transaction that is open on the caller's connection, or else is a transaction
+of its own. None needs the daemon.
+"""
+
+from relay.executions.claiming import claim
+from relay.executions.creation import create
+from relay.executions.history import CursorExpired, Event, EventPage, events
+from relay.executions.leases import complete, fail, progress, renew
+from relay.executions.model import Creation, Execution, Lease, Progress, Signal, State
+from relay.executions.operations import cancel, change_priority, replay
+from relay.executions.queries import get
+from relay.executions.retry import Retry
+from relay.executions.waitpoints import signal, suspend
+from relay.executions.worker import work
+
+__all__ = [
+    "Creation",
+    "CursorExpired",
+    "Event",
+    "EventPage",
+    "Execution",
+    "Lease",
+    "Progress",
+    "Retry",
+    "Signal",
+    "State",
+    "cancel",
+    "change_priority",
+    "claim",
+    "complete",
+    "create",
+    "events",
+    "fail",
+    "get",
+    "progress",
+    "renew",
+    "replay",
+    "signal",
+    "suspend",
+    "work",
+]

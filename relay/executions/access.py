@@ -1,0 +1,78 @@
+"""How every call uses the caller's connection: one transaction to write, one snapshot to read."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from relay import clock
+from relay.db.handle import Connection, Handle, handle, is_sqlalchemy
+from relay.db.transaction import transaction
+from relay.errors import ConfigError
+
+# A caller's deferred transaction waits for another writer only if its first statement is a write.
+_TAKE_WRITE_LOCK = "UPDATE relay_lanes SET executions = 0 WHERE 0"
+
+
+@contextmanager
+def writing(conn: Connection) -> Iterator[tuple[Handle, int]]:
+    """A transaction or a savepoint, and the time: read under the lock, which may take a while."""
+    try:
+        with transaction(conn) as db:
+            db.execute(_TAKE_WRITE_LOCK)
+            yield db, clock.now_ms()
+    except Exception as error:
+        _explain_missing_tables(error)
+        raise
+
+
+@contextmanager
+def reading(conn: Connection) -> Iterator[Handle]:
+    """One snapshot for all of the block's queries. It takes no write lock."""
+    with borrowed(conn) as db:
+        ours = not db.in_transaction
+        if ours:
+            db.execute("BEGIN")
+        try:
+            yield db
+        except Exception as error:
+            _explain_missing_tables(error)
+            raise
+        finally:
+            if ours and db.in_transaction:
+                db.execute("COMMIT")
+
+
+@contextmanager
+def borrowed(conn: Connection) -> Iterator[Handle]:
+    """The handle, leaving no SQLAlchemy transaction behind for a later write to join unawares."""
+    scope: AbstractContextManager[object] = nullcontext()
+    if is_sqlalchemy(conn):
+        session = session_of(conn)
+        if not session.in_transaction():
+            scope = session.begin()
+    with scope:
+        yield handle(conn)
+
+
+def session_of(conn: Connection) -> Connection:
+    """A SQLAlchemy connection or session itself, or the session behind a scoped one."""
+    return conn if hasattr(conn, "in_transaction") else conn()
+
+
+def has_open_transaction(conn: Connection) -> bool:
+    if is_sqlalchemy(conn) and not session_of(conn).in_transaction():
+        return False
+    return handle(conn).in_transaction
+
+
+def database_file(conn: Connection) -> str:
+    """Empty for a database in memory."""
+    with borrowed(conn) as db:
+        return str(db.execute("PRAGMA database_list")[0][2])
+
+
+def _explain_missing_tables(error: Exception) -> None:
+    if "no such table: relay_" in str(error):
+        raise ConfigError(
+            "the database has no tables for executions;"
+            " call relay.migrate(conn) or run `relay init`"
+        ) from None

@@ -1,0 +1,1 @@
+"""The output of one attempt. Callers use it as `relay.frames`."""

@@ -1,0 +1,65 @@
+"""The best-effort frames of all attempts, as the plain messages that the daemon publishes."""
+
+import json
+from typing import NamedTuple
+
+from relay.db.handle import Connection
+from relay.executions.access import reading
+from relay.executions.frames import model
+from relay.executions.frames.model import FrameId, Mode
+
+_PAGE_ROWS = 500
+_PAGE_BYTES = 2 * 1024 * 1024
+
+_NEWEST = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'relay_frames'"
+
+_SIZES = f"""
+SELECT position, iif(number IS NULL, 0, length(payload)) FROM relay_frames
+WHERE position > ? ORDER BY position LIMIT {_PAGE_ROWS}
+"""
+
+_FRAMES = """
+SELECT e.namespace, e.lane, e.id, l.attempt, f.ms, f.seq, f.fields, f.payload
+FROM relay_frames AS f
+CROSS JOIN relay_frame_logs AS l ON l.id = f.log
+CROSS JOIN relay_executions AS e ON e.seq = l.execution
+WHERE f.position > ? AND f.position <= ? AND +f.number IS NOT NULL ORDER BY f.position
+"""
+
+
+class LiveFrame(NamedTuple):
+    subject: str
+    headers: dict[str, str]
+    payload: bytes
+
+
+class LivePage(NamedTuple):
+    frames: list[LiveFrame]
+    position: int
+    has_more: bool
+
+
+def newest_position(conn: Connection) -> int:
+    with reading(conn) as db:
+        return int(db.execute(_NEWEST)[0][0])
+
+
+def page_after(conn: Connection, position: int) -> LivePage:
+    """A page bounded in rows and bytes. A position that a restore left too high comes down."""
+    with reading(conn) as db:
+        newest = last = newest_position(db)
+        size = 0
+        for last, frame_size in db.execute(_SIZES, (position,)):  # noqa: B007
+            size += frame_size
+            if size >= _PAGE_BYTES:
+                break
+        stored = db.execute(_FRAMES, (position, last)) if last > position else []
+    frames = [
+        LiveFrame(
+            f"live.{model.subject(*attempt)}",
+            model.headers(FrameId(ms, seq), Mode.BEST_EFFORT, json.loads(fields or "{}")),
+            payload,
+        )
+        for *attempt, ms, seq, fields, payload in stored
+    ]
+    return LivePage(frames, last, last < newest)

@@ -1,0 +1,20 @@
+import pytest
+
+from relay import clock as wall_clock
+from relay import executions
+from tests.executions.helpers import Clock
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Wall time that moves only when the test moves it."""
+    fake = Clock()
+    monkeypatch.setattr(wall_clock, "now_ms", fake.now_ms)
+    return fake
+
+
+@pytest.fixture
+def lease(conn):
+    """The lease on a running execution "job", in the lane "emails"."""
+    executions.create(conn, "emails", b"payload", execution_id="job")
+    return executions.claim(conn, "emails", worker="w1")

@@ -1,0 +1,83 @@
+"""What the tests of executions and frames share."""
+
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+
+from relay import executions
+from relay.clock import from_ms
+from tests.support.processes import environment
+
+
+class Clock:
+    def __init__(self):
+        self.ms = 1_800_000_000_000
+
+    def now_ms(self):
+        return self.ms
+
+    def advance(self, seconds):
+        self.ms += round(seconds * 1000)
+
+    def after(self, seconds):
+        return from_ms(self.ms + round(seconds * 1000))
+
+
+def history(conn, execution_id="job"):
+    return executions.events(conn, execution_id=execution_id, limit=10_000).events
+
+
+def names(conn, execution_id="job"):
+    return [event.name for event in history(conn, execution_id)]
+
+
+def state(conn, execution_id="job"):
+    return executions.get(conn, execution_id).state
+
+
+def sweep(conn):
+    """Any claim ends what has run out, also one that finds nothing."""
+    assert executions.claim(conn, "unused") is None
+
+
+def count(conn, table):
+    return conn.execute(f"SELECT count(*) FROM {table}").fetchall()[0][0]
+
+
+def dump(conn):
+    """Every row of every table."""
+    tables = conn.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+    return {name: conn.execute(f"SELECT * FROM {name}").fetchall() for (name,) in tables}
+
+
+def steps(conn, call):
+    """How many instructions SQLite runs for the call: a cost that no other process disturbs."""
+    ticks = []
+    conn.set_progress_handler(lambda: ticks.append(None) or False, 1)
+    try:
+        call()
+    finally:
+        conn.set_progress_handler(None)
+    return len(ticks)
+
+
+def start_script(code, db, *arguments, **options):
+    """Start Python on code that has `conn` open on the database."""
+    prelude = (
+        "import sys, relay\n"
+        "from relay import executions, frames\n"
+        "conn = relay.connect(sys.argv[1], synchronous='OFF')\n"
+    )
+    command = [sys.executable, "-c", prelude + textwrap.dedent(code), db, *map(str, arguments)]
+    return subprocess.Popen(command, env=environment(), text=True, **options)
+
+
+@contextmanager
+def script(code, db, *arguments):
+    """The same, with its output on a pipe, and killed at the end of the block."""
+    with start_script(code, db, *arguments, stdout=subprocess.PIPE) as process:
+        try:
+            yield process
+        finally:
+            process.kill()

@@ -1,0 +1,64 @@
+"""Removing old executions."""
+
+import relay
+from relay import executions, frames
+from relay.executions.queries import counts
+from relay.executions.retention import prune
+from tests.executions.helpers import count, dump, state
+
+
+def finish(conn, execution_id, payload=None, frame_count=0):
+    with relay.transaction(conn):
+        executions.create(conn, "old", payload, execution_id=execution_id, capabilities=["a"])
+        lease = executions.claim(conn, "old", capabilities=["a"])
+        executions.signal(conn, execution_id, "gate")
+        for n in range(frame_count):
+            frames.append(conn, lease, {"n": n}, "summary")
+        executions.complete(conn, lease)
+
+
+def test_only_what_ended_before_the_cutoff_goes_and_it_leaves_nothing(conn, clock, lease):
+    frames.append(conn, lease, "kept")
+    before = dump(conn)
+    finish(conn, "old", frame_count=3)
+    assert sum(prune(conn, clock.ms - 1)) == 0
+    assert sum(prune(conn, clock.ms)) == 1
+    changed = {table for table, rows in dump(conn).items() if rows != before[table]}
+    assert changed == {"relay_outbox", "relay_execution_events", "relay_lanes", "sqlite_sequence"}
+    assert set(counts(conn)["old"].values()) == {0}
+
+
+def test_no_step_is_large_and_none_leaves_a_transaction_open(conn, clock):
+    finish(conn, "chatty", frame_count=2500)
+    for n in range(450):
+        finish(conn, f"e{n}")
+    left = [(2500, 451)]
+    for _ in prune(conn, clock.ms):
+        assert not conn.in_transaction
+        left.append((count(conn, "relay_frames"), count(conn, "relay_executions")))
+        assert left[-2][0] - left[-1][0] <= 1000
+        assert left[-2][1] - left[-1][1] <= 200
+    assert left[-1] == (0, 0)
+
+
+def test_large_payloads_make_smaller_steps(conn, clock):
+    for n in range(4):
+        finish(conn, f"e{n}", bytes(3_000_000))
+    assert list(prune(conn, clock.ms)) == [2, 2]
+
+
+def test_an_id_used_again_during_the_prune_inherits_no_frames(conn, clock):
+    finish(conn, "job", frame_count=1500)
+    steps = prune(conn, clock.ms)
+    assert next(steps) == 1
+    clock.advance(1)
+    finish(conn, "job", frame_count=1)
+    assert len(frames.read(conn, "job", 0)) == 1
+    assert sum(steps) == 0
+    assert (count(conn, "relay_frames"), frames.summary(conn, "job", 0).version) == (1, 1)
+
+
+def test_a_replayed_execution_stays(conn, clock):
+    finish(conn, "job")
+    executions.replay(conn, "job")
+    assert (list(prune(conn, clock.ms)), state(conn)) == ([], "waiting")
