@@ -1,0 +1,119 @@
+"""Publishing rows as one fast-ingest batch (nats-server 2.14 and later).
+
+In gap mode "fail" the stream takes nothing after the first message that it refuses or misses, so
+one key can have many rows in flight. Only the ack that closes the batch proves anything.
+"""
+
+import asyncio
+import os
+from contextlib import suppress
+
+import nats.errors
+from nats.aio.msg import Msg
+
+from relay.broker import replies
+from relay.broker.link import Link
+from relay.outbox.row import Row
+
+#: Messages for each flow ack. The server may ask for fewer.
+_FLOW = 500
+_FLOW_ACKS_AHEAD = 3
+_START, _APPEND, _COMMIT = 0, 1, 2
+# The closing ack follows an error at once, where it comes at all.
+_AFTER_ERROR_S = 0.25
+
+
+class Batch:
+    """Two or more rows, all for a stream that is known to have reached `after_seq`."""
+
+    def __init__(self, link: Link, stream: str, rows: list[Row], after_seq: int) -> None:
+        #: At least so many were dropped as repeats. Other publishers' messages can hide more.
+        self.duplicates = 0
+        self._after_seq = after_seq
+        self.stream = stream
+        self.rows = rows
+        self._link = link
+        self._inbox = f"{link.nc.new_inbox()}.{os.urandom(8).hex()}"
+        self._news = asyncio.Event()
+        self._sent = 0
+        self._allowed = 1
+        self._broken = False
+        self._first_refused = len(rows) + 1
+        self._closing: replies.Reply | None = None
+
+    async def send(self) -> int:
+        """Return how many of the rows the stream surely has, and fill in their acks."""
+        self._link.on_denied.append(self._on_denied)
+        try:
+            async with self._link.subscribed(f"{self._inbox}.>", self._on_reply):
+                await self._exchange()
+        except nats.errors.Error:
+            raise self._link.lost() from None
+        finally:
+            self._link.on_denied.remove(self._on_denied)
+        if self._closing is None:
+            return 0
+        stored = min(self._closing.count, self._first_refused - 1, self._sent)
+        for row in self.rows[:stored]:
+            # A duplicate or another publisher's message may lie anywhere in the batch.
+            row.stream, row.batch_seq = self.stream, self._closing.seq
+        if stored and self._closing.seq >= self._after_seq:
+            self.duplicates = max(0, stored - (self._closing.seq - self._after_seq))
+        return stored
+
+    async def _exchange(self) -> None:
+        while self._closing is None and not self._broken:
+            await self._publish_allowed()
+            if not await self._hear(self._link.timeout_s):
+                await self._link.round_trip()
+                return
+        while self._closing is None and self._first_refused > 1:
+            if not await self._hear(_AFTER_ERROR_S):
+                return
+
+    async def _publish_allowed(self) -> None:
+        publish = self._link.nc.publish
+        total = len(self.rows)
+        first, last = self._sent + 1, min(self._allowed, total)
+        head = f"{self._inbox}.{_FLOW}.fail."
+        for number, row in enumerate(self.rows[first - 1 : last], first):
+            operation = _COMMIT if number == total else _APPEND if number > 1 else _START
+            await publish(row.subject, row.body, f"{head}{number}.{operation}.$FI", row.headers)
+        self._sent = max(self._sent, last)
+
+    async def _hear(self, timeout_s: float) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self._news.wait()
+        heard = self._news.is_set()
+        self._news.clear()
+        return heard
+
+    async def _on_reply(self, message: Msg) -> None:
+        reply = replies.parse(message.data)
+        number = int(message.subject.rsplit(".", 3)[1])
+        if reply.type == "ack":
+            self._allowed = reply.seq + max(1, reply.msgs) * _FLOW_ACKS_AHEAD
+        elif reply.type == "gap":
+            self._broken = True
+        elif reply.count and not reply.error and reply.stream == self.stream:
+            self._closing = reply
+            if not reply.is_ack:
+                # All were duplicates, so it has no sequence to name.
+                self._first_refused = 1
+        elif reply.error or (message.headers and message.headers.get("Status") == "503"):
+            self._broken = True
+            refused = reply.seq if reply.type == "err" else number
+            self._first_refused = min(self._first_refused, refused)
+        elif reply.is_ack:
+            # A stream that knows nothing of batches took it as a plain message.
+            self._broken = True
+            self._first_refused = 1
+        else:
+            return
+        self._news.set()
+
+    def _on_denied(self, subject: str) -> None:
+        if not self._broken and any(row.subject.lower() == subject for row in self.rows):
+            self._broken = True
+            self._news.set()

@@ -1,0 +1,168 @@
+"""The broker's streams, as last seen."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from relay.broker.link import ApiError, Denied, Link, LinkLost, NoJetStream
+from relay.errors import BrokerError
+from relay.outbox.row import Failure, Reason, Row
+from relay.outbox.streams import highest_seqs
+from relay.outbox.subjects import matches
+
+STREAM_NOT_FOUND = 10059
+
+_NAME_IN_USE = 10058
+_FIRST_WITH_BATCHES = (2, 14)
+
+
+class StreamConfig(msgspec.Struct):
+    name: str
+    subjects: list[str] = []
+    storage: str = "file"
+    retention: str = "limits"
+    discard: str = "old"
+    num_replicas: int = 1
+    max_msgs: int = -1
+    max_bytes: int = -1
+    max_msgs_per_subject: int = -1
+    max_msg_size: int = -1
+    #: Durations are in nanoseconds.
+    max_age: int = 0
+    duplicate_window: int = 0
+    no_ack: bool = False
+    sealed: bool = False
+    allow_batched: bool = False
+    persist_mode: str = "default"
+
+    @property
+    def keeps_batches_in_order(self) -> bool:
+        # A message that fills such a stream to the byte is refused too late to stop its batch.
+        refuses_late = self.discard == "new" and self.max_bytes > 0
+        return self.allow_batched and not self.no_ack and not refuses_late
+
+
+class StreamState(msgspec.Struct):
+    messages: int = 0
+    first_seq: int = 0
+    last_seq: int = 0
+    consumer_count: int = 0
+
+
+class Stream(msgspec.Struct):
+    config: StreamConfig
+    state: StreamState
+    created: str
+
+    @property
+    def name(self) -> str:
+        return self.config.name
+
+    @property
+    def created_at_ms(self) -> float:
+        return datetime.fromisoformat(self.created).timestamp() * 1000
+
+    def takes(self, subject: str) -> bool:
+        return any(matches(pattern, subject) for pattern in self.config.subjects)
+
+
+class Catalog:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.streams: dict[str, Stream] = {}
+        #: Why the list is not whole, if it is not.
+        self.doubt: BrokerError | None = BrokerError("the streams have not been listed")
+        #: A sequence that each stream has reached.
+        self.last_seqs: dict[str, int] = {}
+        #: The sequence of the first new message that each stream took over this link.
+        self.first_new_seqs: dict[str, int] = {}
+        #: The stream that takes a subject in ordered batches, if there is one.
+        self.batch_route = lru_cache(maxsize=4096)(self._batch_route)
+
+    async def refresh(self) -> None:
+        # Asking again would only fill the server's log.
+        if isinstance(self.doubt, Denied):
+            return
+        try:
+            self.streams, self.doubt = await self._list()
+        except LinkLost:
+            raise
+        except BrokerError as error:
+            self.streams, self.doubt = {}, error
+        self.last_seqs = {name: stream.state.last_seq for name, stream in self.streams.items()}
+        self.batch_route.cache_clear()
+
+    def note_acks(self, sent: list[Row]) -> None:
+        for stream, seq in highest_seqs(sent).items():
+            self.last_seqs[stream] = max(seq, self.last_seqs.get(stream, 0))
+            if stream not in self.first_new_seqs:
+                new = (r for r in sent if r.stream == stream and not r.duplicate)
+                if (row := next(new, None)) and row.stream_seq:
+                    self.first_new_seqs[stream] = row.stream_seq
+
+    async def _list(self) -> tuple[dict[str, Stream], BrokerError | None]:
+        streams: dict[str, Stream] = {}
+        missing: list[str] = []
+        while True:
+            seen = len(streams) + len(missing)
+            page = await self._link.api("STREAM.LIST", {"offset": seen})
+            streams |= {s.name: s for s in msgspec.convert(page["streams"] or [], list[Stream])}
+            missing += page.get("missing") or []
+            if len(streams) + len(missing) in (seen, page["total"]):
+                silent = BrokerError(f"stream {missing[0]} has no leader") if missing else None
+                return streams, silent
+
+    def stream_for(self, subject: str) -> Stream | None:
+        return next((stream for stream in self.streams.values() if stream.takes(subject)), None)
+
+    def _batch_route(self, subject: str) -> str | None:
+        stream = self.stream_for(subject)
+        return stream.name if stream and stream.config.keeps_batches_in_order else None
+
+    def explain_no_responder(self, subject: str) -> Failure:
+        """A stream that is electing a leader looks just like none, until the list is consulted."""
+        if stream := self.stream_for(subject):
+            cause = f"stream {stream.name} did not take {subject}; it may be electing a leader"
+        elif isinstance(self.doubt, NoJetStream):
+            cause = f"no stream takes {subject}: {self.doubt}, or run with --core"
+        elif self.doubt:
+            cause = (
+                f"no stream answered on {subject}, and whether one exists is unknown: {self.doubt}"
+            )
+        else:
+            cause = f"no stream takes {subject}; create one, or add the subject to a stream"
+            return Failure(Reason.NO_STREAM, cause)
+        return Failure(Reason.UNAVAILABLE, cause)
+
+
+async def stream_info(link: Link, name: str) -> Stream | None:
+    try:
+        return msgspec.convert(await link.api(f"STREAM.INFO.{name}"), Stream)
+    except ApiError as error:
+        if error.code == STREAM_NOT_FOUND:
+            return None
+        raise
+
+
+async def ensure_stream(link: Link, name: str, subjects: Sequence[str], replicas: int) -> bool:
+    """Create the stream if it is missing, and say whether it was. One that exists is left alone."""
+    if await stream_info(link, name) is not None:
+        return False
+    config: dict[str, Any] = {
+        "name": name,
+        "subjects": list(subjects),
+        "storage": "file",
+        "num_replicas": replicas,
+    }
+    if link.version >= _FIRST_WITH_BATCHES:
+        config["allow_batched"] = True
+    try:
+        await link.api(f"STREAM.CREATE.{name}", config)
+    except ApiError as error:
+        if error.code == _NAME_IN_USE:
+            return False
+        raise
+    return True

@@ -1,0 +1,289 @@
+"""One connection to the broker, from its opening to its loss.
+
+nats-py's own reconnect replays buffered publishes late and with gaps, so each connection gets a
+fresh client that never reconnects, and whoever uses it starts again from what is unacknowledged.
+"""
+
+import asyncio
+import json
+import os
+import re
+import ssl
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from typing import Any, NoReturn
+from urllib.parse import urlsplit
+
+import nats.errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from relay.broker.options import BrokerOptions, Server
+from relay.errors import BrokerError
+
+TIMEOUT_S = 5.0
+
+_CONNECT_TIMEOUT_S = 2
+_LOOK_EVERY_S = 0.25
+_PING_EVERY_S = 5.0
+_VIOLATION = re.compile(r'permissions violation for (publish|subscription) to "(.*)"')
+
+
+class LinkLost(BrokerError):
+    """There is no connection, or it has stopped answering."""
+
+
+class Denied(BrokerError):
+    """The broker's permissions do not allow a request."""
+
+
+class NoJetStream(BrokerError):
+    """Nothing serves the JetStream API."""
+
+
+class ApiError(BrokerError):
+    """JetStream answered with an error."""
+
+    def __init__(self, code: int, description: str) -> None:
+        super().__init__(f"{description} (JetStream error {code})")
+        self.code = code
+
+
+class Link:
+    def __init__(self, server: Server, timeout_s: float) -> None:
+        self.server = server
+        self.timeout_s = timeout_s
+        self.nc = Client()
+        #: Each is called with the lower-cased subject of a publish that the broker denied.
+        self.on_denied: list[Callable[[str], None]] = []
+        self._cause: str | None = None
+        self._lost = asyncio.Event()
+
+    @property
+    def version(self) -> tuple[int, int, int]:
+        version = self.nc.connected_server_version
+        return version.major, version.minor, version.patch
+
+    @property
+    def max_payload(self) -> int:
+        return self.nc.max_payload
+
+    async def open(self, arguments: dict[str, Any]) -> None:
+        try:
+            await self.nc.connect(
+                **arguments,
+                name="relay",
+                error_cb=self._on_error,
+                closed_cb=self._on_closed,
+                connect_timeout=_CONNECT_TIMEOUT_S,
+                allow_reconnect=False,
+                max_reconnect_attempts=1,
+                reconnect_time_wait=0,
+                pending_size=0,
+                # Every subject has been through a stricter check.
+                skip_subject_validation=True,
+            )
+        except (nats.errors.Error, OSError, ValueError) as error:
+            cause = self._cause or _in_words(error)
+            raise LinkLost(f"cannot connect to {self.server.url}: {cause}") from None
+        if not self.nc.is_connected:
+            raise LinkLost(
+                f"cannot connect to {self.server.url}: it hung up during the handshake;"
+                " check the TLS settings and the server's log"
+            )
+
+    async def close(self) -> None:
+        """Drop the connection with whatever it has not sent. It never waits for the server."""
+        # nats-py has no public way to: its own close blocks while a frozen server does not read,
+        # and leaves its subscriptions' tasks behind when the socket is already broken.
+        nc: Any = self.nc
+        for subscription in nc._subs.values():
+            subscription._stop_processing()
+        closing = asyncio.create_task(nc.close())
+        try:
+            await asyncio.wait([closing], timeout=0.1)
+        finally:
+            for name in ("_io_writer", "_bare_io_writer"):
+                if writer := getattr(nc._transport, name, None):
+                    writer.transport.abort()
+            closing.cancel()
+            await asyncio.gather(closing, return_exceptions=True)
+
+    async def watch(self) -> NoReturn:
+        """Raise `LinkLost` as soon as it is."""
+        ping_at_s = time.monotonic() + _PING_EVERY_S
+        # nats-py calls no callback when closing itself fails, so look as well.
+        while self.nc.is_connected and not self._lost.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._lost.wait(), _LOOK_EVERY_S)
+            if time.monotonic() >= ping_at_s:
+                await self.round_trip()
+                ping_at_s = time.monotonic() + _PING_EVERY_S
+        raise self.lost()
+
+    def lost(self) -> LinkLost:
+        error = self.nc.last_error
+        cause = self._cause or (_in_words(error) if error else "the server closed it")
+        return LinkLost(f"lost the connection to {self.server.url}: {cause}")
+
+    async def round_trip(self) -> None:
+        """Return once the server has read all that was published before, or raise `LinkLost`."""
+        # nats-py writes a ping ahead of what it still has queued, so only a second one is proof.
+        pongs = 0
+        while pongs < 2:
+            heard = self.nc.stats["in_msgs"]
+            try:
+                await self.nc.flush(self.timeout_s)  # type: ignore[arg-type]
+                pongs += 1
+            except TimeoutError:
+                if self.nc.stats["in_msgs"] == heard and self.nc.is_connected:
+                    self._cause = f"it has not answered for {self.timeout_s:g} s"
+                    self._lost.set()
+            except (nats.errors.Error, OSError, RuntimeError):
+                self._lost.set()
+            if self._lost.is_set() or not self.nc.is_connected:
+                raise self.lost()
+
+    async def publish(
+        self, subject: str, body: bytes, headers: dict[str, str] | None = None, reply: str = ""
+    ) -> None:
+        """Queue a plain publish. The caller has checked its subject and size."""
+        try:
+            await self.nc.publish(subject, body, reply, headers)
+        except nats.errors.Error:
+            raise self.lost() from None
+
+    @asynccontextmanager
+    async def subscribed(
+        self, subject: str, callback: Callable[[Msg], Awaitable[None]]
+    ) -> AsyncIterator[None]:
+        try:
+            subscription = await self.nc.subscribe(subject, cb=callback)
+        except nats.errors.Error:
+            raise self.lost() from None
+        try:
+            yield
+        finally:
+            with suppress(nats.errors.Error):
+                await subscription.unsubscribe()
+
+    async def api(self, operation: str, request: dict[str, Any] | None = None) -> dict[str, Any]:
+        """Call the JetStream API, as in `api("STREAM.INFO.ORDERS")`."""
+        subject = f"$JS.API.{operation}"
+        body = b"" if request is None else json.dumps(request).encode()
+        asking = asyncio.create_task(self.nc.request(subject, body, self.timeout_s))
+        denied: asyncio.Future[None] = asyncio.Future()
+
+        def on_denied(denied_subject: str) -> None:
+            if denied_subject == subject.lower() and not denied.done():
+                denied.set_result(None)
+
+        self.on_denied.append(on_denied)
+        try:
+            outcomes: list[asyncio.Future[Any]] = [asking, denied]
+            await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
+            if not asking.done():
+                raise Denied(f"this NATS user may not publish to {subject}; allow it that subject")
+            reply: dict[str, Any] = json.loads(asking.result().data)
+        except nats.errors.NoRespondersError:
+            raise NoJetStream(
+                f"JetStream is not running on {self.server.url}; start nats-server with -js"
+            ) from None
+        except (nats.errors.Error, ValueError):
+            if self._lost.is_set() or not self.nc.is_connected:
+                raise self.lost() from None
+            raise BrokerError(
+                f"JetStream did not answer {subject} in {self.timeout_s:g} s; check its health"
+            ) from None
+        finally:
+            self.on_denied.remove(on_denied)
+            if not asking.cancel() and not asking.cancelled():
+                asking.exception()
+        if error := reply.get("error"):
+            raise ApiError(error.get("err_code", 0), error.get("description", "refused"))
+        return reply
+
+    async def _on_error(self, error: Exception) -> None:
+        violation = _VIOLATION.search(str(error))
+        if violation and violation[1] == "publish":
+            for listener in self.on_denied:
+                listener(_unquote(violation[2]))
+        elif violation:
+            # Every ack would go unheard, although each message was stored.
+            self._cause = (
+                "this NATS user may not subscribe to its reply inbox;"
+                " allow it _INBOX.>, or set --inbox-prefix to a subject that it may use"
+            )
+            self._lost.set()
+        elif not self.nc.is_connected:
+            self._cause = _in_words(error)
+
+    async def _on_closed(self) -> None:
+        self._lost.set()
+
+
+class Dialer:
+    """Opens links. It tries each server in turn, and those that a cluster has told it of."""
+
+    def __init__(self, options: BrokerOptions, timeout_s: float = TIMEOUT_S) -> None:
+        self._options = options
+        self._timeout_s = timeout_s
+        self._servers = list(options.servers)
+
+    @asynccontextmanager
+    async def connect(self, on_try: Callable[[], None] = lambda: None) -> AsyncIterator[Link]:
+        causes = []
+        for server in list(self._servers):
+            on_try()
+            link = Link(server, self._timeout_s)
+            try:
+                try:
+                    await link.open(self._options.client_arguments(server))
+                except LinkLost as error:
+                    causes.append(str(error))
+                    continue
+                self._learn_from(link)
+                yield link
+                return
+            finally:
+                await link.close()
+        others = f" (and {len(causes) - 1} more servers failed)" if len(causes) > 1 else ""
+        raise LinkLost(causes[0] + others)
+
+    def _learn_from(self, link: Link) -> None:
+        used = link.server
+        tls_name = used.tls_name or urlsplit(used.url).hostname
+        told = [
+            replace(used, url=peer.geturl(), tls_name=tls_name)
+            for peer in link.nc.discovered_servers
+        ]
+        # The server in use goes last: when this link ends, it is the likeliest to be down.
+        by_url = {s.url: s for s in (*self._options.servers, *told) if s.url != used.url}
+        by_url |= {s.url: s for s in self._options.servers if s.url != used.url}
+        self._servers = [*by_url.values(), used]
+
+
+def _unquote(quoted: str) -> str:
+    """Undo the escapes with which the server quotes a subject."""
+    try:
+        return str(json.loads(f'"{quoted}"'))
+    except ValueError:
+        return quoted
+
+
+def _in_words(error: BaseException) -> str:
+    text = str(error).removeprefix("nats: ").strip("'")
+    if isinstance(error, ssl.SSLError):
+        reason = getattr(error, "verify_message", None) or error.reason
+        return f"TLS failed ({reason}); check --tls-ca, --tls-cert and the host name"
+    if isinstance(error, TimeoutError):
+        return "no answer in time; check the address, and that nats-server is healthy"
+    if isinstance(error, OSError):
+        number = error.errno or 0
+        words = os.strerror(number) if number > 0 else error.strerror or text
+        return f"{words.lower()}; check the address, and that nats-server is running"
+    if "auth" in text.lower():
+        return f"{text.lower()}; check the credentials"
+    return text or type(error).__name__
