@@ -41,6 +41,15 @@ def give_to_owner_of(model: Path, path: Path) -> None:
         os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
 
 
+def sync_wal(path: Path) -> None:
+    """Make every commit so far survive a power cut. SQLite holds no lock on this one file."""
+    fd = os.open(beside(path, "-wal"), os.O_RDONLY)
+    try:
+        getattr(os, "fdatasync", os.fsync)(fd)
+    finally:
+        os.close(fd)
+
+
 def initialise(path: Path) -> None:
     """Create the file or add the relay's tables to it, and turn on WAL."""
     if os.path.exists(path):

@@ -36,7 +36,7 @@ class ActiveLock:
         os.close(fd)
         return False
 
-    def release(self) -> None:
+    def close(self) -> None:
         if self._fd is not None:
             os.close(self._fd)
             self._fd = None

@@ -24,6 +24,17 @@ def transaction(conn: Connection) -> AbstractContextManager[Handle]:
     return _Transaction(handle(conn))
 
 
+@contextmanager
+def snapshot(conn: apsw.Connection) -> Iterator[None]:
+    """Read one state of the database throughout the block."""
+    conn.execute("BEGIN")
+    try:
+        yield
+    finally:
+        if conn.in_transaction:
+            conn.execute("COMMIT")
+
+
 class _Transaction:
     __slots__ = ("_db", "_nested")
 

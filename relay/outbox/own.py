@@ -6,13 +6,14 @@ statement, and waiting to get it back would otherwise lengthen the write lock.
 
 from collections.abc import Callable, Iterator
 from operator import attrgetter
+from typing import Any
 
 import apsw
 from msgspec import json
 
 from relay.clock import now_ms
 from relay.outbox.row import MAX_ERROR_CHARS, MESSAGE_ID, Row, Setback
-from relay.outbox.source import IN_IDS, Source, id_list
+from relay.outbox.source import IN_IDS, Source, Write, id_list
 
 TABLE = "relay_outbox"
 
@@ -56,6 +57,12 @@ UPDATE main.relay_outbox SET status = 'discarded', retry_at_ms = NULL, failed_at
 WHERE id {IN_IDS} AND status IN ('pending', 'dead')
 """
 
+_RESEND = f"""
+UPDATE main.relay_outbox
+SET status = 'pending', published_at_ms = NULL, stream = NULL, stream_seq = NULL, batch_seq = NULL
+WHERE id {IN_IDS} AND status = 'published'
+"""
+
 _PRUNE_CANDIDATES = """
 SELECT id, coalesce(octet_length(body), 0), CAST(created_at_ms AS INTEGER) > :before_ms, {expired}
 FROM main.relay_outbox WHERE id > :after ORDER BY id LIMIT :limit
@@ -82,24 +89,27 @@ class OwnTable(Source):
         self._track = track
         self._expired = f"{_EXPIRED} AND NOT ({retained})"
 
-    def record(self, conn: apsw.Connection, sent: list[Row], setbacks: list[Setback]) -> None:
+    def prepare(self, sent: list[Row], setbacks: list[Setback]) -> Write:
         # A row can fail and then succeed within one group, never the other way round.
-        for layer in _layers(setbacks):
-            conn.execute(_SET_BACK, (setbacks_json(layer),))
+        statements: list[tuple[str, Any]] = [
+            (_SET_BACK, (setbacks_json(layer),)) for layer in layers(setbacks)
+        ]
         loose: list[Row] = []
         for run in _runs(sorted(sent, key=attrgetter("id"))):
             if len(run) < _SHORTEST_RUN:
                 loose += run
             else:
-                conn.execute(_MARK_RUN, _run_values(run))
+                statements.append((_MARK_RUN, _run_values(run)))
         if loose:
-            values = [
-                (r.id, r.token.hex(), r.acked_at_ms, r.stream, r.stream_seq, r.batch_seq)
-                for r in loose
-            ]
-            conn.execute(_MARK_EACH, (json.encode(values).decode(),))
-        if sent and self._track:
-            self._track(conn, sent)
+            statements.append((_MARK_EACH, (acks_json(loose),)))
+
+        def write(conn: apsw.Connection) -> None:
+            for sql, values in statements:
+                conn.execute(sql, values)
+            if sent and self._track:
+                self._track(conn, sent)
+
+        return write
 
     def retry(self, conn: apsw.Connection, ids: list[int]) -> None:
         conn.execute(_RETRY, id_list(ids))
@@ -107,16 +117,18 @@ class OwnTable(Source):
     def discard(self, conn: apsw.Connection, ids: list[int]) -> None:
         conn.execute(_DISCARD, {**id_list(ids), "now_ms": now_ms()})
 
+    def resend(self, conn: apsw.Connection, ids: list[int]) -> None:
+        conn.execute(_RESEND, id_list(ids))
+
     def expired(
         self, conn: apsw.Connection, before_ms: int, after: int
     ) -> tuple[list[int], int | None]:
-        """The ids that one step of retention would remove, and where to go on, if it may."""
         sql = _PRUNE_CANDIDATES.format(expired=self._expired)
         values = {"before_ms": before_ms, "after": after, "limit": _PRUNE_STEP_ROWS}
         ids: list[int] = []
         size = 0
         all_young = True
-        for id_, body_size, young, expired in conn.execute(sql, values).fetchall():
+        for id_, body_size, young, expired in list(conn.execute(sql, values)):
             after = id_
             all_young = all_young and young and not expired
             if expired:
@@ -127,15 +139,20 @@ class OwnTable(Source):
         # Ids follow time, so a step that meets only young rows has passed all the old ones.
         return ids, None if all_young else after
 
-    def prune(self, conn: apsw.Connection, before_ms: int, after: int) -> tuple[int, int | None]:
-        ids, resume = self.expired(conn, before_ms, after)
-        if not ids:
-            return 0, resume
+    def remove(self, conn: apsw.Connection, ids: list[int], before_ms: int) -> int:
         conn.execute(
             f"DELETE FROM main.relay_outbox WHERE id {IN_IDS} AND {self._expired}",
             {**id_list(ids), "before_ms": before_ms},
         )
-        return conn.changes(), resume
+        return conn.changes()
+
+
+def acks_json(sent: list[Row]) -> str:
+    """[id, token, published_at_ms, stream, stream_seq, batch_seq] for each."""
+    values = [
+        (r.id, r.token.hex(), r.acked_at_ms, r.stream, r.stream_seq, r.batch_seq) for r in sent
+    ]
+    return json.encode(values).decode()
 
 
 def setbacks_json(setbacks: list[Setback]) -> str:
@@ -154,7 +171,7 @@ def setbacks_json(setbacks: list[Setback]) -> str:
     return json.encode(values).decode()
 
 
-def _layers(setbacks: list[Setback]) -> list[list[Setback]]:
+def layers(setbacks: list[Setback]) -> list[list[Setback]]:
     """Split so that no layer names a row twice: one UPDATE changes a row once."""
     layers: list[list[Setback]] = []
     seen: dict[int, int] = {}
@@ -189,7 +206,7 @@ def _runs(rows: list[Row]) -> Iterator[list[Row]]:
         yield rows[start:]
 
 
-def _run_values(run: list[Row]) -> dict[str, apsw.SQLiteValue]:
+def _run_values(run: list[Row]) -> dict[str, Any]:
     first = run[0]
     return {
         "first": first.id,

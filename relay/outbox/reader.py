@@ -11,7 +11,7 @@ from typing import Any
 import apsw
 
 from relay.outbox.row import COLUMNS, MESSAGE_ID, Row, decode
-from relay.outbox.source import IN_IDS, START, Source, id_list
+from relay.outbox.source import END, IN_IDS, START, Source, id_list
 
 _SIZE = "coalesce(octet_length(body), 0) + coalesce(octet_length(headers), 0)"
 
@@ -23,7 +23,10 @@ class Stale(Exception):
 class Reader:
     """Every call ends its read transaction, so that the application's checkpoints can finish."""
 
-    def __init__(self, conn: apsw.Connection, source: Source, max_payload: int) -> None:
+    def __init__(
+        self, conn: apsw.Connection, source: Source, max_payload: int, through: int | None = None
+    ) -> None:
+        self._through = END if through is None else through
         self._conn = conn
         self._source = source
         self._max_payload = max_payload
@@ -49,8 +52,8 @@ class Reader:
         return f"SELECT coalesce(token, {MESSAGE_ID}) FROM ({self._source.rows}) WHERE id = :cursor"
 
     @property
-    def caught_up(self) -> bool:
-        return self.cursor >= self.top
+    def has_more(self) -> bool:
+        return self.cursor < self.top and not self.paused
 
     def read(self, limit: int, max_bytes: int) -> list[Row]:
         """The next rows. With a limit of 0 it only checks the table, and raises `Stale`."""
@@ -58,7 +61,7 @@ class Reader:
         conn.execute("BEGIN")
         try:
             self._check_head()
-            if not limit or self.paused or self.caught_up:
+            if not limit or not self.has_more:
                 return []
             rows = self._read_page(limit, max_bytes)
             if rows and rows[-1].id == self.cursor:
@@ -91,7 +94,7 @@ class Reader:
         sizes: dict[int, int] = {}
         for part in self._source.pending:
             sql = f"SELECT id, {_SIZE} FROM ({part}) WHERE id {IN_IDS}"
-            sizes.update(self._conn.execute(sql, id_list(ids)).fetchall())
+            sizes.update(self._conn.execute(sql, id_list(ids)))
         for count, id_ in enumerate(ids, 1):
             max_bytes -= sizes.get(id_, 0)
             if max_bytes <= 0:
@@ -106,7 +109,7 @@ class Reader:
             raise Stale("an operator's change, a restore or a new schema")
         self._stamp = stamp
         self.paused = bool(paused)
-        self.top = START if top is None else top
+        self.top = START if top is None else min(top, self._through)
         if _as_token(anchor) != self._anchor:
             raise Stale("the last row read is gone, or its id was used again")
         if not self._source.is_continuous(conn):

@@ -39,6 +39,13 @@ class Row(Struct, gc=False):
     stream: str | None = None
     stream_seq: int | None = None
     batch_seq: int | None = None
+    duplicate: bool = False
+
+    def release(self) -> None:
+        """Let go of the body, once it will not be sent from here again."""
+        self.body = b""
+        if len(self.headers) > 1:
+            self.headers = {wire.MESSAGE_ID_HEADER: self.headers[wire.MESSAGE_ID_HEADER]}
 
 
 class Reason(StrEnum):

@@ -6,7 +6,7 @@ reading and every operator's query are written once. A source brings only its ow
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,9 @@ from relay.outbox.row import KEY, Row, Setback
 
 #: Below every row id: SQLite allows negative ones.
 START = -(2**63)
+END = 2**63 - 1
+
+STATUSES = ("pending", "published", "dead", "discarded")
 
 #: When a row became or becomes due. A `deliver_at_ms` that is no number is due, and then dead.
 DUE_AT_MS = """
@@ -23,6 +26,8 @@ max(coalesce(CAST(created_at_ms AS INTEGER), 0),
     CASE WHEN deliver_at_ms < 9e999 THEN deliver_at_ms ELSE 0 END)
 """
 IS_DUE = "(deliver_at_ms IS NULL OR deliver_at_ms <= :now_ms OR deliver_at_ms >= 9e999)"
+
+Write = Callable[[apsw.Connection], None]
 
 
 @dataclass(frozen=True)
@@ -59,8 +64,11 @@ class Source(ABC):
         return True
 
     @abstractmethod
-    def record(self, conn: apsw.Connection, sent: list[Row], setbacks: list[Setback]) -> None:
-        """Write outcomes, on those rows alone that are still pending and have the same token."""
+    def prepare(self, sent: list[Row], setbacks: list[Setback]) -> Write:
+        """Do all that needs no lock, and return what writes these outcomes.
+
+        It changes only rows that are still pending and have the same token.
+        """
 
     @abstractmethod
     def retry(self, conn: apsw.Connection, ids: list[int]) -> None:
@@ -71,22 +79,47 @@ class Source(ABC):
         """Give up on pending or dead rows."""
 
     @abstractmethod
-    def prune(self, conn: apsw.Connection, before_ms: int, after: int) -> tuple[int, int | None]:
-        """One small step of retention. Returns the rows removed, and where to go on, if it may."""
+    def resend(self, conn: apsw.Connection, ids: list[int]) -> None:
+        """Have published rows sent again, with the same message ids."""
+
+    @abstractmethod
+    def expired(
+        self, conn: apsw.Connection, before_ms: int, after: int
+    ) -> tuple[list[int], int | None]:
+        """The ids that one small step of retention may remove, and where to go on, if it may."""
+
+    @abstractmethod
+    def remove(self, conn: apsw.Connection, ids: list[int], before_ms: int) -> int:
+        """Remove those of the ids that are still expired, and say how many."""
+
+    def with_status(self, status: str) -> Sequence[str]:
+        """SELECTs that together have all rows of that status, by an index where there is one."""
+        indexed = {"pending": self.pending, "dead": [self.dead]}
+        return indexed.get(status) or [f"SELECT * FROM ({self.rows}) WHERE status = '{status}'"]
+
+    def count(self, conn: apsw.Connection, status: str) -> int:
+        parts = self.with_status(status)
+        return sum(conn.execute(f"SELECT count(*) FROM ({part})").get for part in parts)
+
+    def deletable_through(self, conn: apsw.Connection) -> int | None:
+        """Where the table does not show it: up to which id the application may delete rows."""
+        return None
 
     def dead_keys(self, conn: apsw.Connection) -> dict[bytes, int]:
         """The first dead row of each key."""
         sql = f"SELECT {KEY}, min(id) FROM ({self.dead}) WHERE key IS NOT NULL GROUP BY 1"
-        return {key: id_ for key, id_ in conn.execute(sql).fetchall() if isinstance(key, bytes)}
+        return {key: id_ for key, id_ in conn.execute(sql) if isinstance(key, bytes)}
 
-    def count_pending(self, conn: apsw.Connection, through: int = 2**63 - 1) -> int:
+    def count_pending(self, conn: apsw.Connection, through: int) -> int:
         return sum(
             conn.execute(f"SELECT count(*) FROM ({part}) WHERE id <= ?", (through,)).get
             for part in self.pending
         )
 
-    def count_dead(self, conn: apsw.Connection) -> int:
-        return int(conn.execute(f"SELECT count(*) FROM ({self.dead})").get)
+    def count_due(self, conn: apsw.Connection, through: int, now_ms: int) -> int:
+        values = {"through": through, "now_ms": now_ms}
+        sql = f"SELECT count(*) FROM ({{}}) WHERE id <= :through AND {IS_DUE}"
+        return sum(conn.execute(sql.replace("{}", part), values).get for part in self.pending)
 
     def first_due(self, conn: apsw.Connection, columns: str, **values: int) -> Any:
         """Those columns of the first pending row that is due at `now_ms`, or None."""
@@ -98,7 +131,7 @@ class Source(ABC):
 
     def backlog(self, conn: apsw.Connection, now_ms: int) -> Backlog:
         oldest = self.first_due(conn, DUE_AT_MS, now_ms=now_ms)
-        return Backlog(self.count_pending(conn), self.count_dead(conn), oldest and oldest[0])
+        return Backlog(self.count(conn, "pending"), self.count(conn, "dead"), oldest and oldest[0])
 
 
 #: Joins a statement to a list of ids that `id_list` made.

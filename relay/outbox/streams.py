@@ -58,9 +58,13 @@ def note_loss(conn: apsw.Connection, loss: Loss, now: Known) -> None:
         " VALUES (?, ?, ?, ?)",
         (loss.stream, loss.kind, loss.survived_seq, loss.noticed_at_ms),
     )
+    reset(conn, loss.stream, now)
+
+
+def reset(conn: apsw.Connection, stream: str, now: Known) -> None:
     conn.execute(
-        "INSERT OR REPLACE INTO relay_streams (name, created, last_seq) VALUES (?, ?, ?)",
-        (loss.stream, now.created, now.last_seq),
+        "UPDATE relay_streams SET created = ?, last_seq = ? WHERE name = ?",
+        (now.created, now.last_seq, stream),
     )
 
 

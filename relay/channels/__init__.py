@@ -1,0 +1,1 @@
+"""Channels, their delivery ledger, and the inbox."""

@@ -1,0 +1,1 @@
+"""The long-running relay. `main` wires it together, and `pump` is its heart."""

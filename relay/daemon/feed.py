@@ -1,0 +1,121 @@
+"""One source for as long as the relay is active: its pumps come and go, and its recorder stays."""
+
+import asyncio
+import time
+from functools import partial
+from typing import NoReturn
+
+import apsw
+
+from relay.broker.catalog import Catalog
+from relay.broker.link import Link
+from relay.clock import now_ms
+from relay.daemon.logs import log
+from relay.daemon.metrics import SourceFigures
+from relay.daemon.pump import Pump
+from relay.daemon.recorder import Recorder
+from relay.daemon.runtime import Runtime
+from relay.outbox.control import is_paused
+from relay.outbox.reader import Stale
+from relay.outbox.row import COLUMNS, Failure, Reason, Setback, decode
+from relay.outbox.source import START, Backlog, Source
+
+# Counting takes as long as the backlog is large, so it is held to a share of the time.
+_SURVEY_SHARE = 0.01
+_SURVEY_PAUSE_S = (0.5, 10.0)
+_RESTART_PAUSE_S = 0.02
+
+
+class Feed:
+    def __init__(self, runtime: Runtime, source: Source) -> None:
+        self.source = source
+        self.recorder = Recorder(runtime, source)
+        self._runtime = runtime
+        self._figures = runtime.metrics.sources[source.name] = SourceFigures()
+        self._pump: Pump | None = None
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.recorder.run())
+            tasks.create_task(self._keep_surveying())
+
+    async def pump(self, link: Link, catalog: Catalog, through: int | None = None) -> None:
+        while True:
+            # The table must say all that the last pump learned, before the next one reads it.
+            await self.recorder.flush()
+            await self.begin()
+            if self._runtime.vitals.stopping:
+                return
+            try:
+                self._pump = Pump(self._runtime, self.source, self.recorder, link, catalog, through)
+                stale = await self._pump.run()
+            except Stale as at_once:
+                stale = at_once
+            finally:
+                self._pump = None
+            if stale is None:
+                return
+            log.debug("reading afresh", source=self.source.name, cause=str(stale))
+            await asyncio.sleep(_RESTART_PAUSE_S)
+
+    async def begin(self) -> None:
+        database = self._runtime.database
+        if self.source.is_continuous(database.conn):
+            return
+        if repair := await database.write(self.source.begin):
+            log.warning("the table went backwards", source=self.source.name, effect=repair)
+
+    def stop(self) -> None:
+        if self._pump is not None:
+            self._pump.stop()
+
+    async def note_outage(self, cause: str, retry_in_s: float) -> None:
+        """Charge a failed connection to the oldest row alone, where an operator will look."""
+        if self.recorder.unrecorded or is_paused(self._runtime.database.conn):
+            return
+        await self.begin()
+        at_ms = now_ms()
+        first_due = partial(self.source.first_due, columns=COLUMNS, now_ms=at_ms, max_payload=0)
+        if stored := await self._runtime.database.read(first_due):
+            failure = Failure(Reason.OUTAGE, cause)
+            retry_at_ms = at_ms + round(retry_in_s * 1000)
+            self.recorder.add([], [Setback(decode(stored, 0), failure, at_ms, retry_at_ms)])
+
+    async def _keep_surveying(self) -> NoReturn:
+        wakeup, figures = self._runtime.wakeup, self._figures
+        shortest_s, longest_s = _SURVEY_PAUSE_S
+        surveyed = None
+        while True:
+            started_s = time.monotonic()
+            if self._pump is not None:
+                figures.held_keys = self._pump.schedule.held_keys
+                figures.delayed = self._pump.schedule.delayed
+            # With no change to the table, only the clock can make a delayed row the oldest.
+            state = wakeup.changes, figures.delayed
+            blind = self._pump is None and figures.backlog.oldest_due_at_ms is None
+            if state != surveyed or (blind and figures.backlog.pending):
+                surveyed = state
+                await self._survey()
+            pause_s = (time.monotonic() - started_s) / _SURVEY_SHARE
+            await asyncio.sleep(min(longest_s, max(shortest_s, pause_s)))
+
+    async def _survey(self) -> None:
+        """Count the backlog, and check that no row was changed by hand behind the pump's cursor."""
+        pump, recorder = self._pump, self.recorder
+        turn, cursor, believed = recorder.turn, START, (0, 0)
+        if pump is not None:
+            cursor = pump.reader.cursor
+            believed = (
+                pump.schedule.open + recorder.still_pending,
+                pump.inherited_dead + recorder.deaths,
+            )
+
+        def count(conn: apsw.Connection) -> tuple[Backlog, int, bool]:
+            backlog = self.source.backlog(conn, now_ms())
+            return backlog, self.source.count_pending(conn, cursor), is_paused(conn)
+
+        backlog, read, self._runtime.vitals.paused = await self._runtime.database.read(count)
+        self._figures.backlog = backlog
+        undisturbed = turn % 2 == 0 and recorder.turn == turn
+        if pump is not None and undisturbed and (read, backlog.dead) != believed:
+            pump.distrust("rows were changed behind the cursor")

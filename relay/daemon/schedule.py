@@ -1,0 +1,426 @@
+"""Which row may be sent next: the rules of order, backoff and probing, with no I/O.
+
+Rows arrive in id order and wait in one queue. A key that has a row in flight or in trouble gets a
+lane, and its later rows line up there. For every key, the rows in flight come before those loaded
+in its lane, those before the ones parked there, and those before its rows in the queue. A parked
+row is only an id, so a key or a subject may be stuck for any time at little cost.
+"""
+
+import heapq
+from array import array
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import chain, islice, takewhile
+from operator import attrgetter
+
+from msgspec import Struct
+
+from relay.backoff import Backoff
+from relay.outbox.reader import Stale
+from relay.outbox.row import Failure, Reason, Row, Setback
+
+RETRY = Backoff(first_s=0.5, cap_s=30.0)
+
+# A row's first retry is free. Later ones share a budget, which each success pays back, so a
+# hundred thousand refused rows are no storm while they fail and no trickle once they succeed.
+_RETRIES_PER_S = 200
+_RETRY_BURST = 500
+
+#: For a subject, the stream that takes it in ordered batches, if there is one.
+Route = Callable[[str], str | None]
+#: For some ids, the first one or more of their rows.
+Fetch = Callable[[list[int]], list[Row]]
+
+
+@dataclass(frozen=True)
+class Policy:
+    max_attempts: int | None = None
+    dead_holds_key: bool = True
+
+
+class _Lane(Struct, gc=False):
+    """At any time one of: in flight, ready, wanted, or blocked on a timer or a gate."""
+
+    key: bytes
+    loaded: list[Row] = []  # msgspec gives each instance its own
+    parked: "array[int] | None" = None
+
+
+@dataclass(slots=True)
+class _Gate:
+    """A subject that the broker does not take. One row probes it while the others wait."""
+
+    probe: int | None
+    ids: list[int] = field(default_factory=list)
+    lanes: deque[_Lane] = field(default_factory=deque)
+
+
+_Timer = tuple[float, int, _Lane | None]
+
+
+class Schedule:
+    def __init__(self, policy: Policy, dead_keys: dict[bytes, int]) -> None:
+        self._policy = policy
+        self._dead = dead_keys if policy.dead_holds_key else {}
+        self._queue: deque[Row] = deque()
+        self._lanes: dict[bytes | None, _Lane] = {}
+        self._ready: deque[_Lane] = deque()
+        self._wanted: deque[_Lane] = deque()
+        self._wanted_ids: deque[int] = deque()
+        self._gates: dict[str, _Gate] = {}
+        self._unprobed: set[str] = set()
+        self._delayed: list[tuple[float, int]] = []
+        self._first_retries: list[_Timer] = []
+        self._later_retries: list[_Timer] = []
+        self._failures: dict[int, int] = {}
+        self._budget = float(_RETRY_BURST)
+        self._budget_at_s: float | None = None
+        self._batch_lanes: list[_Lane] | None = None
+        self._singles_owed = 0
+        self._blocked_keys = 0
+        #: Rows in memory, those in flight included, and their size.
+        self.loaded = 0
+        self.loaded_bytes = 0
+        #: Rows admitted that are neither published nor dead.
+        self.open = 0
+        #: Failures to write down. The caller takes them away.
+        self.setbacks: list[Setback] = []
+
+    @property
+    def held_keys(self) -> int:
+        return self._blocked_keys + len(self._dead)
+
+    @property
+    def delayed(self) -> int:
+        return len(self._delayed)
+
+    @property
+    def wants_rows(self) -> bool:
+        return bool(self._wanted or self._wanted_ids or self._unprobed)
+
+    # Rows come in.
+
+    def admit(self, rows: list[Row], now_ms: int) -> None:
+        """Take rows that are new to the schedule, in id order."""
+        self.open += len(rows)
+        self._enqueue(rows, now_ms)
+
+    def release_due(self, now_s: float, now_ms: int, *, retries: bool = True) -> float | None:
+        """Want the rows whose time has come. Returns the seconds until the next one's."""
+        waits = []
+        while self._delayed and self._delayed[0][0] <= now_ms:
+            self._wanted_ids.append(heapq.heappop(self._delayed)[1])
+        if self._delayed:
+            waits.append((self._delayed[0][0] - now_ms) / 1000)
+        if retries and (self._first_retries or self._later_retries):
+            waits += self._release_retries(now_s)
+        return min(waits, default=None)
+
+    def recall(self, fetch: Fetch, limit: int, now_ms: int) -> None:
+        """Load up to `limit` of the parked rows that can move again."""
+        self._appoint_probes()
+        ids: list[int] = []
+        shares = []
+        for lane in self._wanted:
+            if len(ids) == limit:
+                break
+            assert lane.parked
+            # Behind a row that may well fail again, nothing else is worth loading.
+            share = lane.parked[: 1 if lane.parked[0] in self._failures else limit - len(ids)]
+            shares.append(len(share))
+            ids += share
+        ids += islice(self._wanted_ids, limit - len(ids))
+        rows = iter(fetch(ids) if ids else ())
+        for count in shares:
+            if part := list(islice(rows, count)):
+                self._reload(self._wanted.popleft(), part)
+        loose = list(rows)
+        for _ in loose:
+            self._wanted_ids.popleft()
+        self._enqueue(loose, now_ms)
+
+    # Rows go out.
+
+    def take(self, limit: int) -> list[Row]:
+        """Rows to send one by one: at most one in flight for each key."""
+        taken: list[Row] = []
+        if self._batch_lanes is not None:
+            return taken
+        queue, lanes, ready = self._queue, self._lanes, self._ready
+        while len(taken) < limit:
+            if ready:
+                row = ready.popleft().loaded.pop(0)
+            elif queue:
+                row = queue.popleft()
+                if row.key is not None:
+                    if (lane := lanes.get(row.key)) is not None:
+                        self._line_up(lane, row)
+                        continue
+                    lanes[row.key] = _Lane(row.key)
+            else:
+                break
+            if not (self._dead or self._gates) or self._passes(row):
+                taken.append(row)
+        self._singles_owed = max(0, self._singles_owed - len(taken))
+        return taken
+
+    def take_batch(self, route: Route, least: int, limit: int) -> list[Row]:
+        """Rows for one stream that stops at the first it refuses, so a key may have many.
+
+        Returns none unless `least` such rows are next. Nothing else goes out until `end_batch`.
+        """
+        if self._batch_lanes is not None or self._singles_owed or self.loaded < least:
+            return []
+        in_lanes = chain.from_iterable(lane.loaded for lane in self._ready)
+        upcoming = list(islice(chain(in_lanes, self._queue), least))
+        if len(upcoming) < least or (stream := route(upcoming[0].subject)) is None:
+            return []
+        gates, dead = self._gates, self._dead
+
+        def fits(row: Row) -> bool:
+            return route(row.subject) == stream and not (
+                (gates and row.subject in gates) or (dead and self._is_behind_dead(row))
+            )
+
+        if not all(map(fits, upcoming)):
+            return []
+        self._batch_lanes = []
+        batch = self._batch_from_lanes(fits, limit)
+        queue, lanes = self._queue, self._lanes
+        for row in list(takewhile(fits, islice(queue, limit - len(batch)))):
+            queue.popleft()
+            if lanes and (lane := lanes.get(row.key)) is not None:
+                self._line_up(lane, row)
+            else:
+                batch.append(row)
+        if not batch:
+            self._batch_lanes = None
+        return batch
+
+    # Outcomes come back.
+
+    def acked(self, row: Row) -> None:
+        """The broker has a row that `take` gave."""
+        self.open -= 1
+        self._unload(row)
+        if self._failures or self._gates:
+            self._recovered(row)
+        if row.key is not None:
+            self._advance(self._lanes[row.key])
+
+    def end_batch(self, batch: list[Row], stored: int) -> None:
+        """The broker has the first `stored` rows. The rest go singly, each to its own answer."""
+        assert self._batch_lanes is not None
+        done = batch[:stored]
+        self.open -= stored
+        self.loaded -= stored
+        self.loaded_bytes -= sum([row.size for row in done])
+        if self._failures:
+            for row in done:
+                self._recovered(row)
+        for row in reversed(batch[stored:]):
+            if (lane := self._lanes.get(row.key)) is not None:
+                lane.loaded.insert(0, row)
+            else:
+                self._queue.appendleft(row)
+        for lane in self._batch_lanes:
+            self._advance(lane)
+        self._batch_lanes = None
+        self._singles_owed = len(batch) - stored
+
+    def failed(self, row: Row, failure: Failure, now_s: float, now_ms: int) -> None:
+        """A row that `take` gave was refused, or got no answer."""
+        reason = failure.reason
+        gate = self._gates.get(row.subject)
+        if not reason.is_about_subject:
+            self._open_gate(row.subject)
+        elif gate is None:
+            self._gates[row.subject] = _Gate(probe=row.id)
+        elif not self._probes(gate, row):
+            # It left before the gate shut. The probe alone bears the subject's failures.
+            self._wait_at(gate, row)
+            return
+        most = self._policy.max_attempts
+        spent = most is not None and reason.is_definite and row.refusals + 1 >= most
+        if spent or reason is Reason.INVALID:
+            self._kill(row, failure, now_ms)
+            self._drop(row)
+            return
+        failures = self._failures[row.id] = self._failures.get(row.id, 0) + 1
+        delay_s = RETRY.delay_s(failures)
+        self.setbacks.append(Setback(row, failure, now_ms, now_ms + round(delay_s * 1000)))
+        timers = self._first_retries if failures == 1 else self._later_retries
+        heapq.heappush(timers, (now_s + delay_s, row.id, self._park(row)))
+
+    # Lanes.
+
+    def _enqueue(self, rows: list[Row], now_ms: int) -> None:
+        sendable = [
+            row
+            for row in rows
+            if not (row.delayed or row.problem) or self._is_sendable(row, now_ms)
+        ]
+        self._queue += sendable
+        self.loaded += len(sendable)
+        self.loaded_bytes += sum([row.size for row in sendable])
+
+    def _is_sendable(self, row: Row, now_ms: int) -> bool:
+        if row.delayed and row.due_at_ms > now_ms and row.id not in self._failures:
+            heapq.heappush(self._delayed, (row.due_at_ms, row.id))
+        elif row.problem is None:
+            return True
+        elif row.id in self._failures:
+            raise Stale("a waiting row was changed")
+        else:
+            self._kill(row, Failure(Reason.INVALID, row.problem), now_ms)
+        return False
+
+    def _reload(self, lane: _Lane, rows: list[Row]) -> None:
+        assert lane.parked
+        if any(row.key != lane.key or row.problem for row in rows):
+            raise Stale("a waiting row was changed")
+        del lane.parked[: len(rows)]
+        lane.parked = lane.parked or None
+        lane.loaded = rows
+        self.loaded += len(rows)
+        self.loaded_bytes += sum([row.size for row in rows])
+        self._ready.append(lane)
+
+    def _batch_from_lanes(self, fits: Callable[[Row], bool], limit: int) -> list[Row]:
+        assert self._batch_lanes is not None
+        batch: list[Row] = []
+        while self._ready:
+            lane = self._ready[0]
+            part = list(takewhile(fits, islice(lane.loaded, limit - len(batch))))
+            if not part:
+                break
+            self._ready.popleft()
+            del lane.loaded[: len(part)]
+            batch += part
+            if lane.loaded or lane.parked:
+                self._batch_lanes.append(lane)
+            else:
+                del self._lanes[lane.key]
+        return sorted(batch, key=attrgetter("id"))
+
+    def _line_up(self, lane: _Lane, row: Row) -> None:
+        if lane.parked is None:
+            lane.loaded.append(row)
+        else:
+            lane.parked.append(row.id)
+            self._unload(row)
+
+    def _advance(self, lane: _Lane) -> None:
+        if lane.loaded:
+            self._ready.append(lane)
+        elif lane.parked:
+            self._wanted.append(lane)
+        else:
+            del self._lanes[lane.key]
+
+    def _park(self, row: Row) -> _Lane | None:
+        """Unload a row that has to wait, and block its lane behind it."""
+        self._unload(row)
+        if row.key is None:
+            return None
+        lane = self._lanes[row.key]
+        for follower in lane.loaded:
+            self._unload(follower)
+        ids = array("q", [row.id, *(follower.id for follower in lane.loaded)])
+        lane.parked = ids + lane.parked if lane.parked else ids
+        lane.loaded = []
+        self._blocked_keys += 1
+        return lane
+
+    def _unblock(self, id_: int, lane: _Lane | None) -> None:
+        if lane is None:
+            self._wanted_ids.append(id_)
+        else:
+            self._blocked_keys -= 1
+            self._wanted.append(lane)
+
+    def _unload(self, row: Row) -> None:
+        self.loaded -= 1
+        self.loaded_bytes -= row.size
+
+    def _passes(self, row: Row) -> bool:
+        """Whether the row at the head of its lane may go. If not, put it where it waits."""
+        if self._is_behind_dead(row):
+            self._drop(row)
+            return False
+        gate = self._gates.get(row.subject)
+        if gate is None or self._probes(gate, row):
+            return True
+        self._wait_at(gate, row)
+        return False
+
+    # Dead rows. Only an operator frees their keys, and the pump then starts a new schedule.
+
+    def _kill(self, row: Row, failure: Failure, now_ms: int) -> None:
+        self.open -= 1
+        self.setbacks.append(Setback(row, failure, now_ms, None))
+        if row.key is not None and self._policy.dead_holds_key:
+            self._dead[row.key] = min(row.id, self._dead.get(row.key, row.id))
+
+    def _is_behind_dead(self, row: Row) -> bool:
+        return row.key is not None and self._dead.get(row.key, row.id) < row.id
+
+    def _drop(self, row: Row) -> None:
+        self._unload(row)
+        self._failures.pop(row.id, None)
+        gate = self._gates.get(row.subject)
+        if gate is not None and gate.probe == row.id:
+            gate.probe = None
+            self._unprobed.add(row.subject)
+        if row.key is not None:
+            self._advance(self._lanes[row.key])
+
+    # Retries and gates.
+
+    def _release_retries(self, now_s: float) -> list[float]:
+        elapsed_s = 0.0 if self._budget_at_s is None else now_s - self._budget_at_s
+        self._budget = min(_RETRY_BURST, self._budget + elapsed_s * _RETRIES_PER_S)
+        self._budget_at_s = now_s
+        first, later = self._first_retries, self._later_retries
+        while first and first[0][0] <= now_s:
+            self._unblock(*heapq.heappop(first)[1:])
+        while later and later[0][0] <= now_s and self._budget >= 1:
+            self._budget -= 1
+            self._unblock(*heapq.heappop(later)[1:])
+        return [max(0.05, timers[0][0] - now_s) for timers in (first, later) if timers]
+
+    def _recovered(self, row: Row) -> None:
+        if self._failures.pop(row.id, None):
+            self._budget += 1
+        self._open_gate(row.subject)
+
+    def _probes(self, gate: _Gate, row: Row) -> bool:
+        """Whether the row is the gate's probe. It becomes so where there is none."""
+        if gate.probe is None:
+            gate.probe = row.id
+            self._unprobed.discard(row.subject)
+        return gate.probe == row.id
+
+    def _wait_at(self, gate: _Gate, row: Row) -> None:
+        if (lane := self._park(row)) is not None:
+            gate.lanes.append(lane)
+        else:
+            heapq.heappush(gate.ids, row.id)
+
+    def _appoint_probes(self) -> None:
+        for subject in list(self._unprobed):
+            gate = self._gates[subject]
+            if gate.ids:
+                self._unblock(heapq.heappop(gate.ids), None)
+            elif gate.lanes:
+                self._unblock(0, gate.lanes.popleft())
+            else:
+                self._open_gate(subject)
+
+    def _open_gate(self, subject: str) -> None:
+        if (gate := self._gates.pop(subject, None)) is not None:
+            self._unprobed.discard(subject)
+            self._wanted_ids += sorted(gate.ids)
+            self._wanted += gate.lanes
+            self._blocked_keys -= len(gate.lanes)

@@ -1,0 +1,78 @@
+"""An operator's changes to rows. Each is made in small transactions, and reports as it goes."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import apsw
+
+from relay.db.transaction import transaction
+from relay.outbox.control import announce_change
+from relay.outbox.source import IN_IDS, START, Source, id_list
+from relay.outbox.wire import ORIGINAL_ID_HEADER
+
+#: A pending row that has never failed has nothing to retry.
+RETRYABLE = "status = 'dead' OR attempts > 0"
+#: A resend to one channel is the ledger's to repeat.
+REPLAYABLE = "resend_of IS NULL"
+
+_REPLAY = f"""
+INSERT INTO main.relay_outbox (subject, key, body, headers)
+SELECT subject, key, body, json_set(
+    iif(json_valid(CAST(headers AS TEXT)), iif(json_type(CAST(headers AS TEXT)) = 'object',
+        CAST(headers AS TEXT), '{{{{}}}}'), '{{{{}}}}'),
+    '$."{ORIGINAL_ID_HEADER}"', CAST(message_id AS TEXT))
+FROM ({{rows}}) WHERE id {IN_IDS} ORDER BY id
+"""
+
+Change = Callable[[apsw.Connection, Source, list[int]], None]
+
+
+def retry(conn: apsw.Connection, source: Source, ids: list[int]) -> None:
+    source.retry(conn, ids)
+    announce_change(conn)
+
+
+def discard(conn: apsw.Connection, source: Source, ids: list[int]) -> None:
+    source.discard(conn, ids)
+    announce_change(conn)
+
+
+def resend(conn: apsw.Connection, source: Source, ids: list[int]) -> None:
+    source.resend(conn, ids)
+    announce_change(conn)
+
+
+def replay(conn: apsw.Connection, source: Source, ids: list[int]) -> None:
+    conn.execute(_REPLAY.format(rows=source.rows), id_list(ids))
+
+
+def apply(
+    conn: apsw.Connection, source: Source, steps: Iterable[list[int]], change: Change
+) -> Iterator[int]:
+    """Yields how many rows each step changed."""
+    for ids in steps:
+        with _gently(conn):
+            change(conn, source, ids)
+        yield len(ids)
+
+
+def prune(conn: apsw.Connection, source: Source, before_ms: int, dry_run: bool) -> Iterator[int]:
+    """Yields how many rows each step removed, or would."""
+    after: int | None = START
+    while after is not None:
+        ids, after = source.expired(conn, before_ms, after)
+        removed = len(ids)
+        if ids and not dry_run:
+            with _gently(conn):
+                removed = source.remove(conn, ids, before_ms)
+        yield removed
+
+
+@contextmanager
+def _gently(conn: apsw.Connection) -> Iterator[None]:
+    """One transaction, and then as long a rest, in which a waiting application gets its turn."""
+    with transaction(conn):
+        started_s = time.monotonic()
+        yield
+    time.sleep(time.monotonic() - started_s)

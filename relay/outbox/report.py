@@ -1,0 +1,124 @@
+"""What an operator is told of rows: their state, what holds them, and the totals. No bodies."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import apsw
+
+from relay.outbox.selection import Selection
+from relay.outbox.source import IS_DUE, Source
+
+_TEXTS = ("message_id", "subject", "key", "status", "last_error", "stream")
+_NUMBERS = (
+    "attempts",
+    "refusals",
+    "stream_seq",
+    "created_at_ms",
+    "deliver_at_ms",
+    "retry_at_ms",
+    "failed_at_ms",
+    "published_at_ms",
+)
+_LONGEST_TEXT_BYTES = 4096
+
+
+def _text(column: str) -> str:
+    size = f"octet_length({column})"
+    too_long = f"CAST('(' || {size} || ' bytes)' AS BLOB)"
+    return f"iif({size} > {_LONGEST_TEXT_BYTES}, {too_long}, CAST({column} AS BLOB))"
+
+
+# A producer can put any value in any column, so whatever is not an integer is read as bytes.
+_COLUMNS = ", ".join(
+    [
+        "id",
+        *map(_text, _TEXTS),
+        *(f"iif(typeof({name}) = 'integer', {name}, {_text(name)})" for name in _NUMBERS),
+        "coalesce(octet_length(body), 0)",
+    ]
+)
+
+#: A row's columns by name, with its `source` and `body_bytes`. It can be written as JSON.
+RowReport = dict[str, Any]
+
+
+def _decoded(value: object) -> object:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
+
+
+def rows(
+    conn: apsw.Connection, source: Source, selection: Selection, limit: int, *, newest: bool = False
+) -> list[RowReport]:
+    names = ("id", *_TEXTS, *_NUMBERS, "body_bytes")
+    return [
+        {"source": source.name, **dict(zip(names, map(_decoded, row), strict=True))}
+        for row in selection.query(conn, source, _COLUMNS).page(limit, newest=newest)
+    ]
+
+
+def headers(conn: apsw.Connection, source: Source, id_: int) -> object:
+    sql = f"SELECT {_text('headers')} FROM ({source.rows}) WHERE id = ?"
+    return _decoded(conn.execute(sql, (id_,)).get)
+
+
+def failing(conn: apsw.Connection, source: Source, limit: int) -> list[RowReport]:
+    """The oldest pending rows whose last try failed."""
+    return rows(conn, source, Selection(["pending"], condition="attempts > 0"), limit)
+
+
+@dataclass(frozen=True)
+class Hold:
+    """Why a pending row has not been sent."""
+
+    kind: str
+    #: The row that it waits for, if that is another.
+    row: RowReport | None = None
+
+
+def hold_of(conn: apsw.Connection, source: Source, row: RowReport, now_ms: int) -> Hold | None:
+    id_: int = row["id"]
+
+    def first(status: str, condition: str) -> RowReport | None:
+        found = rows(conn, source, Selection([status], condition=condition), 1)
+        return found[0] if found else None
+
+    def same(column: str) -> str:
+        value = f"SELECT CAST({column} AS BLOB) FROM ({source.rows}) WHERE id = {id_}"
+        return f"CAST({column} AS BLOB) = ({value})"
+
+    if isinstance(row["deliver_at_ms"], int) and row["deliver_at_ms"] > now_ms:
+        return Hold("delayed")
+    due = IS_DUE.replace(":now_ms", str(now_ms))
+    if row["key"]:
+        if dead := first("dead", f"id < {id_} AND {same('key')}"):
+            return Hold("dead_row", dead)
+        if earlier := first("pending", f"id < {id_} AND {same('key')} AND {due}"):
+            return Hold("key", earlier)
+    if row["attempts"]:
+        return Hold("failing")
+    if probe := first("pending", f"attempts > 0 AND {same('subject')}"):
+        return Hold("subject", probe)
+    oldest = first("pending", due)
+    return Hold("backlog", oldest) if oldest and oldest["id"] != id_ else None
+
+
+def totals(conn: apsw.Connection, source: Source, now_ms: int) -> dict[str, Any]:
+    def count(condition: str) -> int:
+        return Selection(["pending"], condition=condition).query(conn, source, "id").count()
+
+    backlog = source.backlog(conn, now_ms)
+    troubled = " UNION ".join(
+        f"SELECT CAST(key AS BLOB) FROM ({part}) WHERE key <> '' AND ({condition})"
+        for status, condition in (("dead", "1"), ("pending", "attempts > 0"))
+        for part in source.with_status(status)
+    )
+    return {
+        "pending": backlog.pending,
+        "published": source.count(conn, "published"),
+        "dead": backlog.dead,
+        "discarded": source.count(conn, "discarded"),
+        "delayed": count("NOT " + IS_DUE.replace(":now_ms", str(now_ms))),
+        "failing": count("attempts > 0"),
+        "held_keys": conn.execute(f"SELECT count(*) FROM ({troubled})").get,
+        "oldest_pending_age_seconds": backlog.oldest_age_s(now_ms),
+    }

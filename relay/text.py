@@ -1,0 +1,20 @@
+"""Small pieces of text for people, shared by the command line and the status page."""
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, direction overrides and bytes that are not UTF-8."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def span(seconds: float) -> str:
+    """A duration in its largest sensible unit."""
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
