@@ -1,0 +1,91 @@
+"""The `relay` command."""
+
+import os
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+import apsw
+import click
+
+from relay.cli.output import fail
+from relay.errors import ConfigError, RelayError
+from relay.version import __version__
+
+_EX_CONFIG = 78
+
+#: By section of the help, each command and its module. A module is imported when it is needed,
+#: so that a quick command does not wait for the daemon's libraries.
+_SECTIONS = {
+    "Run": {"init": "setup", "run": "run", "dev": "dev"},
+    "Look": {"status": "inspect", "show": "inspect", "list": "inspect", "doctor": "doctor"},
+    "Repair": {
+        "retry": "repair",
+        "discard": "repair",
+        "replay": "repair",
+        "reconcile": "reconcile",
+        "prune": "repair",
+        "pause": "repair",
+        "resume": "repair",
+    },
+    "Work and fan-out": {"execution": "execution", "channel": "channel", "delivery": "delivery"},
+    "Deploy": {"schema": "setup", "unit": "unit"},
+}
+_MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        members = vars(import_module(f"relay.cli.{_MODULES[cmd_name]}")).values()
+        return next(m for m in members if isinstance(m, click.Command) and m.name == cmd_name)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in _SECTIONS.items():
+            commands = filter(None, (self.get_command(ctx, name) for name in names))
+            with formatter.section(title):
+                formatter.write_dl([(f"{c.name:10}", c.get_short_help_str(80)) for c in commands])
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="relay %(version)s")
+def relay() -> None:
+    """Relay the rows that an application commits to SQLite to NATS JetStream.
+
+    A setting comes from its flag, else from RELAY_* in the environment, else from --config FILE.
+
+    \b
+    Example:
+      relay init --db app.db
+      relay run --db app.db --nats nats://127.0.0.1:4222 --stream ORDERS --subjects 'orders.>'
+    """
+
+
+def main() -> NoReturn:
+    try:
+        status = relay.main(prog_name="relay", standalone_mode=False)
+        sys.stdout.flush()
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "relay"
+        fail(f"{error.format_message().rstrip('.')}; see `{command} --help`", error.exit_code)
+    except click.Abort:
+        fail("interrupted", 1)
+    except ConfigError as error:
+        fail(str(error), _EX_CONFIG)
+    except RelayError as error:
+        fail(str(error), 1)
+    except apsw.BusyError:
+        fail("the database stayed locked; end the application's long transaction, and retry", 1)
+    except apsw.Error as error:
+        fail(f"SQLite failed: {error}; check the disk, and run `relay doctor`", 1)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    sys.exit(status if isinstance(status, int) else 0)

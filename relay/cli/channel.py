@@ -1,0 +1,8 @@
+"""`relay channel`."""
+
+import click
+
+
+@click.group()
+def channel() -> None:
+    """Commands for each channel."""

@@ -1,0 +1,58 @@
+"""`relay dev`."""
+
+import signal
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from relay.broker.options import BrokerOptions, parse_servers
+from relay.broker.sandbox import STREAM, OpenStream, private_server
+from relay.cli.output import note, say
+from relay.cli.run import daemon_settings
+from relay.cli.settings import DAEMON, settings, with_store
+from relay.daemon import logs
+from relay.daemon.main import Daemon, run_loop
+from relay.db.files import beside, initialise
+from relay.errors import RelayError
+from relay.outbox.store import Store
+from relay.outbox.wire import MESSAGE_ID_HEADER
+
+_FIXED = {"stream": None, "subjects": None, "replicas": 1, "core": False}
+_LONGEST_BODY_SHOWN = 2000
+
+
+@click.command()
+@with_store
+@click.option("--port", type=click.IntRange(1, 65535), help="For nats-server; by default any.")
+@settings(*(name for name in DAEMON if name not in _FIXED))
+def dev(store: Store, port: int | None, **given: Any) -> None:
+    """Init, a private nats-server and the relay, with each message printed.
+
+    The server keeps its stream in a folder beside the database. Rows are marked published, so
+    do not point this at a production database.
+
+    \b
+    Example:
+      relay dev --db app.db --port 4222
+    """
+    if store.home == store.db:
+        initialise(store.db)
+    store.prepare()
+    if store.lock().is_held():
+        raise RelayError(f"another relay is active on {store.home}; stop it first")
+    # A closed terminal must stop the server too.
+    signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
+    with private_server(beside(store.home, "-nats"), port) as url:
+        note(f"nats-server is at {url}, with the stream {STREAM}. Ctrl-C stops it.")
+        chosen = daemon_settings(store, BrokerOptions(parse_servers(url)), given | _FIXED)
+        logs.configure(given["log_level"], given["log_format"])
+        run_loop(Daemon(replace(chosen, before_publish=OpenStream(_show).make_room_for)).run())
+
+
+def _show(subject: str, headers: dict[str, str], body: bytes) -> None:
+    text = body[:_LONGEST_BODY_SHOWN].decode(errors="backslashreplace")
+    if len(body) > _LONGEST_BODY_SHOWN:
+        text += f"... ({len(body):,} bytes)"
+    extra = [f"[{name}: {value}]" for name, value in headers.items() if name != MESSAGE_ID_HEADER]
+    say("  ".join([subject, text, *extra]))

@@ -1,0 +1,66 @@
+"""The flags that pick rows."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any
+
+import click
+
+from relay.cli.values import Instant, Pattern
+from relay.errors import NotFound
+from relay.outbox.selection import Selection
+from relay.outbox.source import Source
+
+Command = Callable[..., Any]
+
+source_option = click.option(
+    "--source", "source_name", metavar="NAME", help="Only this source, where there are several."
+)
+
+
+def as_row_id(text: str) -> int | None:
+    return int(text) if re.fullmatch(r"-?[0-9]{1,19}", text) and abs(int(text)) < 2**63 else None
+
+
+def with_selection(statuses: Sequence[str], default: Sequence[str]) -> Callable[[Command], Command]:
+    """Add the filters to a command, which gets them as `selection` and `source_name`."""
+    options = [
+        click.option("--id", "ids", multiple=True, metavar="ID", help="A row id or a message id."),
+        click.option("--subject", type=Pattern(), help="A subject, or a pattern with * and >."),
+        click.option("--key", help="An ordering key."),
+        click.option("--since", type=Instant(), help="Created since: 2h, or 2026-01-31T09:00."),
+        click.option("--older-than", type=Instant(), help="Created before, written likewise."),
+        click.option("--status", multiple=True, type=click.Choice(statuses), help="Only these."),
+        source_option,
+    ]
+
+    def add(command: Command) -> Command:
+        @wraps(command)
+        def gathered(ids: tuple[str, ...], status: tuple[str, ...], **others: Any) -> Any:
+            row_ids = {text: as_row_id(text) for text in ids}
+            selection = Selection(
+                statuses=tuple(dict.fromkeys(status)) or default,
+                ids=tuple(id_ for id_ in row_ids.values() if id_ is not None),
+                message_ids=tuple(text for text, id_ in row_ids.items() if id_ is None),
+                subject=others.pop("subject"),
+                key=others.pop("key"),
+                since_ms=others.pop("since"),
+                before_ms=others.pop("older_than"),
+            )
+            return command(selection=selection, **others)
+
+        added: Command = gathered
+        for option in reversed(options):
+            added = option(added)
+        return added
+
+    return add
+
+
+def chosen(sources: list[Source], name: str | None) -> list[Source]:
+    found = [source for source in sources if name in (None, source.name)]
+    if not found:
+        names = ", ".join(source.name for source in sources)
+        raise NotFound(f"there is no source {name!r}; choose from {names}")
+    return found

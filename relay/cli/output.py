@@ -1,0 +1,69 @@
+"""Writing to a terminal. Whatever came from a row, a broker or an argument stays text."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NoReturn
+
+import click
+
+from relay.clock import from_ms
+from relay.text import printable
+
+_LOGIN_IN_URL = re.compile(r"(?<=://)\S*@")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def say(line: str = "") -> None:
+    click.echo(printable(line))
+
+
+def note(line: str) -> None:
+    """Something for the person at the terminal, which is no part of the result."""
+    click.echo(printable(line), err=True)
+
+
+def fail(message: str, status: int) -> NoReturn:
+    note(f"relay: {_LOGIN_IN_URL.sub('***@', message)}")
+    sys.exit(status)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2, allow_nan=False))
+
+
+def print_fields(fields: Mapping[str, object]) -> None:
+    """One line for each field that has a value."""
+    shown = {name: value for name, value in fields.items() if value not in (None, "")}
+    width = max(map(len, shown), default=0)
+    for name, value in shown.items():
+        say(f"{name:{width}}  {value}")
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns. Nothing is cut or wrapped, so that `grep` and copying work."""
+    cells = [[printable("-" if value is None else str(value)) for value in row] for row in rows]
+    lines = [[title.upper() for title in header], *cells]
+    widths = [min(40, max(map(len, column))) for column in zip(*lines, strict=True)]
+    for line in lines:
+        click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def instant(unix_ms: object) -> str | None:
+    """A stored time for people. The column may hold anything, which is then shown as it is."""
+    try:
+        return f"{from_ms(unix_ms):%Y-%m-%d %H:%M:%S} UTC"  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        return None if unix_ms is None else str(unix_ms)
+
+
+def confirm(question: str, *, yes: bool) -> None:
+    """Ask on a terminal, and go ahead without one."""
+    if not yes and sys.stdin.isatty():
+        click.confirm(printable(question), abort=True, err=True)
+
+
+yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would change, and stop.")

@@ -1,0 +1,144 @@
+"""`relay reconcile`."""
+
+import asyncio
+from contextlib import closing
+from dataclasses import replace
+from itertools import chain
+
+import apsw
+import click
+
+from relay.broker.catalog import Catalog, Stream
+from relay.broker.link import Dialer
+from relay.broker.options import BrokerOptions
+from relay.broker.scan import message_ids
+from relay.cli.filters import chosen, with_selection
+from relay.cli.output import confirm, dry_run_option, json_option, print_json, say, yes_option
+from relay.cli.progress import progress, total_of
+from relay.cli.settings import open_store, with_broker, with_store
+from relay.clock import now_ms
+from relay.db.transaction import transaction
+from relay.errors import BrokerError
+from relay.outbox import repair, streams
+from relay.outbox.comparison import Comparison, StreamFacts
+from relay.outbox.selection import Selection
+from relay.outbox.store import Store
+from relay.text import counted
+
+
+@click.command()
+@with_store
+@with_broker
+@with_selection(["published"], ["published"])
+@dry_run_option
+@yes_option
+@json_option
+def reconcile(
+    store: Store,
+    broker: BrokerOptions,
+    selection: Selection,
+    source_name: str | None,
+    dry_run: bool,
+    yes: bool,
+    as_json: bool,
+) -> None:
+    """Resend what the broker has lost, and only that.
+
+    It looks for each published row's message id in its stream. A row that is missing, other than
+    by the stream's own retention, becomes pending again with the same id, and the relay sends it.
+
+    \b
+    Example:
+      relay reconcile --db app.db --nats nats://127.0.0.1:4222 --dry-run
+    """
+    conn, sources = open_store(store)
+    sources = chosen(sources, source_name)
+    selection = replace(selection, condition="stream IS NOT NULL AND resend_of IS NULL")
+    losses, known = streams.losses(conn), dict(streams.known(conn))
+    with closing(Comparison(losses)) as comparison:
+        reading = (comparison.add_published(conn, source, selection) for source in sources)
+        total_of(chain.from_iterable(reading), "Read rows")
+        found, absent = asyncio.run(_compare(broker, comparison))
+        verdicts = comparison.verdicts()
+        if verdicts["lost"] and not dry_run:
+            confirm(f"Resend {counted(verdicts['lost'], 'row')}?", yes=yes)
+            steps = (repair.apply(conn, s, comparison.lost(s), repair.resend) for s in sources)
+            total_of(chain.from_iterable(steps), "Resend", verdicts["lost"])
+    if not dry_run and selection.is_everything and source_name is None:
+        _settle_losses(conn, [loss for loss in losses if loss.stream not in absent], known, found)
+    if as_json:
+        print_json({**verdicts, "resent": 0 if dry_run else verdicts["lost"], "dry_run": dry_run})
+    else:
+        _print_verdicts(verdicts, dry_run, store.lock().is_held())
+    if verdicts["no_stream"]:
+        raise BrokerError(
+            f"stream {', '.join(absent)} is gone, and none takes the subjects of"
+            f" {counted(verdicts['no_stream'], 'row')}; create it, and reconcile again"
+        )
+
+
+async def _compare(broker: BrokerOptions, comparison: Comparison) -> tuple[list[Stream], list[str]]:
+    """Returns the streams that there are, and the names of those that are needed and gone."""
+    async with Dialer(broker).connect() as link:
+        catalog = Catalog(link)
+        await catalog.refresh()
+        if catalog.doubt:
+            raise catalog.doubt
+
+        def stream_for(subject: str) -> str | None:
+            return stream.name if (stream := catalog.stream_for(subject)) else None
+
+        for gone in set(comparison.streams()) - set(catalog.streams):
+            comparison.reroute(gone, stream_for)
+        needed = comparison.streams()
+        for stream in (catalog.streams[name] for name in needed if name in catalog.streams):
+            stored = 0
+            with progress("Read the stream", stream.state.messages) as advance:
+                async for page in message_ids(link, stream):
+                    comparison.add_stored(page)
+                    stored += sum(seq <= stream.state.last_seq for seq, _ in page)
+                    advance(len(page))
+            comparison.judge(_facts(stream, stored))
+    return list(catalog.streams.values()), [n for n in needed if n not in catalog.streams]
+
+
+def _facts(stream: Stream, stored: int) -> StreamFacts:
+    max_age_ms = stream.config.max_age / 1e6
+    return StreamFacts(
+        stream=stream.name,
+        created_at_ms=int(stream.created_at_ms),
+        last_seq=stream.state.last_seq,
+        never_removed_any=stored == stream.state.last_seq,
+        expired_before_ms=now_ms() - max_age_ms if max_age_ms else 0,
+    )
+
+
+def _settle_losses(
+    conn: apsw.Connection,
+    losses: list[streams.Loss],
+    known: dict[str, streams.Known],
+    found: list[Stream],
+) -> None:
+    """End the reports of these losses, and forestall those that a daemon has not made yet."""
+    with transaction(conn):
+        streams.clear_losses(conn, losses)
+        for stream in found:
+            before, now = (
+                known.get(stream.name),
+                streams.Known(stream.created, stream.state.last_seq),
+            )
+            if before and (before.created != now.created or before.last_seq > now.last_seq):
+                streams.reset(conn, stream.name, now)
+
+
+def _print_verdicts(verdicts: dict[str, int], dry_run: bool, active: bool) -> None:
+    say(
+        f"Of {counted(sum(verdicts.values()), 'published row')}, the broker has"
+        f" {verdicts['present']:,}, removed {verdicts['removed']:,} by its own retention,"
+        f" and lost {verdicts['lost']:,}."
+    )
+    if verdicts["lost"] and dry_run:
+        say("Run it without --dry-run to resend the lost ones.")
+    elif verdicts["lost"]:
+        sender = "the relay is sending them" if active else "`relay run` will send them"
+        say(f"The lost ones are pending again, and {sender}.")

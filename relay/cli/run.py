@@ -1,0 +1,65 @@
+"""`relay run`."""
+
+from typing import Any
+
+import click
+
+from relay.broker.options import BrokerOptions
+from relay.cli.output import json_option, print_json, say
+from relay.cli.settings import DAEMON, settings, with_broker, with_store
+from relay.daemon import logs
+from relay.daemon.main import Daemon, run_loop, run_once
+from relay.daemon.schedule import Policy
+from relay.daemon.settings import NewStream, Settings
+from relay.errors import ConfigError, RelayError
+from relay.outbox.store import Store
+from relay.text import counted
+
+
+@click.command()
+@with_store
+@with_broker
+@settings(*DAEMON)
+@click.option("--once", is_flag=True, help="Send what is due and exit: 1 if any of it failed.")
+@json_option
+def run(store: Store, broker: BrokerOptions, once: bool, as_json: bool, **given: Any) -> None:
+    """Publish pending rows, oldest first, until stopped.
+
+    \b
+    Example:
+      relay run --db app.db --nats nats://127.0.0.1:4222 --stream ORDERS --subjects 'orders.>'
+    """
+    chosen = daemon_settings(store, broker, given)
+    logs.configure(given["log_level"], given["log_format"])
+    if not once:
+        run_loop(Daemon(chosen).run())
+        return
+    published, unsent = run_loop(run_once(chosen))
+    if as_json:
+        print_json({"published": published, "unsent": unsent})
+    else:
+        say(f"Published {counted(published, 'message')}.")
+    if unsent:
+        raise RelayError(f"{counted(unsent, 'row')} could not be sent; `relay status` says why")
+
+
+def daemon_settings(store: Store, broker: BrokerOptions, given: dict[str, Any]) -> Settings:
+    name, subjects = given["stream"], given["subjects"]
+    if bool(name) != bool(subjects):
+        raise ConfigError("--stream and --subjects go together; give both, or neither")
+    if name and given["core"]:
+        raise ConfigError("--core uses no JetStream, so it can create no --stream; keep one")
+    return Settings(
+        store=store,
+        broker=broker,
+        stream=NewStream(name, subjects, given["replicas"]) if name else None,
+        policy=Policy(given["max_attempts"], dead_holds_key=given["on_dead"] == "hold"),
+        listen=given["listen"],
+        core=given["core"],
+        batches=given["batches"],
+        sync_before_publish=given["sync_before_publish"],
+        retention_s=given["retention"],
+        ack_timeout_s=given["ack_timeout"],
+        drain_timeout_s=given["drain_timeout"],
+        poll_interval_s=given["poll_interval"],
+    )

@@ -1,0 +1,217 @@
+"""Every setting, declared once. Each comes from its flag, else RELAY_*, else the config file."""
+
+import difflib
+from collections.abc import Callable
+from contextlib import closing
+from functools import wraps
+from pathlib import Path
+from typing import Any, TypeVar
+
+import apsw
+import click
+
+from relay.channels.tracking import own_table
+from relay.cli.config_file import read_config
+from relay.cli.values import Address, Duration, Name, Patterns
+from relay.errors import ConfigError
+from relay.outbox.source import Source
+from relay.outbox.store import Store
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_FILE = click.Path(path_type=Path, readable=False)
+
+
+def _setting(help: str, type: Any = click.STRING, **more: Any) -> dict[str, Any]:
+    return {"help": help, "type": type, "show_default": "default" in more, **more}
+
+
+def _switch(help: str, default: bool = False) -> dict[str, Any]:
+    return {"help": help, "type": click.BOOL, "is_flag": True, "default": default}
+
+
+STORE = {
+    "db": _setting("The application's SQLite file.", _FILE, metavar="FILE"),
+}
+
+BROKER = {
+    "nats": _setting(
+        "NATS URLs, separated by commas.", default="nats://127.0.0.1:4222", metavar="URL"
+    ),
+    "user": _setting("The NATS user.", metavar="NAME"),
+    "password": _setting("Its password. Other users can see a flag, so prefer the file."),
+    "password_file": _setting("A file that holds the password.", _FILE, metavar="FILE"),
+    "token": _setting("A NATS token. Other users can see a flag, so prefer the file."),
+    "token_file": _setting("A file that holds the token.", _FILE, metavar="FILE"),
+    "creds": _setting("A NATS credentials file, with a JWT and a seed.", _FILE, metavar="FILE"),
+    "nkey": _setting("A file that holds an nkey seed.", _FILE, metavar="FILE"),
+    "tls_ca": _setting("The CA that signed the server's certificate.", _FILE, metavar="FILE"),
+    "tls_cert": _setting("A client certificate, for mutual TLS.", _FILE, metavar="FILE"),
+    "tls_key": _setting("Its private key.", _FILE, metavar="FILE"),
+    "tls_first": _switch("Start TLS before the server's greeting (handshake_first)."),
+    "inbox_prefix": _setting("Where replies come.", default="_INBOX", metavar="SUBJECT"),
+}
+
+DAEMON = {
+    "stream": _setting("Create this stream if it is missing. None is ever altered.", Name()),
+    "subjects": _setting("The new stream's subjects, separated by commas.", Patterns()),
+    "replicas": _setting("The new stream's replicas.", click.IntRange(1, 5), default=1),
+    "listen": _setting("Serve HTTP here, or off.", Address(), default="127.0.0.1:8322"),
+    "core": _switch("Use no JetStream: mark a row once the server has read it. Can lose messages."),
+    "batches": _switch("Send a backlog in ordered batches where the stream allows it.", True),
+    "sync_before_publish": _switch("Sync the WAL before sending, for synchronous=NORMAL."),
+    "max_attempts": _setting(
+        "Make a row dead after so many refusals. By default, never.",
+        click.IntRange(min=1),
+        metavar="N",
+    ),
+    "on_dead": _setting(
+        "Whether a dead row holds its key.", click.Choice(["hold", "skip"]), default="hold"
+    ),
+    "retention": _setting(
+        "Prune published and discarded rows after this, or forever.",
+        Duration(off="forever"),
+        default="7d",
+    ),
+    "ack_timeout": _setting("How long the broker may take.", Duration(least_s=0.1), default="5s"),
+    "drain_timeout": _setting("How long SIGTERM waits for acks.", Duration(), default="10s"),
+    "poll_interval": _setting(
+        "How often to look for rows without a file event.", Duration(least_s=0.001), default="1s"
+    ),
+    "log_level": _setting(
+        "The least that is logged.",
+        click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+        default="info",
+    ),
+    "log_format": _setting(
+        "auto is text on a terminal, and JSON elsewhere.",
+        click.Choice(["auto", "json", "text"]),
+        default="auto",
+    ),
+}
+
+ALL = STORE | BROKER | DAEMON
+
+
+class _Setting(click.Option):
+    """An option that the config file can give. Other options of the same name are left alone."""
+
+    def get_default(self, ctx: click.Context, call: bool = True) -> Any:
+        configured = ctx.meta.get("relay.config", {})
+        return configured[self.name] if self.name in configured else super().get_default(ctx, call)
+
+    def process_value(self, ctx: click.Context, value: Any) -> Any:
+        try:
+            return super().process_value(ctx, value)
+        except click.BadParameter as error:
+            if ctx.get_parameter_source(self.name or "") is _FROM_ENVIRONMENT:
+                raise ConfigError(f"{self.envvar}: {error.message}") from None
+            raise
+
+
+_FROM_ENVIRONMENT = click.core.ParameterSource.ENVIRONMENT
+
+
+def settings(*names: str) -> Callable[[F], F]:
+    """Add these settings to a command, as arguments of the same names."""
+
+    def add(command: F) -> F:
+        for name in reversed(names):
+            flag = "--" + name.replace("_", "-")
+            if ALL[name].get("is_flag") and ALL[name]["default"]:
+                flag += f"/--no-{flag[2:]}"
+            envvar = f"RELAY_{name.upper()}"
+            command = click.option(flag, name, cls=_Setting, envvar=envvar, **ALL[name])(command)
+        return command
+
+    return add
+
+
+def _load_config(ctx: click.Context, _param: click.Parameter, path: Path | None) -> None:
+    if path is None or ctx.resilient_parsing:
+        return
+    configured = read_config(path)
+    ctx.meta["relay.sources"] = configured.pop("source", [])
+    ctx.meta["relay.config"] = {
+        name: _checked(path, name, value) for name, value in configured.items()
+    }
+
+
+def _checked(path: Path, name: str, value: object) -> str:
+    """A value from the config file, as the text that its flag would have."""
+    if name not in ALL:
+        near = difflib.get_close_matches(name.replace("-", "_").lower(), [*ALL, "source"], 1)
+        remedy = f"did you mean {near[0]}?" if near else "`relay run --help` lists the settings"
+        raise ConfigError(f"{path}: unknown key {name[:60]!r}; {remedy}")
+    kind = ALL[name]["type"]
+    if name in ("nats", "subjects") and isinstance(value, list):
+        value = ",".join(map(str, value))
+    if not isinstance(value, str | int | float) or isinstance(value, bool) != (kind is click.BOOL):
+        wanted = "true or false" if kind is click.BOOL else "a string or a number"
+        raise ConfigError(f"{path}: {name} must be {wanted}")
+    text = str(value)
+    if "\0" in text:
+        raise ConfigError(f"{path}: {name} contains a NUL character; remove it")
+    if kind is _FILE:
+        text = str(path.parent / text)
+    try:
+        click.types.convert_type(kind).convert(text, None, None)
+    except click.BadParameter as error:
+        raise ConfigError(f"{path}: {name}: {error.message}") from None
+    return text
+
+
+config_option = click.option(
+    "--config",
+    type=_FILE,
+    metavar="FILE",
+    envvar="RELAY_CONFIG",
+    is_eager=True,
+    expose_value=False,
+    callback=_load_config,
+    help="A TOML file of settings. Its paths are relative to it.",
+)
+
+
+def with_db(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add --db and --config to a command, which gets the path as `db`."""
+
+    @wraps(command)
+    def checked(db: Path | None, **others: Any) -> Any:
+        if db is None:
+            raise click.UsageError("no database is named: give --db FILE, RELAY_DB or --config")
+        return command(db=db, **others)
+
+    return settings("db")(config_option(checked))
+
+
+def with_store(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the settings that name files and tables to a command, which gets them as `store`."""
+
+    @wraps(command)
+    def gathered(db: Path, **others: Any) -> Any:
+        return command(store=Store(db), **others)
+
+    return with_db(gathered)
+
+
+def open_store(store: Store) -> tuple[apsw.Connection, list[Source]]:
+    """A connection, which is closed when the command ends, and the sources."""
+    store.prepare()
+    conn = click.get_current_context().with_resource(closing(store.open()))
+    return conn, store.sources(conn, own_table())
+
+
+def with_broker(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the NATS settings to a command, which gets them, checked, as `broker`."""
+
+    @wraps(command)
+    def gathered(nats: str, **others: Any) -> Any:
+        from relay.broker.options import BrokerOptions, parse_servers
+
+        given = {name: others.pop(name) for name in BROKER if name != "nats"}
+        broker = BrokerOptions(parse_servers(nats), **given)
+        broker.check()
+        return command(broker=broker, **others)
+
+    return settings(*BROKER)(gathered)
