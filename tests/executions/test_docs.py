@@ -1,0 +1,42 @@
+"""The manual's examples run as printed, and the benchmark behind its figures still works."""
+
+import re
+import subprocess
+import sys
+
+from tests.bench.executions import measure
+from tests.support.nats_server import ROOT
+from tests.support.processes import environment
+
+PAGE = (ROOT / "docs" / "executions.md").read_text("utf-8")
+
+
+def blocks(language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
+
+
+def run(code, folder):
+    command = [sys.executable, "-c", code]
+    return subprocess.check_output(command, cwd=folder, env=environment(), text=True)
+
+
+def test_the_example_prints_what_the_page_says(tmp_path):
+    assert run(blocks("python")[0], tmp_path) == blocks("text")[0]
+
+
+def test_the_refund_handler_waits_for_its_approval(tmp_path):
+    use = """
+job = executions.create(conn, "refunds", 1)
+for _ in range(2):
+    executions.work(conn, "refunds", refund, until_idle=True)
+    print(executions.get(conn, job.id).state, conn.execute("SELECT count(*) FROM orders").get)
+    executions.signal(conn, job.id, "approval", signal_id="once")
+"""
+    printed = run("".join(blocks("python")) + use, tmp_path)
+    assert printed.splitlines()[-2:] == ["suspended 1", "completed 0"]
+
+
+def test_the_benchmark_has_a_case_for_each_figure():
+    cases = measure(large=2000, samples=3)
+    assert len(cases) == len(re.findall(r"^\| `(?:claim|append)`, .* µs", PAGE, re.MULTILINE))
+    assert all(case["ratio"] > 0 for case in cases.values())
