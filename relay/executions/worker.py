@@ -12,7 +12,7 @@ from typing import TypeVar
 from relay.db.handle import Connection, handle, is_sqlalchemy
 from relay.errors import InvalidArgument, LeaseLost
 from relay.executions import checks, leases, rows
-from relay.executions.access import has_open_transaction, reading
+from relay.executions.access import has_open_transaction, reading, session_of
 from relay.executions.blocking import Waiter
 from relay.executions.claiming import Claimant
 from relay.executions.model import Lease, State
@@ -48,7 +48,7 @@ def work(
         )
     claimant = Claimant(lane, worker, capabilities, ttl)
     stopping = stop or threading.Event()
-    if has_open_transaction(conn):
+    if has_open_transaction(conn) or (is_sqlalchemy(conn) and session_of(conn).in_transaction()):
         raise InvalidArgument("a worker commits as it goes; end the open transaction first")
 
     def seconds_to_look() -> float | None:
@@ -57,8 +57,6 @@ def work(
     calls = 0
     with Waiter(conn, None) as waiter, Renewer(conn, ttl) as renewer:
         while not stopping.is_set():
-            # A SQLAlchemy transaction that had only read would swallow the claim's commit.
-            _end_transaction(conn, commit=False)
             if lease := _despite_locks(partial(claimant.claim, conn), stopping):
                 calls += 1
                 with renewer.keeping(lease):
@@ -72,50 +70,41 @@ def work(
 
 def _run(conn: Connection, handler: Callable[[Lease], object], lease: Lease) -> None:
     try:
-        result = handler(lease)
-    except LeaseLost as error:
-        _end_transaction(conn, commit=False)
-        log.warning("%s", error)
-        # The error may be about some other lease, in which case this one is still to be ended.
-        _fail(conn, lease, error)
+        _complete(conn, lease, handler(lease))
     except BaseException as error:
         _end_transaction(conn, commit=False)
+        # Also after LeaseLost, which may be about some other lease.
         _fail(conn, lease, error)
-        if not isinstance(error, Exception):
+        if isinstance(error, LeaseLost):
+            log.warning("%s", error)
+        elif isinstance(error, Exception):
+            log.exception("attempt %d of execution %s failed", lease.attempt, lease.execution_id)
+        else:
             raise
-        log.exception("attempt %d of execution %s failed", lease.attempt, lease.execution_id)
-    else:
-        _complete(conn, lease, result)
 
 
 def _complete(conn: Connection, lease: Lease, result: object) -> None:
     """Writes that the handler left uncommitted commit with the completion, or not at all."""
     try:
-        stored = checks.body(result, "result")
+        complete = partial(leases.complete, conn, lease, checks.body(result, "result"))
     except InvalidArgument as error:
         _end_transaction(conn, commit=False)
         log.error("execution %s failed: %s", lease.execution_id, error)
         # Another attempt would repeat the work and end the same way.
         _fail(conn, lease, error, permanent=True)
         return
-    if not has_open_transaction(conn):
-        _end_transaction(conn, commit=True)
+    if is_sqlalchemy(conn) and hasattr(conn, "flush"):
+        conn.flush()
     try:
         if has_open_transaction(conn):
-            leases.complete(conn, lease, stored)
+            # No second try: one that read before another writer's commit never gets the lock.
+            complete()
         else:
-            _despite_locks(partial(leases.complete, conn, lease, stored))
-    except LeaseLost as error:
+            _end_transaction(conn, commit=True)
+            _despite_locks(complete)
+    except LeaseLost:
         if not _was_given_up(conn, lease):
-            _end_transaction(conn, commit=False)
-            log.warning("%s", error)
-            return
-    except Exception as error:
-        # A transaction that read before another writer's commit can never take the lock.
-        if not _is_locked(error):
             raise
-        _end_transaction(conn, commit=False)
-        _fail(conn, lease, error)
     _end_transaction(conn, commit=True)
 
 

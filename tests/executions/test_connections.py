@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 import sqlalchemy
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import DeclarativeBase, Session, mapped_column
 
 import relay
 from relay import executions, frames
@@ -91,6 +91,28 @@ def test_a_worker_renews_and_commits_the_handlers_writes_with_the_result(own, wi
         assert executions.work(own, "emails", handler, ttl=0.1, until_idle=True) == 1
     assert state(witness) == "completed"
     assert witness.execute("SELECT n FROM effects").fetchall() == [(0,)]
+
+
+def test_a_sessions_unflushed_objects_are_dropped_with_a_lost_lease(path, witness, cleanup):
+    class Base(DeclarativeBase):
+        pass
+
+    class Effect(Base):
+        __tablename__ = "effects"
+        n = mapped_column(sqlalchemy.Integer, primary_key=True)
+
+    def handler(lease):
+        session.add(Effect(n=int(lease.execution_id)))
+        if lease.execution_id == "1":
+            executions.cancel(witness, "1")
+
+    engine = sqlalchemy.create_engine(f"sqlite:///{path}")
+    cleanup.callback(engine.dispose)
+    session = cleanup.enter_context(Session(engine))
+    for execution_id in "12":
+        executions.create(session, "emails", execution_id=execution_id)
+    assert executions.work(session, "emails", handler, until_idle=True) == 2
+    assert witness.execute("SELECT n FROM effects").fetchall() == [(2,)]
 
 
 def test_a_deferred_transaction_waits_for_another_writer(path, witness):
