@@ -36,13 +36,13 @@ def describe(db: Handle, row: Row) -> Execution:
 
 
 def newest(
-    conn: Connection, *, lane: str | None, namespace: str | None, state: State | None, limit: int
+    conn: Connection, *, lane: str | None, namespace: str | None, state: str | None, limit: int
 ) -> list[Overview]:
     filters = {
         "lane": None if lane is None else checks.token(lane, "lane"),
         "namespace": None if namespace is None else checks.token(namespace, "namespace"),
-        "state": None if state is None else state.value,
-        "limit": checks.limit(limit),
+        "state": state,
+        "limit": limit,
     }
     with reading(conn) as db:
         return [_overview(db, row) for row in rows.select(db, _NEWEST, filters)]

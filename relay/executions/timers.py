@@ -1,5 +1,8 @@
 """What time does to executions: leases lapse, waits time out and deadlines pass."""
 
+import math
+import time
+
 from relay.db.handle import Handle
 from relay.executions import rows
 from relay.executions.leases import end_attempt
@@ -9,7 +12,7 @@ from relay.executions.rows import Row
 from relay.executions.waitpoints import time_out
 
 #: The most executions that one sweep ends, which keeps the write lock short.
-SWEEP_ROWS = 100
+_SWEEP_ROWS = 100
 
 #: A clock that is set back by less than this is not worth a write.
 _CLOCK_SLACK_MS = 1000
@@ -34,15 +37,15 @@ SELECT min(at_ms) FROM (
 """
 
 _RUN_OUT = (
-    f"{rows.SELECT} {_TIMED} AND timer_at_ms <= ? ORDER BY timer_at_ms LIMIT ?",
-    f"{rows.SELECT} {_WITH_DEADLINE} AND deadline_at_ms <= ? ORDER BY deadline_at_ms LIMIT ?",
+    f"{rows.SELECT} {_TIMED} AND timer_at_ms <= ? ORDER BY timer_at_ms LIMIT 1",
+    f"{rows.SELECT} {_WITH_DEADLINE} AND deadline_at_ms <= ? ORDER BY deadline_at_ms LIMIT 1",
 )
 
 # Otherwise a clock set back by an hour would add that hour to every lease, backoff and timeout.
 _START_AGAIN = f"""
 UPDATE relay_executions
 SET timer_at_ms = :now_ms + timer_at_ms - timer_set_at_ms, timer_set_at_ms = :now_ms
-WHERE seq IN (SELECT seq {_SET_IN_THE_FUTURE} LIMIT {SWEEP_ROWS})
+WHERE seq IN (SELECT seq {_SET_IN_THE_FUTURE} LIMIT {_SWEEP_ROWS})
 """
 
 
@@ -57,14 +60,17 @@ def is_sweep_due(db: Handle, now_ms: int) -> bool:
     return at_ms is not None and at_ms <= now_ms
 
 
-def sweep(db: Handle, now_ms: int) -> int:
+def sweep(db: Handle, now_ms: int, budget_s: float = math.inf) -> int:
     """End some of what has run out, in the open transaction. Returns how many that was."""
+    stop_at_s = time.monotonic() + budget_s
     db.execute(_START_AGAIN, {"now_ms": now_ms})
     ended = 0
     for sql in _RUN_OUT:
-        for row in rows.select(db, sql, (now_ms, SWEEP_ROWS - ended)):
-            _catch_up(db, row, now_ms)
+        while ended < _SWEEP_ROWS and (found := rows.select(db, sql, (now_ms,))):
+            _catch_up(db, found[0], now_ms)
             ended += 1
+            if time.monotonic() >= stop_at_s:
+                return ended
     return ended
 
 

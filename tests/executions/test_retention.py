@@ -2,9 +2,15 @@
 
 import relay
 from relay import executions, frames
+from relay.executions import retention
 from relay.executions.queries import counts
-from relay.executions.retention import prune
 from tests.executions.helpers import count, dump, state
+
+
+def prune(conn, before_ms):
+    step = retention.Step(before_ms)
+    while step := retention.plan(conn, step):
+        yield retention.take(conn, step)
 
 
 def finish(conn, execution_id, payload=None, frame_count=0):
@@ -58,7 +64,34 @@ def test_an_id_used_again_during_the_prune_inherits_no_frames(conn, clock):
     assert (count(conn, "relay_frames"), frames.summary(conn, "job", 0).version) == (1, 1)
 
 
-def test_a_replayed_execution_stays(conn, clock):
+def test_an_execution_that_is_replayed_after_the_plan_stays(conn, clock):
     finish(conn, "job")
+    step = retention.plan(conn, retention.Step(clock.ms))
     executions.replay(conn, "job")
-    assert (list(prune(conn, clock.ms)), state(conn)) == ([], "waiting")
+    assert (step.has_work, retention.take(conn, step), state(conn)) == (True, 0, "waiting")
+
+
+def add_row(conn, table, **values):
+    """A row with these values, and 1 wherever else one is required."""
+    columns = conn.execute(f"PRAGMA table_info({table})").fetchall()
+    values = {name: 1 for _, name, _, required, *_ in columns if required} | values
+    marks = ", ".join("?" * len(values))
+    conn.execute(f"INSERT INTO {table} ({', '.join(values)}) VALUES ({marks})", (*values.values(),))
+
+
+def test_an_unsettled_delivery_keeps_its_execution_and_holds_up_no_other(conn, clock):
+    statuses = ["created", "error"] * 110 + ["acked", "closed"]
+    for n, status in enumerate(statuses):
+        finish(conn, f"e{n}")
+        add_row(conn, "relay_deliveries", outbox_id=n, execution_id=f"e{n}", status=status)
+    assert (sum(prune(conn, clock.ms)), count(conn, "relay_executions")) == (2, 220)
+    conn.execute("UPDATE relay_deliveries SET status = 'acked'")
+    assert sum(prune(conn, clock.ms)) == 220
+
+
+def test_an_event_that_may_yet_get_a_delivery_keeps_its_execution(conn, clock):
+    add_row(conn, "relay_channels", name="billing")
+    finish(conn, "job")
+    assert sum(prune(conn, clock.ms)) == 0
+    conn.execute("UPDATE relay_outbox SET status = 'published'")
+    assert sum(prune(conn, clock.ms)) == 1

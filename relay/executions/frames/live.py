@@ -32,6 +32,12 @@ class LiveFrame(NamedTuple):
     headers: dict[str, str]
     payload: bytes
 
+    @property
+    def size(self) -> int:
+        """Of headers and payload together, as the server counts them."""
+        lines = "".join(f"{name}: {value}\r\n" for name, value in self.headers.items())
+        return len(f"NATS/1.0\r\n{lines}\r\n".encode()) + len(self.payload)
+
 
 class LivePage(NamedTuple):
     frames: list[LiveFrame]
