@@ -1,8 +1,116 @@
 """`relay unit`."""
 
+import os
+import pwd
+import re
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
 import click
 
+from relay.broker.options import parse_servers
+from relay.cli import unit_file
+from relay.cli.output import note
+from relay.cli.settings import ALL, STORE, settings, with_db
+from relay.db.files import user_name
+from relay.errors import ConfigError
 
-@click.command()
-def unit() -> None:
-    """Print a systemd unit for this installation."""
+_SECRET_FILES = ("password_file", "token_file", "creds", "nkey", "tls_key")
+_PASSED_ON = (
+    *(name for name in STORE if name != "db"),
+    *("nats", "tls_ca", "tls_cert", "stream", "subjects", "replicas", "listen"),
+)
+_GIVEN_HERE = (click.core.ParameterSource.COMMANDLINE, click.core.ParameterSource.ENVIRONMENT)
+
+
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # Other commands need only what the config file says. This one needs its name too.
+        flags = self.make_parser(ctx).parse_args(list(args))[0]
+        config = flags.get("config")
+        ctx.meta["relay.unit.config"] = config if isinstance(config, str) else None
+        return super().parse_args(ctx, args)
+
+
+@click.command(cls=_Command)
+@with_db
+@click.option("--user", metavar="NAME", help="The system user. By default, the database's owner.")
+@click.option("--nats-user", metavar="NAME", help="The NATS user.")
+@settings(*_PASSED_ON, *_SECRET_FILES)
+def unit(db: Path, user: str | None, nats_user: str | None, **given: Any) -> None:
+    """Print a systemd unit for this installation.
+
+    systemd loads the secret files that a flag or --config names, so they can belong to root.
+    Settings that have no flag here belong in --config.
+
+    \b
+    Example:
+      relay unit --db /var/lib/shop/app.db --user shop > /etc/systemd/system/relay.service
+    """
+    ctx = click.get_current_context()
+    arguments = [*_program(), "run", "--db", os.path.abspath(db)]
+    if config := ctx.meta["relay.unit.config"] or os.environ.get("RELAY_CONFIG"):
+        arguments += ["--config", os.path.abspath(config)]
+    if nats_user:
+        arguments += ["--user", nats_user]
+    if bool(given["stream"]) != bool(given["subjects"]):
+        raise ConfigError("--stream and --subjects go together; give both, or neither")
+    for name in _PASSED_ON:
+        if ctx.get_parameter_source(name) in _GIVEN_HERE:
+            arguments += _as_flag(name, given[name])
+    written = [db, *(value for name in STORE if isinstance(value := given.get(name), Path))]
+    service = unit_file.Service(
+        user=_service_user(db, user),
+        command=arguments,
+        folders=list(dict.fromkeys(path.resolve().parent for path in written)),
+        secrets={name: Path(os.path.abspath(given[name])) for name in _SECRET_FILES if given[name]},
+        code=[Path(sys.executable).resolve(), Path(__file__).resolve()],
+    )
+    click.echo(unit_file.render(service), nl=False)
+    if not os.path.exists(db):
+        note(f"{db} does not exist yet; create it with `relay init` before you start the service.")
+
+
+def _program() -> list[str]:
+    script = Path(sysconfig.get_path("scripts")) / "relay"
+    return [str(script)] if script.is_file() else [sys.executable, "-m", "relay"]
+
+
+def _as_flag(name: str, value: Any) -> list[str]:
+    flag = "--" + name.replace("_", "-")
+    if ALL[name].get("is_flag"):
+        return [flag] if value else []
+    if name == "nats" and any(server.login for server in parse_servers(value)):
+        raise ConfigError(
+            "every user can read a unit, so its NATS URL must hold no secret;"
+            " give --nats-user with --password-file, or --token-file"
+        )
+    if name == "listen":
+        value = _address(*value) if value else "off"
+    elif isinstance(value, tuple):
+        value = ",".join(value)
+    return [flag, os.path.abspath(value) if isinstance(value, Path) else str(value)]
+
+
+def _address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _service_user(db: Path, user: str | None) -> str:
+    owner = user_name(db.stat().st_uid).lstrip("#") if os.path.exists(db) else None
+    if user is None:
+        if owner is None:
+            raise ConfigError(f"{db} does not exist, so it has no owner to run as; give --user")
+        return owner
+    if not re.fullmatch(r"\w[\w.@-]{0,254}", user, re.ASCII):
+        raise ConfigError(f"{user[:60]!r} is not a user's name; give the application's user")
+    try:
+        name = user_name(int(user)).lstrip("#") if user.isdecimal() else pwd.getpwnam(user).pw_name
+    except (KeyError, OverflowError):
+        note(f"There is no user {user} on this machine; the service needs one.")
+    else:
+        if owner not in (None, name):
+            note(f"{db} belongs to {owner}; run as that user, or chown it and its folder.")
+    return user

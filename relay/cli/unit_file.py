@@ -1,0 +1,89 @@
+"""Filling in `systemd/relay.service`, so that systemd reads each value back as it was given."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from relay.errors import ConfigError
+
+_HOMES = ("/home/", "/root/", "/run/user/")
+_TEMPORARY = ("/tmp/", "/var/tmp/")
+_NO_SECRET = [
+    "#LoadCredential=password:/etc/relay/nats-password",
+    "#Environment=RELAY_PASSWORD_FILE=%d/password",
+]
+
+
+@dataclass(frozen=True)
+class Service:
+    user: str
+    command: Sequence[str]
+    #: What the relay writes in.
+    folders: Sequence[Path]
+    #: By the name of the setting, the file that systemd loads for it.
+    secrets: Mapping[str, Path]
+    #: Where the interpreter and the package really are.
+    code: Sequence[Path]
+
+
+def render(service: Service) -> str:
+    folders = " ".join(_word(str(folder)) for folder in service.folders)
+    needed = [f"{path}/" for path in (*service.command, *service.folders, *service.code)]
+    values = {
+        "RequiresMountsFor": folders,
+        "User": service.user,
+        "ExecStart": _command_line(service.command),
+        "ReadWritePaths": folders,
+        # At their strictest, these two would hide files that the relay needs.
+        "ProtectHome": "read-only" if any(path.startswith(_HOMES) for path in needed) else "yes",
+        "PrivateTmp": "no" if any(path.startswith(_TEMPORARY) for path in needed) else "yes",
+    }
+    lines = ["# Printed by `relay unit`. Save it as /etc/systemd/system/relay.service."]
+    for line in _template().splitlines()[1:]:
+        key = line.partition("=")[0]
+        if key == "LoadCredential":
+            lines += _credentials(service.secrets) or _NO_SECRET
+        elif key != "Environment":
+            lines.append(f"{key}={values[key]}" if key in values else line)
+    return "\n".join(lines) + "\n"
+
+
+def _template() -> str:
+    """Inside a wheel, or in a checkout."""
+    here = Path(__file__).parent
+    packaged = here / "relay.service"
+    path = packaged if packaged.exists() else here.parents[1] / "systemd" / "relay.service"
+    return path.read_text("utf-8")
+
+
+def _credentials(secrets: Mapping[str, Path]) -> list[str]:
+    lines = []
+    for setting, path in secrets.items():
+        # This directive takes the rest of its line as it stands, and knows no quotes.
+        if str(path).endswith((" ", "\\")):
+            raise ConfigError(f"systemd cannot load {str(path)!r}, for its last letter; rename it")
+        name = setting.removesuffix("_file")
+        lines.append(f"LoadCredential={name}:{_literal(str(path))}")
+        lines.append(f"Environment=RELAY_{setting.upper()}=%d/{name}")
+    return lines
+
+
+def _command_line(command: Sequence[str]) -> str:
+    # systemd takes these characters in an argument, but not in the program's own path.
+    if re.search(r"""["'\\$]""", command[0]):
+        command = ["/usr/bin/env", *command]
+    return " ".join(_word(argument.replace("$", "$$")) for argument in command)
+
+
+def _word(text: str) -> str:
+    text = _literal(text)
+    if re.fullmatch(r"[\w/.,:@%+=-]+", text):
+        return text
+    return '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
+
+
+def _literal(text: str) -> str:
+    if not text.isprintable():
+        raise ConfigError(f"a unit cannot hold {text[:200]!r}; remove its control characters")
+    return text.replace("%", "%%")
