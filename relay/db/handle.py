@@ -92,7 +92,8 @@ def is_django(conn: Connection) -> bool:
 
 
 def is_sqlalchemy(conn: Connection) -> bool:
-    return hasattr(conn, "begin_nested")
+    """A synchronous connection or session. The asynchronous ones have `run_sync`."""
+    return hasattr(conn, "begin_nested") and not hasattr(conn, "run_sync")
 
 
 def handle(conn: Connection) -> Handle:

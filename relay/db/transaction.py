@@ -1,7 +1,7 @@
 """Write transactions that take the lock first, and nest."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import TracebackType
 
 import apsw
@@ -91,13 +91,24 @@ def _in_django(conn: Connection) -> Iterator[Handle]:
 def _in_sqlalchemy(conn: Connection) -> Iterator[Handle]:
     # A scoped session forwards most calls to its session, but not this one.
     session = conn if hasattr(conn, "in_transaction") else conn()
-    if not session.in_transaction():
-        with session.begin(), _in_sqlalchemy(session) as db:
-            yield db
-        return
-    db = handle(session)
-    if not db.in_transaction and not db.commits_each_write:
-        # SQLAlchemy has begun, but its driver puts BEGIN off until the first write.
-        db.execute("BEGIN IMMEDIATE")
-    with _Transaction(db):
+    with ExitStack() as stack:
+        outermost = not session.in_transaction()
+        if outermost:
+            stack.enter_context(session.begin())
+        db = handle(session)
+        autocommit = db.commits_each_write
+        if autocommit:
+            # Objects that were added before the block are no part of it.
+            if hasattr(session, "flush"):
+                session.flush()
+            stack.enter_context(_Transaction(db))
+        elif not db.in_transaction:
+            # SQLAlchemy has begun, but its driver puts BEGIN off until the first write.
+            db.execute("BEGIN IMMEDIATE")
+        if autocommit or not outermost:
+            # The savepoint is SQLAlchemy's own, or a session would keep the objects of a block
+            # that was rolled back, and commit them without their messages.
+            stack.enter_context(session.begin_nested())
+            # A session puts SAVEPOINT off until it is asked for its connection.
+            db = handle(session)
         yield db

@@ -87,12 +87,13 @@ def enqueue_many(
         for m in map(_as_message, messages)
     ]
     if not standalone:
-        db = handle(conn)
-        if db.commits_each_write:
+        # From here on the handle, so that an ORM's session is not flushed.
+        conn = handle(conn)
+        if conn.commits_each_write:
             raise NotInTransaction(_DUAL_WRITE)
-        if not db.in_transaction:
+        if not conn.in_transaction:
             # sqlite3 would open one before the insert, for the caller to commit.
-            db.execute("BEGIN IMMEDIATE")
+            conn.execute("BEGIN IMMEDIATE")
     _insert_all(conn, rows)
     return [row[0] for row in rows]
 
