@@ -1,0 +1,207 @@
+"""CloudEvents 1.0 in the NATS binding's binary mode: attributes in `ce-` headers, data in the body.
+
+event = cloudevents.Event("com.example.order.created", "/shop", {"id": 1})
+cloudevents.enqueue(conn, "orders.created", event, key="order-1")
+
+event = cloudevents.decode(message.headers, message.data)
+"""
+
+import base64
+import json
+import re
+import uuid
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import quote, unquote
+
+from relay.db.handle import Connection
+from relay.errors import InvalidMessage
+from relay.outbox import enqueue as outbox
+from relay.outbox import wire
+
+__all__ = ["Event", "decode", "encode", "enqueue"]
+
+_PREFIX = "ce-"
+_VERSION = "1.0"
+_REQUIRED = ("id", "source", "type")
+_OPTIONAL = ("subject", "datacontenttype", "dataschema")
+_RESERVED = {*_REQUIRED, *_OPTIONAL, "specversion", "time", "data"}
+# Printable ASCII goes as it is, but for the two characters that the encoding itself uses.
+_PLAIN = bytes(range(0x21, 0x7F)).decode().replace('"', "").replace("%", "")
+_NOT_IN_A_STRING = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_JSON_TYPE = re.compile(r"\s*[^/;]+/([^;]+\+)?json\s*(;.*)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Event:
+    """One event. The fields have the names that the specification gives its attributes.
+
+    `data` is bytes, which are sent as they are, or else a JSON value. Text is a JSON string unless
+    `datacontenttype` names a type that is not JSON. Extensions travel, and arrive, as text.
+    """
+
+    type: str
+    source: str
+    data: Any = None
+    _: KW_ONLY
+    id: str = field(default_factory=lambda: str(uuid.uuid4()))
+    time: datetime | None = field(default_factory=lambda: datetime.now(UTC))
+    subject: str | None = None
+    datacontenttype: str | None = None
+    dataschema: str | None = None
+    extensions: Mapping[str, str | int | bool | bytes | datetime] = field(default_factory=dict)
+
+
+def enqueue(
+    conn: Connection,
+    subject: str,
+    event: Event,
+    *,
+    key: str | int | None = None,
+    headers: outbox.Headers | None = None,
+    message_id: str | None = None,
+    deliver_at: datetime | None = None,
+    standalone: bool = False,
+) -> str:
+    """`relay.enqueue` for an event. `subject` is the NATS subject, and not the event's own.
+
+    The event's id is unique only within its source, so it is not the message id unless you pass
+    it as that.
+    """
+    attributes, body = encode(event)
+    others = {} if headers is None else wire.check_headers(headers)
+    if any(name.lower().startswith(_PREFIX) for name in others):
+        raise InvalidMessage("headers has a ce-* name; put attributes in the event's extensions")
+    return outbox.enqueue(
+        conn,
+        subject,
+        body,
+        key=key,
+        headers=attributes | others,
+        message_id=message_id,
+        deliver_at=deliver_at,
+        standalone=standalone,
+    )
+
+
+def encode(event: Event) -> tuple[dict[str, str], bytes]:
+    """The headers and the body of the event's message."""
+    if not isinstance(event, Event):
+        raise InvalidMessage(f"event is a {type(event).__name__}; pass a relay.cloudevents.Event")
+    attributes = {"specversion": _VERSION}
+    for name in (*_REQUIRED, *_OPTIONAL):
+        value = getattr(event, name)
+        if value is not None or name in _REQUIRED:
+            if not isinstance(value, str) or not value:
+                raise InvalidMessage(f"the event's {name} is empty or not text; give it some")
+            attributes[name] = _text(name, value)
+    if event.time is not None:
+        attributes["time"] = _timestamp("time", event.time)
+    if not isinstance(event.extensions, Mapping):
+        raise InvalidMessage('extensions is no mapping; pass one such as {"tenant": "acme"}')
+    for name, value in event.extensions.items():
+        if not isinstance(name, str) or not re.fullmatch("[a-z0-9]+", name) or name in _RESERVED:
+            raise InvalidMessage(
+                f"an extension is named {str(name)[:60]!a}; use lower-case letters and digits,"
+                " and no name of the specification's own"
+            )
+        attributes[name] = _text(name, value)
+    body = _body(event.data, event.datacontenttype)
+    if event.data is not None and not _is_bytes(event.data):
+        attributes.setdefault("datacontenttype", "application/json")
+    return {_PREFIX + name: quote(text, _PLAIN) for name, text in attributes.items()}, body
+
+
+def decode(headers: Mapping[str, str] | None, body: bytes) -> Event:
+    """The event in a message. Its data is parsed where its type is JSON, and else stays bytes."""
+    attributes = {
+        name.lower().removeprefix(_PREFIX): _unescaped(name, value)
+        for name, value in (headers or {}).items()
+        if name.lower().startswith(_PREFIX)
+    }
+    if attributes.pop("specversion", None) != _VERSION:
+        raise InvalidMessage(
+            "the message has no ce-specversion of 1.0; send it as a CloudEvent in binary mode"
+        )
+    for name in _REQUIRED:
+        if not attributes.get(name):
+            raise InvalidMessage(f"the message has no ce-{name}; its producer must send one")
+    time = attributes.pop("time", None)
+    named = {name: attributes.pop(name) for name in (*_REQUIRED, *_OPTIONAL) if name in attributes}
+    return Event(
+        **named,
+        data=_data(body, named.get("datacontenttype")),
+        time=None if time is None else _instant(time),
+        extensions=attributes,
+    )
+
+
+def _is_bytes(data: object) -> bool:
+    return isinstance(data, bytes | bytearray | memoryview)
+
+
+def _body(data: Any, content_type: str | None) -> bytes:
+    if data is None:
+        return b""
+    if content_type is None or _JSON_TYPE.fullmatch(content_type):
+        data = wire.to_json(data) if isinstance(data, str) else data
+    elif not _is_bytes(data) and not isinstance(data, str):
+        raise InvalidMessage(f"data is not {content_type[:60]}; encode it, and pass bytes or text")
+    body = wire.encode_body(data)
+    return body.encode() if isinstance(body, str) else body
+
+
+def _data(body: bytes, content_type: str | None) -> Any:
+    if not body or content_type is None or not _JSON_TYPE.fullmatch(content_type):
+        return bytes(body) or None
+    try:
+        return json.loads(bytes(body))
+    except (ValueError, RecursionError):
+        raise InvalidMessage(
+            "the body is not the JSON that ce-datacontenttype promises; mend its producer"
+        ) from None
+
+
+def _text(name: str, value: object) -> str:
+    if isinstance(value, str) and not _NOT_IN_A_STRING.search(value):
+        return value
+    if isinstance(value, int) and -(2**31) <= value < 2**31:
+        return wire.to_json(value)
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    if isinstance(value, datetime):
+        return _timestamp(name, value)
+    raise InvalidMessage(
+        f"CloudEvents cannot carry the value of {name[:60]}; use text without control characters,"
+        " a 32-bit integer, a boolean, bytes or a datetime"
+    )
+
+
+def _timestamp(name: str, value: object) -> str:
+    if not isinstance(value, datetime) or value.utcoffset() is None:
+        raise InvalidMessage(f"{name[:60]} is no datetime with a time zone; use datetime.now(UTC)")
+    return value.astimezone(UTC).isoformat().replace("+00:00", "Z")
+
+
+def _instant(text: str) -> datetime:
+    try:
+        instant = datetime.fromisoformat(text.upper())
+    except ValueError:
+        instant = None
+    if instant is None or instant.tzinfo is None:
+        raise InvalidMessage("ce-time is not an RFC 3339 time; send it as 2026-01-31T09:00:00Z")
+    return instant
+
+
+def _unescaped(name: str, value: str) -> str:
+    # The binding lets older producers send a quoted string.
+    if len(value) > 1 and value[0] == value[-1] == '"':
+        value = re.sub(r"\\(.)", r"\1", value[1:-1])
+    try:
+        return unquote(value, errors="strict")
+    except UnicodeDecodeError:
+        raise InvalidMessage(
+            f"{name[:60]!a} is not percent-encoded UTF-8; mend its producer"
+        ) from None
