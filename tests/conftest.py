@@ -71,3 +71,14 @@ def start_relay(tmp_path, cleanup):
         return cleanup.enter_context(daemon)
 
     return start
+
+
+@pytest.fixture
+def relay_to_orders(db, server, start_relay):
+    """Starts a relay from `db` to the stream ORDERS, which it creates if it is missing."""
+
+    def start(*more, **options):
+        stream = ("--stream", "ORDERS", "--subjects", "orders.>")
+        return start_relay("--db", db, "--nats", server.url, *stream, *more, **options)
+
+    return start

@@ -1,8 +1,10 @@
 """Logging: JSON for a machine, columns for a terminal, and no flood from a fault that lasts."""
 
 import logging
+import os
 import sys
 import time
+from contextlib import suppress
 from typing import Any, Literal
 
 import structlog
@@ -32,9 +34,18 @@ def configure(level: str, form: Literal["auto", "json", "text"]) -> None:
             renderer,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Stderr(),
     )
     logging.basicConfig(handlers=[_FromLibraries()], level=logging.WARNING, force=True)
+
+
+class _Stderr:
+    def write(self, line: str) -> None:
+        # A log that cannot be written, as on a full disk, is no reason to stop relaying.
+        with suppress(OSError):
+            os.write(sys.stderr.fileno(), f"{line}\n".encode(errors="backslashreplace"))
+
+    debug = info = warning = error = critical = write
 
 
 class _FromLibraries(logging.Handler):

@@ -1,0 +1,50 @@
+import pytest
+
+from tests.support import outbox
+from tests.support.processes import cli, cli_json
+
+
+@pytest.fixture
+def problems(db, server):
+    def problems(expect, db=db):
+        findings = cli_json("doctor", "--db", db, "--nats", server.url, expect=expect)["findings"]
+        found = [f for f in findings if f["level"] != "ok" and f["check"] != "relay"]
+        assert all(finding["remedy"] for finding in found)
+        return [f"{finding['level']}: {finding['detail']}" for finding in found]
+
+    return problems
+
+
+def test_sound_installation_passes(db, conn, server, client, problems):
+    client.add_stream("ORDERS", ["orders.>"])
+    outbox.insert(conn)
+    assert problems(0) == []
+    assert "WAL mode" in cli("doctor", "--db", db, "--nats", server.url).stdout
+
+
+@pytest.mark.parametrize(
+    ("config", "expect", "said"),
+    [
+        ({"storage": "memory"}, 1, "fail: ORDERS is stored in memory"),
+        ({"retention": "interest"}, 1, "fail: ORDERS has interest retention and no consumer"),
+        ({"duplicate_window": 10**9}, 0, "warn: ORDERS has a duplicate window of 1.0 s"),
+        ({"max_msg_size": 100}, 1, "fail: a row on orders.created has 200 bytes"),
+    ],
+)
+def test_stream_that_can_lose_or_refuse_messages(conn, client, problems, config, expect, said):
+    client.add_stream("ORDERS", ["orders.>"], **config)
+    outbox.insert(conn, body="x" * 200)
+    [problem] = problems(expect)
+    assert problem.startswith(said)
+
+
+def test_pending_subject_without_a_stream(conn, problems):
+    outbox.fill(conn, 2, "invoices.sent")
+    assert problems(1) == ["fail: no stream takes invoices.sent, which has 2 pending rows"]
+
+
+def test_database_and_broker_are_both_checked_when_both_are_wrong(tmp_path, server, problems):
+    server.kill()
+    database, broker = problems(1, db=tmp_path / "typo.db")
+    assert "does not exist" in database
+    assert "cannot connect" in broker
