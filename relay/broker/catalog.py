@@ -10,13 +10,19 @@ import msgspec
 from relay.broker.link import ApiError, Denied, Link, LinkLost, NoJetStream
 from relay.errors import BrokerError
 from relay.outbox.row import Failure, Reason, Row
-from relay.outbox.streams import highest_seqs
+from relay.outbox.streams import Known, highest_seqs
 from relay.outbox.subjects import matches
 
 STREAM_NOT_FOUND = 10059
 
 _NAME_IN_USE = 10058
 _FIRST_WITH_BATCHES = (2, 14)
+_FIRST_SEEN_TO_KEEP_CREATED = (2, 15)
+
+
+def unix_ms(timestamp: str) -> float:
+    """Of a time as the server writes it."""
+    return datetime.fromisoformat(timestamp).timestamp() * 1000
 
 
 class StreamConfig(msgspec.Struct):
@@ -48,6 +54,7 @@ class StreamConfig(msgspec.Struct):
 class StreamState(msgspec.Struct):
     messages: int = 0
     first_seq: int = 0
+    first_ts: str = ""
     last_seq: int = 0
     consumer_count: int = 0
 
@@ -61,9 +68,17 @@ class Stream(msgspec.Struct):
     def name(self) -> str:
         return self.config.name
 
-    @property
-    def created_at_ms(self) -> float:
-        return datetime.fromisoformat(self.created).timestamp() * 1000
+    def is_remake_of(self, known: Known, server_version: tuple[int, ...]) -> bool:
+        """Whether it is another stream than the one that had this name."""
+        if known.created in (None, self.created):
+            return False
+        if server_version >= _FIRST_SEEN_TO_KEEP_CREATED:
+            return True
+        # An older server may give a stream that was updated the time of a restart for its creation.
+        state = self.state
+        older_than_it_says = state.messages > 0 and unix_ms(state.first_ts) < unix_ms(self.created)
+        carried_on = state.first_seq > 1 and state.last_seq >= known.last_seq
+        return not (older_than_it_says or carried_on)
 
     def takes(self, subject: str) -> bool:
         return any(matches(pattern, subject) for pattern in self.config.subjects)

@@ -8,7 +8,7 @@ from itertools import chain
 import apsw
 import click
 
-from relay.broker.catalog import Catalog, Stream
+from relay.broker.catalog import Catalog, Stream, unix_ms
 from relay.broker.link import Dialer
 from relay.broker.options import BrokerOptions
 from relay.broker.scan import message_ids
@@ -23,6 +23,7 @@ from relay.outbox import repair, streams
 from relay.outbox.comparison import Comparison, StreamFacts
 from relay.outbox.selection import Selection
 from relay.outbox.store import Store
+from relay.outbox.streams import Known, Loss
 from relay.text import counted
 
 
@@ -58,14 +59,14 @@ def reconcile(
     with closing(Comparison(losses)) as comparison:
         reading = (comparison.add_published(conn, source, selection) for source in sources)
         total_of(chain.from_iterable(reading), "Read rows")
-        found, absent = asyncio.run(_compare(broker, comparison))
+        changed, absent = asyncio.run(_compare(broker, comparison, known))
         verdicts = comparison.verdicts()
         if verdicts["lost"] and not dry_run:
             confirm(f"Resend {counted(verdicts['lost'], 'row')}?", yes=yes)
             steps = (repair.apply(conn, s, comparison.lost(s), repair.resend) for s in sources)
             total_of(chain.from_iterable(steps), "Resend", verdicts["lost"])
     if not dry_run and selection.is_everything and source_name is None:
-        _settle_losses(conn, [loss for loss in losses if loss.stream not in absent], known, found)
+        _settle_losses(conn, [loss for loss in losses if loss.stream not in absent], changed)
     if as_json:
         print_json({**verdicts, "resent": 0 if dry_run else verdicts["lost"], "dry_run": dry_run})
     else:
@@ -77,8 +78,11 @@ def reconcile(
         )
 
 
-async def _compare(broker: BrokerOptions, comparison: Comparison) -> tuple[list[Stream], list[str]]:
-    """Returns the streams that there are, and the names of those that are needed and gone."""
+async def _compare(
+    broker: BrokerOptions, comparison: Comparison, known: dict[str, Known]
+) -> tuple[dict[str, Known], list[str]]:
+    """Returns how the streams that have lost messages stand now, and the names of those gone."""
+    changed = {}
     async with Dialer(broker).connect() as link:
         catalog = Catalog(link)
         await catalog.refresh()
@@ -98,37 +102,32 @@ async def _compare(broker: BrokerOptions, comparison: Comparison) -> tuple[list[
                     comparison.add_stored(page)
                     stored += sum(seq <= stream.state.last_seq for seq, _ in page)
                     advance(len(page))
-            comparison.judge(_facts(stream, stored))
-    return list(catalog.streams.values()), [n for n in needed if n not in catalog.streams]
+            before = known.get(stream.name, Known(None, 0))
+            remade = stream.is_remake_of(before, link.version)
+            created = before.created if before.created and not remade else stream.created
+            comparison.judge(_facts(stream, created, stored))
+            if remade or stream.state.last_seq < before.last_seq:
+                changed[stream.name] = Known(created, stream.state.last_seq)
+    return changed, [name for name in needed if name not in catalog.streams]
 
 
-def _facts(stream: Stream, stored: int) -> StreamFacts:
+def _facts(stream: Stream, created: str, stored: int) -> StreamFacts:
     max_age_ms = stream.config.max_age / 1e6
     return StreamFacts(
         stream=stream.name,
-        created_at_ms=int(stream.created_at_ms),
+        created_at_ms=int(unix_ms(created)),
         last_seq=stream.state.last_seq,
         never_removed_any=stored == stream.state.last_seq,
         expired_before_ms=now_ms() - max_age_ms if max_age_ms else 0,
     )
 
 
-def _settle_losses(
-    conn: apsw.Connection,
-    losses: list[streams.Loss],
-    known: dict[str, streams.Known],
-    found: list[Stream],
-) -> None:
+def _settle_losses(conn: apsw.Connection, losses: list[Loss], changed: dict[str, Known]) -> None:
     """End the reports of these losses, and forestall those that a daemon has not made yet."""
     with transaction(conn):
         streams.clear_losses(conn, losses)
-        for stream in found:
-            before, now = (
-                known.get(stream.name),
-                streams.Known(stream.created, stream.state.last_seq),
-            )
-            if before and (before.created != now.created or before.last_seq > now.last_seq):
-                streams.reset(conn, stream.name, now)
+        for name, now in changed.items():
+            streams.reset(conn, name, now)
 
 
 def _print_verdicts(verdicts: dict[str, int], dry_run: bool, active: bool) -> None:

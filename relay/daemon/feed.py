@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
@@ -17,13 +18,14 @@ from relay.daemon.recorder import Recorder
 from relay.daemon.runtime import Runtime
 from relay.outbox.control import is_paused
 from relay.outbox.reader import Stale
-from relay.outbox.row import COLUMNS, Failure, Reason, Setback, decode
-from relay.outbox.source import START, Backlog, Source
+from relay.outbox.row import COLUMNS, HUGE_BYTES, Failure, Reason, Setback, decode
+from relay.outbox.source import Backlog, Source
 
 # Counting takes as long as the backlog is large, so it is held to a share of the time.
 _SURVEY_SHARE = 0.01
 _SURVEY_PAUSE_S = (0.5, 10.0)
 _RESTART_PAUSE_S = 0.02
+_CHEAP_TO_MARK = f"coalesce(octet_length(body), 0) <= {HUGE_BYTES}"
 
 
 class Feed:
@@ -75,8 +77,10 @@ class Feed:
             return
         await self.begin()
         at_ms = now_ms()
-        first_due = partial(self.source.first_due, columns=COLUMNS, now_ms=at_ms, max_payload=0)
-        if stored := await self._runtime.database.read(first_due):
+        oldest = partial(self.source.first_due, columns=COLUMNS, where=_CHEAP_TO_MARK)
+        if stored := await self._runtime.database.read(
+            partial(oldest, now_ms=at_ms, max_payload=0)
+        ):
             failure = Failure(Reason.OUTAGE, cause)
             retry_at_ms = at_ms + round(retry_in_s * 1000)
             self.recorder.add([], [Setback(decode(stored, 0), failure, at_ms, retry_at_ms)])
@@ -101,21 +105,31 @@ class Feed:
 
     async def _survey(self) -> None:
         """Count the backlog, and check that no row was changed by hand behind the pump's cursor."""
-        pump, recorder = self._pump, self.recorder
-        turn, cursor, believed = recorder.turn, START, (0, 0)
-        if pump is not None:
-            cursor = pump.reader.cursor
-            believed = (
-                pump.schedule.open + recorder.still_pending,
-                pump.inherited_dead + recorder.deaths,
-            )
+        pump, turn = self._pump, self.recorder.turn
+        audit = self._audit_of(pump) if pump else lambda _conn: True
 
-        def count(conn: apsw.Connection) -> tuple[Backlog, int, bool]:
-            backlog = self.source.backlog(conn, now_ms())
-            return backlog, self.source.count_pending(conn, cursor), is_paused(conn)
+        def count(conn: apsw.Connection) -> tuple[Backlog, bool, bool]:
+            return self.source.backlog(conn, now_ms()), is_paused(conn), audit(conn)
 
-        backlog, read, self._runtime.vitals.paused = await self._runtime.database.read(count)
-        self._figures.backlog = backlog
-        undisturbed = turn % 2 == 0 and recorder.turn == turn
-        if pump is not None and undisturbed and (read, backlog.dead) != believed:
+        found = await self._runtime.database.read(count)
+        self._figures.backlog, self._runtime.vitals.paused, agrees = found
+        undisturbed = turn % 2 == 0 and self.recorder.turn == turn
+        if pump is not None and undisturbed and not agrees:
             pump.distrust("rows were changed behind the cursor")
+
+    def _audit_of(self, pump: Pump) -> Callable[[apsw.Connection], bool]:
+        """Whether the table says what the pump believes at this moment."""
+        source, schedule, cursor, at_ms = self.source, pump.schedule, pump.reader.cursor, now_ms()
+        pending = schedule.open + self.recorder.still_pending
+        dead = pump.inherited_dead + self.recorder.deaths
+        delayed, first_at_ms = schedule.delayed, schedule.first_delayed_at_ms
+
+        def audit(conn: apsw.Connection) -> bool:
+            if (source.count_pending(conn, cursor), source.count(conn, "dead")) != (pending, dead):
+                return False
+            if first_at_ms is None or first_at_ms <= at_ms:
+                return True
+            stored, stored_first_at_ms = source.delayed(conn, cursor, at_ms)
+            return stored >= delayed and stored_first_at_ms >= first_at_ms
+
+        return audit

@@ -96,6 +96,10 @@ class Schedule:
         return len(self._delayed)
 
     @property
+    def first_delayed_at_ms(self) -> float | None:
+        return self._delayed[0][0] if self._delayed else None
+
+    @property
     def wants_rows(self) -> bool:
         return bool(self._wanted or self._wanted_ids or self._unprobed)
 
@@ -259,15 +263,15 @@ class Schedule:
         sendable = [
             row
             for row in rows
-            if not (row.delayed or row.problem) or self._is_sendable(row, now_ms)
+            if not (row.deliver_at_ms or row.problem) or self._is_sendable(row, now_ms)
         ]
         self._queue += sendable
         self.loaded += len(sendable)
         self.loaded_bytes += sum([row.size for row in sendable])
 
     def _is_sendable(self, row: Row, now_ms: int) -> bool:
-        if row.delayed and row.due_at_ms > now_ms and row.id not in self._failures:
-            heapq.heappush(self._delayed, (row.due_at_ms, row.id))
+        if row.deliver_at_ms and row.deliver_at_ms > now_ms and row.id not in self._failures:
+            heapq.heappush(self._delayed, (row.deliver_at_ms, row.id))
         elif row.problem is None:
             return True
         elif row.id in self._failures:

@@ -1,7 +1,7 @@
 """Keeping an eye on the streams: that ours exists, and that none has lost what it acknowledged."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import NoReturn
 
@@ -51,7 +51,7 @@ class StreamWatch:
         await catalog.refresh()
         for name, stream in catalog.streams.items():
             if name in known:
-                await self._compare(known[name], stream, catalog.first_new_seqs)
+                await self._compare(known[name], stream, link, catalog)
         self.losses = streams.losses(database.conn)
 
     def collect(self) -> Iterator[Metric]:
@@ -75,10 +75,10 @@ class StreamWatch:
             self._wanted = None
             self.cannot_create.end()
 
-    async def _compare(self, known: Known, stream: Stream, first_new: Mapping[str, int]) -> None:
-        name, last_seq = stream.name, stream.state.last_seq
+    async def _compare(self, known: Known, stream: Stream, link: Link, catalog: Catalog) -> None:
+        name, last_seq, first_new = stream.name, stream.state.last_seq, catalog.first_new_seqs
         earlier = self._at_connect.get(name, Known(None, 0))
-        if known.created not in (None, stream.created):
+        if stream.is_remake_of(known, link.version):
             loss = Loss(name, "recreated", 0, now_ms())
         elif first_new.get(name, earlier.last_seq + 1) <= earlier.last_seq:
             loss = Loss(name, "rolled_back", first_new[name] - 1, now_ms())

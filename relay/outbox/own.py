@@ -5,14 +5,16 @@ statement, and waiting to get it back would otherwise lengthen the write lock.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import apsw
 from msgspec import json
 
 from relay.clock import now_ms
-from relay.outbox.row import MAX_ERROR_CHARS, MESSAGE_ID, Row, Setback
+from relay.db.large import set_aside
+from relay.outbox.row import HUGE_BYTES, MAX_ERROR_CHARS, MESSAGE_ID, Row, Setback
 from relay.outbox.source import IN_IDS, Source, Write, id_list
 
 TABLE = "relay_outbox"
@@ -45,6 +47,10 @@ SET attempts = attempts + 1, refusals = refusals + (value ->> 2), last_error = v
 FROM (SELECT value FROM json_each(?))
 WHERE id = value ->> 0 AND +status = 'pending'
   AND CAST({MESSAGE_ID} AS BLOB) = unhex(value ->> 1)
+"""
+
+_STILL_HUGE = f"""
+SELECT id FROM main.relay_outbox WHERE id {IN_IDS} AND octet_length(body) > {HUGE_BYTES}
 """
 
 _RETRY = f"""
@@ -102,10 +108,14 @@ class OwnTable(Source):
                 statements.append((_MARK_RUN, _run_values(run)))
         if loose:
             statements.append((_MARK_EACH, (acks_json(loose),)))
+        huge = [setback.row.id for setback in setbacks if setback.row.size > HUGE_BYTES]
 
         def write(conn: apsw.Connection) -> None:
-            for sql, values in statements:
-                conn.execute(sql, values)
+            with ExitStack() as stack:
+                for (id_,) in conn.execute(_STILL_HUGE, id_list(huge)).fetchall() if huge else ():
+                    stack.enter_context(set_aside(conn, TABLE, "body", cast(int, id_)))
+                for sql, values in statements:
+                    conn.execute(sql, values)
             if sent and self._track:
                 self._track(conn, sent)
 

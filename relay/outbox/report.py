@@ -6,7 +6,7 @@ from typing import Any
 import apsw
 
 from relay.outbox.selection import Selection
-from relay.outbox.source import IS_DUE, Source
+from relay.outbox.source import END, IS_DUE, Source
 
 _TEXTS = ("message_id", "subject", "key", "status", "last_error", "stream")
 _NUMBERS = (
@@ -117,7 +117,7 @@ def totals(conn: apsw.Connection, source: Source, now_ms: int) -> dict[str, Any]
         "published": source.count(conn, "published"),
         "dead": backlog.dead,
         "discarded": source.count(conn, "discarded"),
-        "delayed": count("NOT " + IS_DUE.replace(":now_ms", str(now_ms))),
+        "delayed": source.delayed(conn, END, now_ms)[0],
         "failing": count("attempts > 0"),
         "held_keys": conn.execute(f"SELECT count(*) FROM ({troubled})").get,
         "oldest_pending_age_seconds": backlog.oldest_age_s(now_ms),

@@ -12,6 +12,8 @@ from relay.outbox import wire
 from relay.outbox.subjects import MAX_SUBJECT_BYTES, check_subject
 
 MAX_ERROR_CHARS = 500
+#: A row above this is costly even to write a failure on.
+HUGE_BYTES = 16 * 1024 * 1024
 
 # The protocol's first line, the id's name, and the line ends.
 _ID_HEADER_OVERHEAD = len(f"NATS/1.0\r\n{wire.MESSAGE_ID_HEADER}: \r\n\r\n")
@@ -30,7 +32,7 @@ class Row(Struct, gc=False):
     size: int
     #: When it was created, or its `deliver_at_ms` if that is later. 0 where the table cannot tell.
     due_at_ms: float
-    delayed: bool = False
+    deliver_at_ms: float | None = None
     refusals: int = 0
     #: Why it can never be sent as it stands.
     problem: str | None = None
@@ -115,11 +117,11 @@ def decode(stored: tuple[Any, ...], max_payload: int) -> Row:
         return Row(id_, token, None, "", {}, b"", 0, 0, problem=str(problem))
     key = key or None
     due_at = due_at or 0
-    delayed = deliver_at is not None
+    size = body if type(body) is int else len(body or b"")
     try:
-        if delayed:
+        if deliver_at is not None:
             if type(deliver_at) is bytes or not isfinite(deliver_at):
-                delayed = False
+                deliver_at = None
                 raise InvalidMessage("deliver_at_ms is not a number; use Unix milliseconds or NULL")
             due_at = max(due_at, deliver_at)
         subject = _subject(subject, resend)
@@ -128,19 +130,17 @@ def decode(stored: tuple[Any, ...], max_payload: int) -> Row:
         else:
             text = _text("message_id", message_id, wire.MAX_MESSAGE_ID_BYTES)
             headers = {wire.MESSAGE_ID_HEADER: wire.check_message_id(text)}
-        size = _ID_HEADER_OVERHEAD + len(message_id)
+        size += _ID_HEADER_OVERHEAD + len(message_id)
         if extra:
             size += _add_headers(headers, extra)
-        body = body or b""
-        size += body if type(body) is int else len(body)
         if size > max_payload:
             raise InvalidMessage(
                 f"body and headers are {size} bytes, and the server's max_payload is"
                 f" {max_payload}; raise that limit or shrink the body, then retry"
             )
     except InvalidMessage as problem:
-        return Row(id_, token, key, "", {}, b"", 0, due_at, delayed, problem=str(problem))
-    return Row(id_, token, key, subject, headers, body, size, due_at, delayed, refusals)
+        return Row(id_, token, key, "", {}, b"", size, due_at, deliver_at, problem=str(problem))
+    return Row(id_, token, key, subject, headers, body or b"", size, due_at, deliver_at, refusals)
 
 
 @lru_cache(maxsize=4096)

@@ -5,6 +5,7 @@ reading and every operator's query are written once. A source brings only its ow
 """
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -121,10 +122,19 @@ class Source(ABC):
         sql = f"SELECT count(*) FROM ({{}}) WHERE id <= :through AND {IS_DUE}"
         return sum(conn.execute(sql.replace("{}", part), values).get for part in self.pending)
 
-    def first_due(self, conn: apsw.Connection, columns: str, **values: int) -> Any:
+    def delayed(self, conn: apsw.Connection, through: int, now_ms: int) -> tuple[int, float]:
+        """How many pending rows are not due yet, and when the first will be."""
+        parts = " UNION ALL ".join(f"SELECT id, deliver_at_ms FROM ({p})" for p in self.pending)
+        sql = f"SELECT count(*), min(deliver_at_ms) FROM ({parts}) WHERE id <= :id AND NOT {IS_DUE}"
+        count, first_at_ms = conn.execute(sql, {"id": through, "now_ms": now_ms}).get
+        return count, first_at_ms or math.inf
+
+    def first_due(
+        self, conn: apsw.Connection, columns: str, where: str = "1", **values: int
+    ) -> Any:
         """Those columns of the first pending row that is due at `now_ms`, or None."""
         for part in self.pending:
-            sql = f"SELECT {columns} FROM ({part}) WHERE {IS_DUE} ORDER BY id LIMIT 1"
+            sql = f"SELECT {columns} FROM ({part}) WHERE {IS_DUE} AND {where} ORDER BY id LIMIT 1"
             for found in conn.execute(sql, values).fetchall():
                 return found
         return None

@@ -48,7 +48,12 @@ class Relay(RuleBasedStateMachine):
         row = self.table[id_]
         assert row.status == "pending"
         problem = "bad" if row.kind == "invalid" else None
-        timing = (row.due_at_ms, row.kind == "delayed", row.refusals, problem)
+        timing = (
+            row.due_at_ms,
+            row.due_at_ms if row.kind == "delayed" else None,
+            row.refusals,
+            problem,
+        )
         return Row(id_, b"", row.key, row.subject, {}, b"", 10, *timing)
 
     def store(self, row):

@@ -1,4 +1,4 @@
-"""Any value that SQLite can hold, in any producer column: sent as expected, or dead with a cause."""
+"""Any SQLite value in any producer column is sent as expected, or dead with its cause."""
 
 import json
 

@@ -1,5 +1,6 @@
 """Rows that cannot go must cost the others nothing, and the machine little."""
 
+import hashlib
 import time
 from pathlib import Path
 
@@ -71,11 +72,13 @@ def test_subject_that_gains_its_stream_drains_in_order(conn, client, relay_to_or
 
 def test_oversized_row_is_judged_without_loading_it(conn, client, relay_to_orders):
     conn.execute(
-        "INSERT INTO relay_outbox (subject, body) VALUES ('orders.x', zeroblob(200000000))"
+        "INSERT INTO relay_outbox (subject, body) VALUES ('orders.x', randomblob(200000000))"
     )
+    digest = hashlib.sha256(outbox.row(conn, 1)["body"]).digest()
     outbox.insert(conn)
     daemon = relay_to_orders()
     until(lambda: outbox.count(conn, "pending") == 0)
+    assert hashlib.sha256(outbox.row(conn, 1)["body"]).digest() == digest
     assert "max_payload" in conn.execute("SELECT last_error FROM relay_outbox WHERE id = 1").get
     assert daemon.peak_memory_mib() < 100
 

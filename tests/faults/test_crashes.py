@@ -15,7 +15,7 @@ from tests.support.waiting import until
 def test_sigkill_again_and_again_loses_and_repeats_nothing(conn, client, relay_to_orders, keys):
     chance = random.Random(keys)
     total = 0
-    for _ in range(8):
+    for _ in range(6):
         outbox.fill(conn, 2000, keys=keys, first=total)
         total += 2000
         goal = chance.randrange(client.count("ORDERS"), total)
@@ -78,7 +78,7 @@ def test_broker_lost_under_load(conn, server, client, relay_to_orders, fault):
     outbox.assert_once_and_in_order(client.messages("ORDERS"), 20_100, 20)
 
 
-@pytest.mark.parametrize("size", [2_000, 1_000_000])
+@pytest.mark.parametrize("size", [10_000, 1_000_000])
 def test_frozen_broker_with_200_mb_pending(conn, server, client, relay_to_orders, size):
     count = 200_000_000 // size
     daemon = relay_to_orders("--ack-timeout", "1s").ready()

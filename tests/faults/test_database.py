@@ -193,7 +193,7 @@ def test_sync_comes_before_the_publish_and_keeps_the_locks(
 
 
 AS_USER = """
-import os, sys, relay, relay.cli, relay.cli.inspect, relay.db.schema, encodings.utf_8_sig, gettext, locale
+import encodings.utf_8_sig, gettext, locale, os, sys, relay.cli.inspect
 os.setgid({uid}); os.setuid({uid})
 """
 

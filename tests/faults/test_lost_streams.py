@@ -115,12 +115,13 @@ def test_stream_replaced_by_one_of_another_name(conn, client, once, reconcile):
     assert reconcile()["resent"] == 20
 
 
-def test_update_and_restart_are_no_loss(db, conn, server, client, once):
+def test_update_and_restart_are_no_loss(db, conn, server, client, once, reconcile):
     for _ in range(3):
         outbox.fill(conn, 5)
         once()
-        client.update_stream("ORDERS", description=str(client.count("ORDERS")))
+        client.update_stream("ORDERS", max_msgs=7)
         server.stop()
         server.start()
     once()
     assert cli_json("status", "--db", db)["stream_losses"] == []
+    assert reconcile()["lost"] == 0
