@@ -242,6 +242,14 @@ class Executions(RuleBasedStateMachine):
         self.conn.execute("COMMIT" if commit else "ROLLBACK")
         self.jobs, self.at_begin = self.jobs if commit else self.at_begin, None
 
+    @precondition(lambda self: self.at_begin is None)
+    @rule(ttl=st.integers(1, 6))
+    def claim_twice_with_a_rollback_between(self, ttl):
+        self.begin()
+        self.claim(ttl)
+        self.end(commit=False)
+        self.claim(ttl)
+
     @invariant()
     def the_events_tell_exactly_the_history(self):
         for job in self.jobs:
@@ -273,4 +281,4 @@ class Executions(RuleBasedStateMachine):
 
 
 TestExecutions = Executions.TestCase
-TestExecutions.settings = settings(max_examples=80, stateful_step_count=60)
+TestExecutions.settings = settings(max_examples=150, stateful_step_count=60)
