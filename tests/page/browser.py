@@ -1,0 +1,25 @@
+"""Headless Chromium."""
+
+from contextlib import contextmanager
+
+from playwright.sync_api import sync_playwright
+
+from tests.support.tools import tool
+
+_QUIET = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+
+
+@contextmanager
+def chromium():
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=tool("chromium"), args=_QUIET)
+        try:
+            yield browser
+        finally:
+            browser.close()

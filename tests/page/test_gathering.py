@@ -1,0 +1,114 @@
+"""The figures behind the page."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from relay.clock import now_ms
+from relay.daemon.metrics import Metrics, SourceFigures
+from relay.daemon.page import status
+from relay.daemon.page.history import History, quantile
+from relay.daemon.page.stuck import MOST_ROWS, find_stuck
+from relay.daemon.vitals import Vitals
+from relay.outbox.own import OwnTable
+from relay.outbox.source import Backlog
+from tests.support import outbox
+
+
+def stuck(conn, holds=True):
+    found = find_stuck(conn, OwnTable(), now_ms(), dead_holds_key=holds)
+    return [(s.row["id"], s.held, s.first_held and s.first_held["id"]) for s in found]
+
+
+def test_a_dead_row_holds_the_later_due_rows_of_its_key(conn):
+    outbox.insert(conn, key="key-0")
+    dead = outbox.insert(conn, key="key-0", status="dead")
+    outbox.insert(conn, key="key-0", deliver_at_ms=now_ms() + 10**7)
+    outbox.fill(conn, 100_000, keys=2)
+    assert stuck(conn) == [(dead, 50_000, 4)]
+    assert stuck(conn, holds=False) == [(dead, 0, None)]
+
+
+def test_a_failing_row_holds_its_key_and_its_subject(conn):
+    failing = outbox.insert(conn, "refunds.made", key=7, attempts=1)
+    outbox.insert(conn, "orders.created", key="7")
+    outbox.insert(conn, "refunds.made")
+    outbox.insert(conn, "orders.created")
+    assert stuck(conn) == [(failing, 2, 2)]
+
+
+def test_a_held_row_that_an_outage_was_charged_to_is_held_and_not_failing(conn):
+    dead = outbox.insert(conn, key="order-1", status="dead")
+    charged = outbox.insert(conn, key="order-1", attempts=9, last_error="cannot connect")
+    outbox.insert(conn, key="order-2")
+    assert stuck(conn) == [(dead, 1, charged)]
+
+
+def test_an_empty_key_holds_nothing_and_only_the_oldest_rows_are_listed(conn):
+    for _ in range(MOST_ROWS + 5):
+        outbox.insert(conn, key="", status="dead")
+    outbox.insert(conn, key="")
+    assert stuck(conn) == [(id_, 0, None) for id_ in range(1, MOST_ROWS + 1)]
+
+
+def test_quantiles_are_estimated_within_their_bucket():
+    bounds = (1, 2, 10, float("inf"))
+    assert quantile(0.5, bounds, [0, 10, 0, 0]) == 1.5
+    assert quantile(0.75, bounds, [5, 0, 5, 0]) == 6
+    assert quantile(0.99, bounds, [1, 0, 0, 9]) == 10
+    assert quantile(0.5, bounds, [0, 0, 0, 0]) is None
+
+
+def test_the_plots_widen_to_ten_minutes_and_show_each_intervals_own_figures():
+    metrics = Metrics(Vitals())
+    history = History(metrics)
+    windows = set()
+    for second in range(1001):
+        late = second > 900
+        metrics.published += 50 if late else 10
+        metrics.latency.observe([0.4 if late else 0.004])
+        metrics.sources["t"] = SourceFigures(Backlog(pending=999 if second == 555 else 1))
+        history.sample(second)
+        if second % 50 == 0:
+            windows.add(history.intervals()[0])
+    points = history.intervals()[1]
+    assert windows == {60, 120, 300, 600}
+    assert [point.published_per_s for point in points] == [10] * 50 + [50] * 10
+    assert [point.end_s for point in points if point.most_pending == 999] == [560]
+    assert points[0].p99_s <= 0.005
+    assert 0.25 < points[-1].median_s <= 0.5
+
+
+@pytest.mark.parametrize(
+    ("dead", "committing", "watched", "searches"),
+    [(0, True, True, 1), (1, False, True, 1), (1, True, False, 3), (1, True, True, 75)],
+)
+def test_searches_take_a_small_share_of_the_time(dead, committing, watched, searches, monkeypatch):
+    """Five minutes on a clock of the test's own, where a search takes a tenth of a second."""
+    metrics = Metrics(Vitals())
+    metrics.sources["t"] = SourceFigures(Backlog(dead=dead))
+    page = status.StatusPage(None, Vitals(), metrics)
+    clock = SimpleNamespace(now_s=0.0, searches=0)
+    runtime = SimpleNamespace(wakeup=SimpleNamespace(changes=0))
+
+    async def search(_runtime):
+        clock.searches += 1
+        clock.now_s += 0.1
+        return []
+
+    async def sleep(seconds):
+        clock.now_s += seconds
+        runtime.wakeup.changes += 1000 * committing
+        if watched:
+            page.respond()
+        if clock.now_s > 300:
+            raise TimeoutError
+
+    monkeypatch.setattr(page, "_search", search)
+    monkeypatch.setattr(status, "respond_with", lambda facts: None)
+    monkeypatch.setattr(status, "time", SimpleNamespace(monotonic=lambda: clock.now_s))
+    monkeypatch.setattr(status, "asyncio", SimpleNamespace(sleep=sleep))
+    with pytest.raises(TimeoutError):
+        asyncio.run(page._keep_searching(runtime))
+    assert clock.searches == pytest.approx(searches, rel=0.05)

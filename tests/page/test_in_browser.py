@@ -1,0 +1,199 @@
+"""The page of a real relay, in Chromium. No test reloads it: it has to refresh by itself."""
+
+import shlex
+
+import pytest
+
+import relay
+from relay import executions
+from tests.support import outbox
+from tests.support.nats_server import NatsServer
+from tests.support.processes import cli
+from tests.support.waiting import until
+
+
+def shows(page, selector, text):
+    page.locator(selector, has_text=text).first.wait_for()
+
+
+def cells(page, selector):
+    return page.eval_on_selector_all(selector, "cells => cells.map(cell => cell.innerText)")
+
+
+def run_command(page, selector, text):
+    [command] = [code for code in cells(page, f"{selector} code") if text in code]
+    program, *arguments = shlex.split(command)
+    assert program == "relay"
+    cli(*arguments)
+
+
+def test_a_healthy_relay_shows_its_flow_and_asks_for_nothing_else(daemon, conn, visit):
+    page = visit(daemon)
+    shows(page, "h1", "Up to date")
+    outbox.fill(conn, 1234)
+    shows(page, "h1", "Messages are flowing")
+    shows(page, "#rate", "1,234 published")
+    assert page.title().startswith("Messages are flowing")
+    height = "document.querySelector('#rate .line.main').getBBox().height"
+    assert page.evaluate(height) > 0
+    assert cells(page, "#latency .figure")[0].endswith("s from due to ack")
+    assert page.locator("svg").count() == 3
+    assert page.locator("table, form, button").count() == 0
+    assert set(page.requests) == {page.url}
+    assert page.complaints == []
+
+
+def test_the_command_beside_a_dead_row_releases_the_rows_that_it_holds(
+    tmp_path, new_server, new_client, start_relay, visit, cleanup
+):
+    db = tmp_path / "it's my.db"
+    conn = relay.connect(db, synchronous="OFF")
+    cleanup.callback(conn.close)
+    relay.migrate(conn)
+    new_client.add_stream("ORDERS", ["orders.>"])
+    page = visit(start_relay("--db", db, "--nats", new_server.url).ready())
+    outbox.insert(conn, "orders paid", key="key-0")
+    outbox.fill(conn, 3, "orders.shipped", keys=1)
+    shows(page, "#verdict", "1 dead row, holding 3 more rows")
+    row, subject, cause, _ = cells(page, "#stuck td")
+    assert (row, subject) == ("dead 1", "orders paid\nkey key-0")
+    assert outbox.row(conn, 1)["last_error"] in cause
+    row, subject, cause, _ = cells(page, "#held td")
+    assert (row, subject) == ("held 2\nand 2 more", "orders.shipped\nkey key-0")
+    assert "behind dead row 1" in cause
+
+    run_command(page, "#held", "discard")
+    page.locator("#stuck").wait_for(state="detached")
+    shows(page, "h1", "Messages are flowing")
+    assert new_client.count("ORDERS") == 3
+
+
+def test_a_subject_without_a_stream_is_shown_until_it_has_one(daemon, conn, new_client, visit):
+    page = visit(daemon)
+    outbox.insert(conn, "refunds.made")
+    shows(page, "h1", "Messages are not flowing")
+    shows(page, "#stuck", "no stream takes refunds.made")
+    new_client.add_stream("REFUNDS", ["refunds.>"])
+    shows(page, "h1", "Messages are flowing")
+
+
+def test_a_pause_an_outage_and_a_dead_relay_each_show(daemon, db, new_server, visit):
+    page = visit(daemon)
+    cli("pause", "--db", db)
+    shows(page, "h1", "Sending is paused")
+    run_command(page, "#verdict", "resume")
+    shows(page, "h1", "Up to date")
+    new_server.kill()
+    shows(page, "h1", "The broker is unreachable")
+    assert page.locator("#offline").is_hidden()
+    daemon.kill()
+    page.locator("#offline").wait_for()
+    new_server.start()
+    daemon.start()
+    page.locator("#offline").wait_for(state="hidden")
+    shows(page, "h1", "Up to date")
+
+
+def test_the_command_for_a_lost_stream_resends_its_messages(daemon, conn, new_client, visit):
+    outbox.fill(conn, 5)
+    until(lambda: conn.execute("SELECT created FROM relay_streams").get)
+    new_client.delete_stream("ORDERS")
+    new_client.add_stream("ORDERS", ["orders.>"])
+    page = visit(daemon)
+    shows(page, "h1", "A stream has lost messages")
+    run_command(page, "#verdict", "reconcile")
+    until(lambda: new_client.count("ORDERS") == 5)
+
+
+def test_row_text_stays_text(daemon, conn, visit):
+    subject = "</td><script>document.title='run'</script> <img src=x>"
+    outbox.insert(conn, subject, key="\"'><b>&amp;\x1b\u202e")
+    conn.execute(
+        "INSERT INTO relay_outbox (status, subject, last_error, attempts, failed_at_ms)"
+        " VALUES ('dead', CAST(x'ff00' AS TEXT), '<i>cause</i>', '<i>', 9223372036854775807)"
+    )
+    outbox.insert(conn, "x" * 4000)
+    page = visit(daemon)
+    shows(page, "#stuck tr:nth-child(3)", "xxx…")
+    assert cells(page, "#stuck td:nth-child(2)")[:2] == [
+        f"{subject}\nkey \"'><b>&amp;\\x1b\\u202e",
+        "\\xff\\x00",
+    ]
+    assert "<i>cause</i>" in cells(page, "#stuck td:nth-child(3)")[1]
+    assert page.locator("#stuck :is(script, img, b, i)").count() == 0
+    assert page.complaints == []
+
+
+def test_the_policy_runs_no_script_but_the_pages_own(daemon, visit):
+    page = visit(daemon)
+    policy = page.response.headers["content-security-policy"]
+    assert "default-src 'none'" in policy
+    assert "unsafe" not in policy
+    with pytest.raises(Exception, match="Content Security Policy"):
+        page.add_script_tag(content="window.ran = true")
+    assert page.evaluate("window.ran") is None
+
+
+def test_no_body_header_or_password_is_shown(db, conn, tmp_path, start_relay, cleanup):
+    login = "authorization { user: relay, password: hunter2 }"
+    server = cleanup.enter_context(NatsServer(tmp_path / "nats", config=login))
+    for subject in ("bad subject", "no.stream"):
+        outbox.insert(conn, subject, "private body", headers='{"Token": "private header"}')
+    daemon = start_relay("--db", db, "--nats", server.url.replace("//", "//relay:hunter2@"))
+    for sign in ("no stream takes", "unreachable"):
+        until(lambda sign=sign: sign in daemon.get("/")[1])
+        text = daemon.get("/")[1]
+        assert "bad subject" in text
+        assert "private" not in text
+        assert "hunter2" not in text
+        server.kill()
+
+
+def test_executions_are_counted_by_lane(daemon, conn, visit):
+    page = visit(daemon)
+    with relay.transaction(conn):
+        for lane in ("mail", "mail", "mail", "video"):
+            executions.create(conn, lane)
+        executions.claim(conn, "mail", ttl=600)
+        executions.complete(conn, executions.claim(conn, "video"))
+    shows(page, "#executions", "video")
+    heads = cells(page, "#executions th")
+    mail, video = (
+        dict(zip(heads, cells(page, f"#executions tr:nth-child({n}) td"), strict=True))
+        for n in (1, 2)
+    )
+    assert (mail["Lane"], mail["Waiting"], mail["Running"]) == ("mail", "2", "1")
+    assert (video["Lane"], video["Waiting"], video["Completed"]) == ("video", "0", "1")
+
+
+def test_a_command_that_is_being_copied_outlasts_a_refresh(daemon, conn, visit):
+    outbox.insert(conn, "bad subject")
+    page = visit(daemon)
+    page.locator("#stuck code").first.click()
+    outbox.fill(conn, 7)
+    shows(page, "#rate", "7 published")
+    assert page.evaluate("getSelection().toString()").startswith("relay retry --db")
+
+
+def test_it_follows_the_colour_scheme_and_fits_a_phone(daemon, conn, visit):
+    outbox.insert(conn, "bad subject")
+    brightness = {}
+    for scheme in ("light", "dark"):
+        page = visit(daemon, color_scheme=scheme, viewport={"width": 375, "height": 700})
+        shows(page, "#stuck", "bad subject")
+        assert page.evaluate("document.documentElement.scrollWidth") == 375
+        colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
+        brightness[scheme] = int(colour.removeprefix("rgb(").partition(",")[0])
+    assert brightness["dark"] < 64 < 192 < brightness["light"]
+
+
+def test_it_refreshes_without_scripts_too(daemon, conn, visit):
+    page = visit(daemon, java_script_enabled=False)
+    outbox.fill(conn, 3)
+    shows(page, "#rate", "3 published")
+
+
+def test_a_standby_says_so_and_other_paths_are_not_found(daemon, db, new_server, start_relay):
+    standby = start_relay("--db", db, "--nats", new_server.url)
+    until(lambda: "Standing by" in standby.get("/")[1])
+    assert {daemon.get(path)[0] for path in ("/page.js", "/page.css", "/index.html")} == {404}
