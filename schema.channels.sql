@@ -56,7 +56,7 @@ CREATE UNIQUE INDEX IF NOT EXISTS relay_deliveries_row ON relay_deliveries (outb
 CREATE INDEX IF NOT EXISTS relay_deliveries_seq ON relay_deliveries (stream_seq, channel);
 
 CREATE INDEX IF NOT EXISTS relay_deliveries_resent ON relay_deliveries (channel, resend_seq)
-    WHERE resend_id IS NOT NULL;
+    WHERE resend_id IS NOT NULL AND status <> 'acked';
 
 CREATE INDEX IF NOT EXISTS relay_deliveries_unsettled
     ON relay_deliveries (channel, status, stream_seq) WHERE status = 'created' OR status = 'error';

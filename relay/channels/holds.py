@@ -1,7 +1,8 @@
 """What retention must keep: whatever has a delivery that is not settled."""
 
-#: Spelled as in the partial index, which SQLite uses only for the same words.
+#: Spelled as in the partial indexes, which SQLite uses only for the same words.
 UNSETTLED = "(status = 'created' OR status = 'error')"
+RESENT = "resend_id IS NOT NULL AND status <> 'acked'"
 
 #: An SQL condition on a row of `relay_outbox`.
 ROW_IS_HELD = f"""

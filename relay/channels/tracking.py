@@ -1,15 +1,109 @@
-"""Where the ledger meets the outbox."""
+"""Where the ledger meets the outbox: a delivery is made as its row is marked published."""
+
+import json
+from collections import defaultdict
+from functools import lru_cache
 
 import apsw
 
+from relay.channels.holds import ROW_IS_HELD, UNSETTLED
+from relay.channels.ledger import note_placed
+from relay.channels.model import REDO_PREFIX, Channel, Why
+from relay.channels.registry import channels
+from relay.clock import now_ms
 from relay.outbox.own import OwnTable
+from relay.outbox.row import Row
+from relay.outbox.subjects import matches
+
+_EXECUTION_ID = """
+CASE WHEN o.key GLOB 'execution:*' AND o.subject GLOB 'executions.*' THEN substr(o.key, 11)
+     WHEN o.key GLOB 'frames:*' AND o.subject GLOB 'frames.*'
+     THEN substr(o.key, 8, length(rtrim(o.key, '0123456789')) - 8) END
+"""
+
+# A row that the broker calls a duplicate may be the second with its id, and so no new message.
+# One that already has deliveries was sent again by `relay reconcile`.
+_CREATE = f"""
+WITH routes AS MATERIALIZED (
+    SELECT value ->> 0 AS channel, value ->> 1 AS pattern, value ->> 2 AS first_seq,
+           value ->> 3 AS began_at_ms
+    FROM json_each(:routes)
+)
+INSERT INTO main.relay_deliveries (outbox_id, message_id, channel, pattern, execution_id,
+                                   stream_seq, event_at_ms, created_at_ms, updated_at_ms)
+SELECT o.id, CAST(o.message_id AS TEXT), r.channel, r.pattern, {_EXECUTION_ID},
+       o.stream_seq, CAST(o.created_at_ms AS INTEGER), :now_ms, :now_ms
+FROM json_each(:ids) AS sent CROSS JOIN main.relay_outbox AS o CROSS JOIN routes AS r
+WHERE o.id = sent.value AND o.status = 'published' AND o.stream = :stream
+  AND (coalesce(o.stream_seq, o.batch_seq) >= r.first_seq
+       OR NOT (:duplicate OR o.created_at_ms <= r.began_at_ms))
+  AND NOT (:duplicate AND EXISTS (
+      SELECT 1 FROM main.relay_deliveries AS d INDEXED BY relay_deliveries_seq
+      WHERE d.stream_seq = o.stream_seq AND d.channel = r.channel
+        AND d.message_id = CAST(o.message_id AS TEXT)))
+ON CONFLICT (outbox_id, channel) DO UPDATE
+SET status = 'created', retry_times = 0, reason = NULL, stream_seq = excluded.stream_seq,
+    resend_id = NULL, resend_seq = NULL, updated_at_ms = :now_ms
+WHERE {UNSETTLED} OR reason = '{Why.DROPPED}'
+"""
+
+_PLACE_RESENDS = f"""
+UPDATE main.relay_deliveries NOT INDEXED
+SET status = 'created', reason = NULL, resend_seq = sent.seq, updated_at_ms = :now_ms
+FROM (SELECT o.id AS row_id, o.resend_of, o.stream_seq AS seq
+      FROM json_each(:ids) CROSS JOIN main.relay_outbox AS o
+      WHERE o.id = value AND o.status = 'published' AND o.stream = :stream) AS sent
+WHERE id = sent.resend_of AND resend_id = sent.row_id AND {UNSETTLED}
+"""
 
 
 def own_table() -> OwnTable:
     """The relay's own table as the daemon and the operator's commands use it."""
-    return OwnTable()
+    return OwnTable(track=track, retained=ROW_IS_HELD)
 
 
 def tracked_streams(conn: apsw.Connection) -> frozenset[str]:
     """The streams whose rows need their own `stream_seq`. A pump asks when it starts."""
-    return frozenset()
+    return frozenset(channel.stream for channel in channels(conn))
+
+
+def track(conn: apsw.Connection, sent: list[Row]) -> None:
+    """One statement serves all the rows that go to the same channels."""
+    known = channels(conn)
+    for stream in {channel.stream for channel in known}:
+        rows = [row for row in sent if row.stream == stream]
+        values = {"stream": stream, "now_ms": now_ms()}
+        groups = _grouped(tuple(c for c in known if c.stream == stream), rows)
+        for (duplicate, routes), ids in sorted(groups.items()):
+            group = {"routes": routes, "duplicate": duplicate, "ids": json.dumps(ids)}
+            conn.execute(_CREATE, values | group)
+        if resends := [row.id for row in rows if row.subject.startswith(REDO_PREFIX)]:
+            conn.execute(_PLACE_RESENDS, {**values, "ids": json.dumps(resends)})
+        if (groups or resends) and (seqs := [row.stream_seq for row in rows if row.stream_seq]):
+            note_placed(conn, stream, min(seqs))
+
+
+def _grouped(known: tuple[Channel, ...], rows: list[Row]) -> dict[tuple[bool, str], list[int]]:
+    routes = {subject: _routes(known, subject) for subject in {row.subject for row in rows}}
+    groups: dict[tuple[bool, str], list[int]] = defaultdict(list)
+    repeated: set[int | None] = set()
+    for row in rows:
+        if row.duplicate:
+            if row.stream_seq in repeated:
+                continue
+            repeated.add(row.stream_seq)
+        if routes[row.subject]:
+            groups[row.duplicate, routes[row.subject]].append(row.id)
+    return groups
+
+
+@lru_cache(maxsize=4096)
+def _routes(known: tuple[Channel, ...], subject: str) -> str:
+    """The channels that get the subject, as `_CREATE` takes them. Empty if none does."""
+    found = [
+        (channel.name, pattern, channel.first_seq, channel.began_at_ms)
+        for channel in known
+        for pattern in channel.patterns
+        if matches(pattern, subject)
+    ]
+    return json.dumps(found) if found else ""

@@ -1,0 +1,123 @@
+"""A channel's consumer and its messages, as the broker has them."""
+
+import asyncio
+import base64
+import re
+import secrets
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from relay.broker.catalog import STREAM_NOT_FOUND
+from relay.broker.link import ApiError, Link
+from relay.channels.model import Spec
+from relay.outbox.wire import MESSAGE_ID_HEADER
+
+CONSUMER_NOT_FOUND = 10014
+
+_NO_MESSAGE = 10037
+_LOOKUPS_AT_ONCE = 16
+_ID_IN_HEADERS = re.compile(f"^{MESSAGE_ID_HEADER}: *(.*?)\r$", re.MULTILINE)
+_IDENTITY = re.compile(r"relay channel ([0-9a-f]{16})")
+
+
+class Config(msgspec.Struct):
+    description: str = ""
+    ack_policy: str = "none"
+    ack_wait: int = 0
+    max_deliver: int = -1
+    sample_freq: str = ""
+    deliver_subject: str = ""
+    filter_subject: str = ""
+    filter_subjects: list[str] = []
+
+
+class _Floor(msgspec.Struct):
+    stream_seq: int = 0
+
+
+class Consumer(msgspec.Struct):
+    config: Config
+    created: str
+    ack_floor: _Floor
+    num_pending: int = 0
+    num_ack_pending: int = 0
+
+    @property
+    def identity(self) -> str:
+        """Its creation time will not do: that shifts a little when some servers restart."""
+        found = _IDENTITY.search(self.config.description)
+        return found[1] if found else ""
+
+    @property
+    def created_at_ms(self) -> int:
+        return int(datetime.fromisoformat(self.created).timestamp() * 1000)
+
+    def unfit_for(self, spec: Spec) -> str | None:
+        """What it has that keeps the ledger from following it."""
+        config = self.config
+        filters = config.filter_subjects or [config.filter_subject or ">"]
+        if config.deliver_subject:
+            return "push delivery"
+        if config.ack_policy != "explicit":
+            return f"the ack policy {config.ack_policy}"
+        if config.sample_freq.rstrip("%") != "100":
+            return "acks that are not all sampled"
+        if set(filters) != set(spec.filters):
+            return f"the filters {', '.join(filters)}"
+        return None
+
+    def differs_from(self, spec: Spec) -> str | None:
+        config = self.config
+        if config.max_deliver != spec.max_deliver:
+            return self.unfit_for(spec) or f"--max-deliver {config.max_deliver}"
+        if config.ack_wait != spec.ack_wait_ms * 10**6:
+            return self.unfit_for(spec) or f"--ack-wait {config.ack_wait / 1e9:g}s"
+        return self.unfit_for(spec)
+
+
+def consumer_config(spec: Spec, from_start: bool) -> dict[str, Any]:
+    filters = spec.filters
+    return {
+        "durable_name": spec.name,
+        "description": f"relay channel {secrets.token_hex(8)}",
+        "deliver_policy": "all" if from_start else "new",
+        "ack_policy": "explicit",
+        "ack_wait": spec.ack_wait_ms * 10**6,
+        "max_deliver": spec.max_deliver,
+        "sample_freq": "100%",
+        **({"filter_subjects": filters} if len(filters) > 1 else {"filter_subject": filters[0]}),
+    }
+
+
+async def consumer_info(link: Link, stream: str, name: str) -> Consumer | None:
+    try:
+        return msgspec.convert(await link.api(f"CONSUMER.INFO.{stream}.{name}"), Consumer)
+    except ApiError as error:
+        if error.code in (CONSUMER_NOT_FOUND, STREAM_NOT_FOUND):
+            return None
+        raise
+
+
+async def stored_ids(link: Link, stream: str, seqs: Sequence[int]) -> dict[int, str]:
+    """The message id at each of those sequences that the stream still holds."""
+    found: dict[int, str] = {}
+
+    async def look_up(seq: int) -> None:
+        try:
+            message = (await link.api(f"STREAM.MSG.GET.{stream}", {"seq": seq}))["message"]
+        except ApiError as error:
+            if error.code != _NO_MESSAGE:
+                raise
+        else:
+            headers = base64.b64decode(message.get("hdrs", "")).decode(errors="replace")
+            found[seq] = line[1] if (line := _ID_IN_HEADERS.search(headers)) else ""
+
+    for start in range(0, len(seqs), _LOOKUPS_AT_ONCE):
+        lookups = map(look_up, seqs[start : start + _LOOKUPS_AT_ONCE])
+        for outcome in await asyncio.gather(*lookups, return_exceptions=True):
+            if outcome is not None:
+                raise outcome
+    return found

@@ -1,0 +1,95 @@
+"""Asking a pull consumer for messages."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import nats.errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from relay.broker.link import LinkLost
+from relay.errors import BrokerError
+
+_NOTHING_MORE = ("404", "408")
+_LOOK_EVERY_S = 0.25
+
+
+class Puller:
+    """Unlike nats-py's `fetch`, it returns as soon as the server has no more, and it tells a
+    consumer that has nothing from one that does not answer."""
+
+    def __init__(self, nc: Client, timeout_s: float) -> None:
+        self._nc = nc
+        self._timeout_s = timeout_s
+        self._inbox = nc.new_inbox()
+        self._requests = 0
+        self._wanted = 0
+        self._messages: list[Msg] = []
+        self._status: dict[str, str] = {}
+        self._answered = asyncio.Event()
+
+    @asynccontextmanager
+    async def listening(self) -> AsyncIterator["Puller"]:
+        try:
+            subscription = await self._nc.subscribe(f"{self._inbox}.*", cb=self._on_message)
+        except nats.errors.Error as error:
+            raise LinkLost(f"lost the connection to the broker: {error}") from None
+        try:
+            yield self
+        finally:
+            with suppress(nats.errors.Error):
+                await subscription.unsubscribe()
+
+    async def take(self, stream: str, consumer: str, most: int) -> list[Msg]:
+        """What is ready now."""
+        return await self._ask(stream, consumer, {"batch": most, "no_wait": True}, 0)
+
+    async def wait(self, stream: str, consumer: str, wait_s: float) -> list[Msg]:
+        """The next message, if one comes in that time."""
+        return await self._ask(stream, consumer, {"batch": 1, "expires": int(wait_s * 1e9)}, wait_s)
+
+    async def _ask(
+        self, stream: str, consumer: str, request: dict[str, int], wait_s: float
+    ) -> list[Msg]:
+        subject = f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}"
+        self._requests += 1
+        self._wanted, self._status = request["batch"], {}
+        self._answered.clear()
+        try:
+            reply = f"{self._inbox}.{self._requests}"
+            await self._nc.publish(subject, json.dumps(request).encode(), reply)
+            await self._answer(wait_s + self._timeout_s)
+        except nats.errors.Error as error:
+            raise LinkLost(f"lost the connection to the broker: {error}") from None
+        if not self._answered.is_set() and not self._messages:
+            raise BrokerError(
+                f"no answer to {subject}; check the broker and the user's permissions"
+            )
+        messages, self._messages = self._messages, []
+        status = self._status
+        if not messages and status and status.get("Status") not in _NOTHING_MORE:
+            cause = status.get("Description") or "nothing serves it"
+            raise BrokerError(f"cannot pull from consumer {consumer} of stream {stream}: {cause}")
+        return messages
+
+    async def _answer(self, timeout_s: float) -> None:
+        """A request does not outlive its connection, so there is no point in waiting past that."""
+        deadline_s, reconnects = time.monotonic() + timeout_s, self._nc.stats["reconnects"]
+        while not self._answered.is_set() and time.monotonic() < deadline_s:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LOOK_EVERY_S):
+                    await self._answered.wait()
+            if not self._nc.is_connected or self._nc.stats["reconnects"] != reconnects:
+                return
+
+    async def _on_message(self, message: Msg) -> None:
+        if message.reply:
+            self._messages.append(message)
+            if len(self._messages) >= self._wanted:
+                self._answered.set()
+        elif message.subject == f"{self._inbox}.{self._requests}":
+            self._status = message.headers or {}
+            self._answered.set()

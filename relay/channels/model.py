@@ -1,0 +1,73 @@
+"""A channel, what the broker says of its deliveries, and the words for what became of one."""
+
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+
+from relay.errors import InvalidArgument
+from relay.outbox.subjects import RESEND_PREFIX
+
+STATUSES = ("created", "acked", "error", "closed")
+
+REDO_PREFIX = f"{RESEND_PREFIX}redo."
+ORIGINAL_SUBJECT_HEADER = "Relay-Original-Subject"
+
+MAX_NAME_CHARS = 64
+MAX_REASON_CHARS = 200
+#: The first delivery and 20 retries.
+DEFAULT_MAX_DELIVER = 21
+
+
+class Why(StrEnum):
+    """The `reason` of a delivery."""
+
+    EXHAUSTED = "the broker ran out of deliveries"
+    TERMINATED = "the service terminated it"
+    DROPPED = "the stream dropped the message"
+    UNKNOWN = "the broker is done with it, and left no record of an ack"
+    LOST = "the broker lost the message or the consumer"
+    NOT_RESENT = "its resend is dead or was discarded"
+    REMOVED = "the channel was removed"
+    BY_HAND = "by an operator"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What `relay channel add` is asked for."""
+
+    name: str
+    stream: str
+    patterns: tuple[str, ...]
+    max_deliver: int
+    ack_wait_ms: int
+    resends: bool
+
+    @property
+    def redo_subject(self) -> str:
+        return f"{REDO_PREFIX}{self.stream}.{self.name}"
+
+    @property
+    def filters(self) -> tuple[str, ...]:
+        return (*self.patterns, self.redo_subject) if self.resends else self.patterns
+
+
+@dataclass(frozen=True)
+class Channel(Spec):
+    """A row of `relay_channels`, where the schema explains each field."""
+
+    member: str
+    consumer: str
+    first_seq: int
+    began_at_ms: int
+    renumbered_ms: int
+    survived_seq: int
+
+
+def check_name(name: object) -> str:
+    """A name is also a consumer's, a subject's last token and a metric's label."""
+    if not isinstance(name, str) or not re.fullmatch(rf"[\w-]{{1,{MAX_NAME_CHARS}}}", name, re.A):
+        raise InvalidArgument(
+            f"{str(name)[:80]!r} is not a channel's name;"
+            f" use 1 to {MAX_NAME_CHARS} ASCII letters, digits, - and _"
+        )
+    return name
