@@ -1,20 +1,282 @@
-"""`relay delivery`."""
+"""`relay delivery`. These commands need only the database: the daemon does any sending."""
 
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import wraps
 from typing import Any
 
 import apsw
 import click
 
+from relay.channels import operations, registry
+from relay.channels.deliveries import Filter
+from relay.channels.model import STATUSES
+from relay.cli.output import (
+    confirm,
+    dry_run_option,
+    instant,
+    json_option,
+    note,
+    print_json,
+    print_table,
+    say,
+    yes_option,
+)
+from relay.cli.progress import total_of
+from relay.cli.settings import open_store, with_store
+from relay.cli.values import Instant
+from relay.db.transaction import transaction
+from relay.errors import IllegalTransition, NotFound
+from relay.outbox.source import END
+from relay.outbox.store import Store
+
+Command = Callable[..., Any]
+
+_UNSETTLED = ("created", "error")
+_MOST_SHOWN = 1000
+
 
 @click.group()
 def delivery() -> None:
-    """Commands for each delivery."""
+    """See and repair what each service has done with each message.
+
+    \b
+    Example:
+      relay delivery list --db app.db --channel billing --status error
+    """
+
+
+def _with_filter(statuses: Sequence[str], default: Sequence[str]) -> Callable[[Command], Command]:
+    """Add the database and the filters to a command, which gets those as `chosen`."""
+    delivery_id = click.IntRange(1, END)
+    options: list[Callable[[Command], Command]] = [
+        click.argument("ids", nargs=-1, type=delivery_id, metavar="[ID]..."),
+        with_store,
+        click.option(
+            "--id", "more_ids", multiple=True, type=delivery_id, metavar="ID", hidden=True
+        ),
+        click.option("--channel", metavar="NAME", help="Only this channel."),
+        click.option("--status", multiple=True, type=click.Choice(statuses), help="Only these."),
+        click.option("--message", metavar="ID", help="Only this message id."),
+        click.option("--execution", metavar="ID", help="Only this execution's events and frames."),
+        click.option("--since", type=Instant(), help="Events since: 2h, or 2026-01-31T09:00."),
+    ]
+
+    def add(command: Command) -> Command:
+        @wraps(command)
+        def gathered(**others: Any) -> Any:
+            chosen = Filter(
+                others.pop("status") or default,
+                others.pop("ids") + others.pop("more_ids"),
+                *map(others.pop, ("channel", "message", "execution", "since")),
+            )
+            return command(chosen=chosen, **others)
+
+        added: Command = gathered
+        for option in reversed(options):
+            added = option(added)
+        return added
+
+    return add
+
+
+def _check_channel(conn: apsw.Connection, chosen: Filter) -> None:
+    """A mistyped name must not look like a channel with nothing to show."""
+    name = chosen.channel
+    if name is None or registry.find(conn, name):
+        return
+    if not Filter(channel=name).any_ids(conn, 1):
+        registry.require(conn, name)
+
+
+@delivery.command("list")
+@_with_filter(STATUSES, STATUSES)
+@click.option("--limit", type=click.IntRange(1, 10**6), default=100, help="At most (default 100).")
+@click.option("--newest", is_flag=True, help="The newest deliveries, and not the oldest.")
+@json_option
+def list_deliveries(store: Store, chosen: Filter, limit: int, newest: bool, as_json: bool) -> None:
+    """List deliveries by channel, status, message and execution.
+
+    \b
+    Example:
+      relay delivery list --db app.db --channel billing --message order-42
+    """
+    conn, _ = open_store(store)
+    _check_channel(conn, chosen)
+    found = chosen.report(conn, limit + 1, newest)
+    shown = found[-limit:] if newest else found[:limit]
+    if as_json:
+        print_json(shown)
+    elif shown:
+        _print(shown, "id", "channel", "status", "retry_times", "message_id", "subject")
+    else:
+        note("No delivery matches.")
+    if len(found) > limit:
+        note(f"There are more than these {limit:,}; raise --limit, or use --newest.")
+
+
+def _print(deliveries: list[dict[str, Any]], *columns: str) -> None:
+    rows = [
+        [*(one[name] for name in columns), instant(one["updated_at_ms"]), one["reason"]]
+        for one in deliveries
+    ]
+    print_table([*columns, "updated", "reason"], rows)
+
+
+@dataclass(frozen=True)
+class _Verb:
+    do: str
+    done: str
+    change: Callable[[apsw.Connection, list[int], Sequence[str]], int]
+
+
+_RESEND = _Verb("Resend", "resent", operations.resend)
+
+
+def _bulk(statuses: Sequence[str], default: Sequence[str]) -> Callable[[Command], click.Command]:
+    def add(command: Command) -> click.Command:
+        command = dry_run_option(yes_option(json_option(command)))
+        return delivery.command()(_with_filter(statuses, default)(command))
+
+    return add
+
+
+@_bulk((*_UNSETTLED, "closed"), _UNSETTLED)
+def ack(**arguments: Any) -> None:
+    """Record deliveries as done. The broker is not told, and may still deliver them.
+
+    \b
+    Example:
+      relay delivery ack 17 --db app.db
+    """
+    _require_filter(arguments["chosen"])
+    _change(_Verb("Ack", "acked", operations.ack), **arguments)
+
+
+@_bulk((*_UNSETTLED, "closed"), _UNSETTLED)
+def retry(**arguments: Any) -> None:
+    """Resend deliveries now, each to its own channel alone. A closed one needs --status closed.
+
+    \b
+    Example:
+      relay delivery retry 17 --db app.db
+      relay delivery retry --db app.db --channel billing --message order-42
+    """
+    _require_filter(arguments["chosen"])
+    _change(_RESEND, **arguments)
+
+
+@_bulk(["error"], ["error"])
+def redo(**arguments: Any) -> None:
+    """Resend the deliveries that are in error, each to its own channel alone.
+
+    \b
+    Example:
+      relay delivery redo --db app.db --channel billing
+    """
+    _change(_RESEND, **arguments)
+
+
+@_bulk(["error"], ["error"])
+def clear(**arguments: Any) -> None:
+    """Delete the deliveries that are in error from the ledger.
+
+    \b
+    Example:
+      relay delivery clear --db app.db --channel billing
+    """
+    _change(_Verb("Clear", "cleared", operations.clear), **arguments)
+
+
+@_bulk(_UNSETTLED, _UNSETTLED)
+def close(**arguments: Any) -> None:
+    """End deliveries that no longer matter, and keep them in the ledger.
+
+    \b
+    Example:
+      relay delivery close --db app.db --execution report-7
+    """
+    _require_filter(arguments["chosen"])
+    _change(_Verb("Close", "closed", operations.close), **arguments)
+
+
+def _require_filter(chosen: Filter) -> None:
+    if chosen.is_everything and not click.get_current_context().params["status"]:
+        raise click.UsageError(
+            "say which deliveries, with ids, --channel, --message, --execution, --since or --status"
+        )
+
+
+def _change(
+    verb: _Verb, store: Store, chosen: Filter, dry_run: bool, yes: bool, as_json: bool
+) -> None:
+    conn, _ = open_store(store)
+    _check_channel(conn, chosen)
+    total = chosen.count(conn)
+    if not total and (chosen.ids or chosen.message_id is not None):
+        _explain_no_match(conn, chosen)
+    if verb is _RESEND:
+        _check_resendable(conn, chosen)
+    if total and not dry_run:
+        confirm(f"{verb.do} {_counted(total)}?", yes=yes)
+        total = total_of(_steps(conn, verb, chosen), verb.do, total)
+    if as_json:
+        print_json({verb.done: total, "dry_run": dry_run})
+        return
+    say(f"{f'Would {verb.do.lower()}' if dry_run else verb.done.capitalize()} {_counted(total)}.")
+    if verb is _RESEND and total and not dry_run and not store.lock().is_held():
+        note("No relay is running; `relay run` will do the sending.")
+
+
+def _steps(conn: apsw.Connection, verb: _Verb, chosen: Filter) -> Iterator[int]:
+    for ids in chosen.in_steps(conn):
+        with transaction(conn):
+            locked_at_s = time.monotonic()
+            changed = verb.change(conn, ids, chosen.statuses)
+        # A waiting application gets as long a turn.
+        time.sleep(time.monotonic() - locked_at_s)
+        yield changed
+
+
+def _explain_no_match(conn: apsw.Connection, chosen: Filter) -> None:
+    for other in replace(chosen, statuses=STATUSES).report(conn, 1, newest=False):
+        remedy = "add --status closed to `ack` or `retry` it"
+        if other["status"] != "closed":
+            remedy = "`relay delivery list` shows the others"
+        raise IllegalTransition(
+            f"delivery {other['id']} is {other['status']}, not {' or '.join(chosen.statuses)};"
+            f" {remedy}"
+        )
+    raise NotFound("no delivery matches that id; `relay delivery list` shows those there are")
+
+
+def _check_resendable(conn: apsw.Connection, chosen: Filter) -> None:
+    for name in chosen.channels(conn):
+        if not registry.require(conn, name).resends:
+            raise IllegalTransition(
+                f"channel {name} was added with --no-resend; choose another with --channel,"
+                " or send to every service again with `relay replay`"
+            )
+
+
+def _counted(count: int) -> str:
+    return f"{count:,} {'delivery' if count == 1 else 'deliveries'}"
 
 
 def deliveries_of(conn: apsw.Connection, message_id: str) -> list[dict[str, Any]]:
     """Each channel's outcome for one message, as `relay show --json` gives it."""
-    return []
+    return Filter(message_id=str(message_id)).report(conn, _MOST_SHOWN, newest=False)
 
 
 def print_deliveries(deliveries: list[dict[str, Any]]) -> None:
     """The end of `relay show`: nothing where there are none."""
+    if deliveries:
+        say()
+        _print(
+            [{**d, "delivery": d["id"]} for d in deliveries],
+            "channel",
+            "status",
+            "retry_times",
+            "delivery",
+        )
