@@ -1,0 +1,41 @@
+"""The consumer's half of exactly-once effects. Importing it loads no NATS code."""
+
+import re
+from typing import Any, NoReturn
+
+from relay.channels.handling import Handler, Message, Reject, applying
+from relay.channels.inbox import KEEP_S, check_seconds, first_time
+from relay.channels.model import check_name
+from relay.db.handle import Connection
+from relay.errors import InvalidArgument
+
+__all__ = ["Message", "Reject", "consume", "first_time"]
+
+
+async def consume(
+    conn: Connection,
+    channel: str,
+    handler: Handler,
+    *,
+    nats: Any,
+    stream: str,
+    retry_delay: float = 1.0,
+    keep: float = KEEP_S,
+) -> NoReturn:
+    """Call `handler(conn, message)` for each new message of a channel, until cancelled.
+
+    Each call is in a transaction that also records the message's id, and the ack follows the
+    commit. If the handler raises, both roll back, and the broker delivers the message again after
+    `retry_delay` seconds, doubled each time up to a minute. `nats` is a URL or a nats-py client.
+    """
+    from relay.broker.inbox import Consuming
+
+    check_name(channel)
+    check_seconds(retry_delay, "retry_delay")
+    check_seconds(keep, "keep")
+    if not isinstance(stream, str) or not re.fullmatch(r"[^\s\x00-\x1f.*>/\\]{1,255}", stream):
+        raise InvalidArgument(f"{str(stream)[:80]!r} is not a stream's name; pass the channel's")
+    if not callable(handler):
+        raise InvalidArgument("handler is not callable; pass a function of (conn, message)")
+    async with applying(conn, channel, handler, keep) as apply:
+        await Consuming(nats, stream, channel, apply, retry_delay).run()
