@@ -1,0 +1,163 @@
+"""`relay channel`: clear errors, nothing half made, and safe to repeat."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from relay.cli.channel import channel
+from relay.cli.delivery import delivery
+from tests.channels.helpers import EVENTS, STREAM, broker_state, consumer, serve, take
+from tests.support.client import Client
+from tests.support.nats_server import ROOT, NatsServer
+from tests.support.outbox import count
+from tests.support.waiting import until
+
+
+def test_add_makes_the_consumer_and_repeating_it_changes_nothing(site, broker):
+    site.send("earlier")
+    site.once()
+    arguments = "billing", "--max-deliver", 3, "--ack-wait", "2s", "--json"
+    assert json.loads(site.add(*arguments).stdout)["added"]
+    made, version = broker_state(broker), site.conn.pragma("data_version")
+    subjects, consumers = made[STREAM]
+    assert subjects == ["orders.>", "_relay.redo.ORDERS.billing"]
+    config = consumers["billing"]
+    assert config["filter_subjects"] == subjects
+    assert (config["max_deliver"], config["ack_wait"]) == (3, 2 * 10**9)
+    assert not json.loads(site.add(*arguments).stdout)["added"]
+    assert (broker_state(broker), site.conn.pragma("data_version")) == (made, version)
+    assert "max_deliver: 3" in site.add("billing", expect=1).stderr
+    site.add("audit", "--from-start")
+    assert [consumer(broker, name)["num_pending"] for name in ("billing", "audit")] == [0, 1]
+
+
+def test_bad_input_gets_one_line_and_leaves_nothing(site, broker):
+    request = {"stream_name": STREAM, "config": {"durable_name": "taken", "ack_policy": "explicit"}}
+    assert "error" not in broker.api(f"CONSUMER.CREATE.{STREAM}.taken", request)
+    broker.add_stream("FULL", ["full.>"], max_consumers=1)
+    request["stream_name"] = "FULL"
+    assert "error" not in broker.api("CONSUMER.CREATE.FULL.taken", request)
+    before = broker_state(broker)
+    for arguments, options, status, words in [
+        (["bill.ing"], {}, 2, "not a channel's name"),
+        (["billing"], {"patterns": "orders..x"}, 2, "not a subject pattern"),
+        (["billing"], {"stream": "NOPE"}, 1, "no stream NOPE"),
+        (["billing"], {"patterns": "users.>"}, 1, "outside stream ORDERS"),
+        (["billing"], {"patterns": "orders.*.eu,orders.paid.*"}, 1, "overlap"),
+        (["billing", "--events-mib", 2**30], {}, 1, "smaller --events-mib"),
+        (["taken"], {}, 1, "already has a consumer taken"),
+        (["billing"], {"stream": "FULL", "patterns": "full.>"}, 1, "cannot create consumer"),
+    ]:
+        [line] = site.add(*arguments, **options, expect=status).stderr.splitlines()
+        assert words in line
+        assert broker_state(broker) == before
+    assert site.channels() == {}
+
+
+def test_server_without_several_filters_is_named(make_site, server, client, nats_version):
+    client.add_stream(STREAM, ["orders.>"])
+    site, too_old = make_site("shop", server.url), nats_version < (2, 10)
+    before = broker_state(client)
+    done = site.add("billing", expect=int(too_old))
+    assert ("2.10 or later" in done.stderr) == (broker_state(client) == before) == too_old
+    site.add("mail", "--no-resend")
+    site.channel("remove", "mail")
+    assert list(site.channels()) == ([] if too_old else ["billing"])
+
+
+def test_wildcard_channel_does_not_get_the_resends_of_others(site, broker):
+    site.add("billing")
+    site.add("audit", patterns=">")
+    filters = consumer(broker, "audit")["config"]["filter_subjects"]
+    assert filters == ["orders.>", "_relay.redo.ORDERS.audit"]
+
+
+def test_channels_added_at_once_are_all_whole(site, other_site):
+    jobs = [(one, name) for name in ("billing", "mail") for one in (site, other_site)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda job: job[0].add(job[1]), jobs))
+    for one in site, other_site:
+        assert [c["problem"] for c in one.channels().values()] == [None, None]
+
+
+def test_remove_keeps_the_consumer_until_the_last_database_leaves(site, other_site, broker):
+    before = broker_state(broker)
+    for one in site, other_site:
+        one.add("billing")
+    site.send("done", "open")
+    site.once()
+    serve(broker, "billing", 1)
+    until(lambda: broker.count(EVENTS) == 1)
+    site.once()
+    site.delivery("retry", "--message", "open")
+    plan = json.loads(site.channel("remove", "billing", "--dry-run", "--json").stdout)
+    assert (plan["closed"], plan["consumer_deleted"], plan["other_databases"]) == (1, False, 1)
+    assert site.statuses() == {"acked": 1, "created": 1}
+
+    site.channel("remove", "billing")
+    site.reaches({"done": "acked", "open": "closed"})
+    assert count(site.conn, "pending") == 0
+    assert other_site.channels()["billing"]["problem"] is None
+    other_site.channel("remove", "billing")
+    assert broker_state(broker) == before
+    assert "no channel 'billing'" in site.channel("remove", "billing", expect=1).stderr
+
+
+def test_forced_removal_shows_in_the_other_database(site, other_site, new_server):
+    for one in site, other_site:
+        one.add("billing")
+    site.channel("remove", "billing", "--force")
+    assert "billing is broken: its consumer is gone" in other_site.channel("list").stdout
+    new_server.kill()
+    assert other_site.channels()["billing"]["lag"] is None
+    other_site.channel("remove", "billing", expect=1)
+    other_site.channel("remove", "billing", "--local")
+    assert other_site.channels() == {}
+
+
+def _documented_permissions(who):
+    page = (ROOT / "docs" / "fan-out.md").read_text()
+    [row] = re.findall(rf"^\| {who} \| (.*) \|$", page, re.MULTILINE)
+    names = {"S": STREAM, "E": EVENTS, "C": "billing"}
+    listed = [".".join(names.get(t, t) for t in s.split(".")) for s in re.findall("`(.*?)`", row)]
+    return [subject if subject[0] in "_$" else f"$JS.API.{subject}" for subject in listed]
+
+
+def test_documented_permissions_are_enough(make_site, tmp_path, cleanup):
+    allowed = {
+        "admin": [">"],
+        "daemon": [*_documented_permissions("the relay"), "orders.>", "$JS.API.STREAM.LIST"],
+        "operator": _documented_permissions("`relay channel`"),
+        "service": _documented_permissions("a service"),
+    }
+    users = [
+        {"user": u, "password": "pw", "permissions": {"publish": p, "subscribe": ["_INBOX.>"]}}
+        for u, p in allowed.items()
+    ]
+    config = f"authorization {{ users: {json.dumps(users)} }}"
+    server = cleanup.enter_context(NatsServer(tmp_path / "nats", config=config))
+    url = {user: server.url.replace("//", f"//{user}:pw@") for user in allowed}
+    admin = cleanup.enter_context(Client(url["admin"]))
+    admin.add_stream(STREAM, ["orders.>"])
+    operator, daemon = make_site("shop", url["operator"]), make_site("shop", url["daemon"])
+    service = cleanup.enter_context(Client(url["service"]))
+    operator.add("billing")
+    daemon.send("a")
+    daemon.once()
+    take(service, "billing", 1)
+    operator.delivery("retry", 1)
+    daemon.once()
+    serve(service, "billing", 1)
+    until(lambda: admin.count(EVENTS) == 1)
+    daemon.once()
+    operator.reaches({"a": "acked"})
+    operator.channel("remove", "billing")
+    assert "Violation" not in server.log.read_text()
+
+
+@pytest.mark.parametrize("group", [channel, delivery], ids=lambda group: group.name)
+def test_every_command_has_an_example(group):
+    for name, command in group.commands.items():
+        assert f"relay {group.name} {name} " in command.help

@@ -1,0 +1,160 @@
+"""No delivery waits in silence, and none is acked by another message's event."""
+
+import shutil
+
+import pytest
+
+from relay.channels.tracking import own_table
+from relay.db.transaction import transaction
+from relay.outbox.row import Row
+from tests.channels.helpers import EVENTS, STREAM, answer, serve, take
+from tests.support.processes import cli
+from tests.support.waiting import until
+
+
+def test_message_that_the_stream_drops_is_closed_and_can_be_retried(site, broker):
+    site.add("billing")
+    site.start()
+    site.send("purged", "kept", "deleted", "last", "waiting")
+    site.reaches(dict.fromkeys(["purged", "kept", "deleted", "last", "waiting"], "created"))
+    assert broker.api(f"STREAM.PURGE.{STREAM}", {"seq": 2})["purged"] == 1
+    assert broker.api(f"STREAM.MSG.DELETE.{STREAM}", {"seq": 3})["success"]
+    serve(broker, "billing", 2)
+    outcome = {
+        "purged": "closed",
+        "kept": "acked",
+        "deleted": "closed",
+        "last": "acked",
+        "waiting": "created",
+    }
+    site.reaches(outcome)
+    assert site.delivery("retry", "--status", "closed")["resent"] == 2
+    serve(broker, "billing", 3)
+    site.reaches(dict.fromkeys(outcome, "acked"))
+
+
+@pytest.mark.parametrize("retention", ["interest", "workqueue"])
+def test_message_that_leaves_the_stream_by_its_ack_is_not_closed(site, broker, retention):
+    broker.add_stream("JOBS", ["jobs.run", "jobs.stop"], retention=retention)
+    site.add("billing", patterns="jobs.*", stream="JOBS")
+    site.send("a", "b", subject="jobs.run")
+    site.once()
+    serve(broker, "billing", 1, stream="JOBS")
+    until(lambda: broker.count("JOBS") == broker.count("RELAY_EVENTS_JOBS") == 1)
+    site.once()
+    site.reaches({"a": "acked", "b": "created"})
+
+
+def test_delivery_whose_event_expired_is_an_error(site, broker):
+    site.add("billing")
+    site.send("forgotten", "known", "deleted")
+    site.once()
+    serve(broker, "billing", 3)
+    until(lambda: broker.count(EVENTS) == 3)
+    broker.api(f"STREAM.PURGE.{EVENTS}", {"seq": 2})
+    broker.api(f"STREAM.MSG.DELETE.{EVENTS}", {"seq": 3})
+    site.once()
+    site.reaches({"forgotten": "error", "known": "acked", "deleted": "error"})
+    assert "no record" in site.ledger("reason")["billing", "forgotten"]
+
+
+def test_stream_made_again_is_reported_and_mended_by_add_and_reconcile(site, broker):
+    site.add("billing")
+    daemon = site.start()
+    site.send("done", "open")
+    serve(broker, "billing", 1)
+    site.reaches({"done": "acked", "open": "created"})
+    broker.delete_stream(STREAM)
+    broker.add_stream(STREAM, ["orders.>"])
+    site.reaches({"done": "acked", "open": "error"})
+    assert daemon.metric("relay_channel_broken", channel="billing") == 1
+    assert "channel add" in site.channels()["billing"]["problem"]
+
+    site.add("billing")
+    # These take the sequences that the lost ones had.
+    site.send("new-1", "new-2")
+    first, second = take(broker, "billing", 2)
+    answer(broker, [second])
+    site.reaches({"done": "acked", "open": "error", "new-1": "created", "new-2": "acked"})
+    answer(broker, [first])
+    cli("reconcile", "--db", site.db, "--nats", site.url)
+    serve(broker, "billing", 2)
+    site.reaches(dict.fromkeys(["done", "open", "new-1", "new-2"], "acked"))
+    until(lambda: daemon.metric("relay_channel_broken", channel="billing") == 0)
+
+
+def test_consumer_that_another_database_made_again_is_adopted(site, other_site, broker):
+    site.add("billing")
+    site.send("done", "open")
+    site.once()
+    serve(broker, "billing", 1)
+    broker.delete_stream(STREAM)
+    broker.add_stream(STREAM, ["orders.>"])
+    other_site.add("billing")
+    other_site.send("x", "y")
+    other_site.once()
+    serve(broker, "billing", 2)
+    site.start()
+    site.reaches({"done": "acked", "open": "error"})
+    site.delivery("redo")
+    serve(broker, "billing", 1)
+    site.reaches({"done": "acked", "open": "acked"})
+
+
+def test_store_that_goes_back_does_not_ack_the_lost_message(site, broker, new_server, tmp_path):
+    site.add("billing")
+    site.send("old")
+    site.once()
+    new_server.stop()
+    shutil.copytree(new_server.store, tmp_path / "backup")
+    new_server.start()
+    site.send("lost")
+    daemon = site.start()
+    serve(broker, "billing", 1)
+    site.reaches({"old": "acked", "lost": "created"})
+    new_server.stop()
+    shutil.rmtree(new_server.store)
+    shutil.copytree(tmp_path / "backup", new_server.store)
+    new_server.start()
+    until(lambda: daemon.events("a stream has lost messages"))
+    site.send("new")
+    serve(broker, "billing", 2)
+    site.reaches({"old": "acked", "lost": "error", "new": "acked"})
+
+
+def test_stream_of_events_made_again_is_read_from_its_start(site, broker):
+    site.add("billing")
+    daemon = site.start()
+    site.send("a", "b")
+    serve(broker, "billing", 2)
+    site.reaches({"a": "acked", "b": "acked"})
+    broker.delete_stream(EVENTS)
+    until(lambda: daemon.metric("relay_channel_broken", channel="billing"))
+    site.add("billing")
+    site.send("c")
+    serve(broker, "billing", 1)
+    site.reaches(dict.fromkeys("abc", "acked"))
+
+
+def test_batch_in_flight_when_the_channel_is_added_is_tracked(site, broker):
+    def publish(id_):
+        headers = {"Nats-Msg-Id": id_}
+        broker.run(broker.nc.jetstream().publish("orders.created", b"{}", headers=headers))
+
+    ids = ["before", "after-1", "after-2"]
+    site.send(*ids)
+    publish("before")
+    site.add("billing")
+    for id_ in "after-1", "a stranger's", "after-2":
+        publish(id_)
+    batch = [
+        Row(n, id_.encode(), None, "orders.created", {}, b"", 0, 0, stream=STREAM, batch_seq=4)
+        for n, id_ in enumerate(ids, 1)
+    ]
+    with transaction(site.conn):
+        own_table().prepare(batch, [])(site.conn)
+    serve(broker, "billing", 2)
+    site.start()
+    site.reaches({"after-1": "acked", "after-2": "created"})
+    serve(broker, "billing", 1)
+    site.reaches({"after-1": "acked", "after-2": "acked"})
