@@ -123,6 +123,9 @@ def _check_rows(conn: apsw.Connection, store: Store, sources: list[Source]) -> I
     if dead := sum(source.count(conn, "dead") for source in sources):
         remedy = "see `relay list --status dead`, then `relay retry` or `relay discard`"
         yield Finding("warn", "rows", counted(dead, "dead row"), remedy)
+    for warning in (warning for source in sources for warning in source.warnings(conn)):
+        cause, _, remedy = warning.rpartition("; ")
+        yield Finding("warn", "rows", cause, remedy)
     for loss in streams.losses(conn):
         yield Finding("fail", "stream", f"{loss.stream} has lost messages", "run `relay reconcile`")
 

@@ -81,7 +81,7 @@ def _print_status(found: dict[str, Any]) -> None:
             "held keys": f"{found['held_keys']:,}" if found["held_keys"] else None,
         }
     )
-    several = len(found["sources"]) > 1
+    several = sum(any(map(totals.get, STATUSES)) for totals in found["sources"]) > 1
     if several:
         say()
         print_table(

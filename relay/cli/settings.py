@@ -14,11 +14,13 @@ from relay.channels.tracking import own_table
 from relay.cli.config_file import read_config
 from relay.cli.values import Address, Duration, Name, Patterns
 from relay.errors import ConfigError
+from relay.outbox.foreign.mapping import PRESETS, Mapping, parse_mapping, table_of
 from relay.outbox.source import Source
 from relay.outbox.store import Store
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_NO_DATABASE = "no database is named: give --db FILE, RELAY_DB or --config"
 _FILE = click.Path(path_type=Path, readable=False)
 
 
@@ -32,6 +34,9 @@ def _switch(help: str, default: bool = False) -> dict[str, Any]:
 
 STORE = {
     "db": _setting("The application's SQLite file.", _FILE, metavar="FILE"),
+    "preset": _setting("Relay a well-known outbox table too.", click.Choice(list(PRESETS))),
+    "follow": _setting("Only read this table, and keep a cursor in --state.", metavar="TABLE"),
+    "state": _setting("The file for a follower's cursor and failed rows.", _FILE, metavar="FILE"),
 }
 
 BROKER = {
@@ -131,7 +136,7 @@ def _load_config(ctx: click.Context, _param: click.Parameter, path: Path | None)
     if path is None or ctx.resilient_parsing:
         return
     configured = read_config(path)
-    ctx.meta["relay.sources"] = configured.pop("source", [])
+    ctx.meta["relay.sources"] = configured.pop("source", None)
     ctx.meta["relay.config"] = {
         name: _checked(path, name, value) for name, value in configured.items()
     }
@@ -179,7 +184,7 @@ def with_db(command: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(command)
     def checked(db: Path | None, **others: Any) -> Any:
         if db is None:
-            raise click.UsageError("no database is named: give --db FILE, RELAY_DB or --config")
+            raise click.UsageError(_NO_DATABASE)
         return command(db=db, **others)
 
     return settings("db")(config_option(checked))
@@ -189,10 +194,33 @@ def with_store(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add the settings that name files and tables to a command, which gets them as `store`."""
 
     @wraps(command)
-    def gathered(db: Path, **others: Any) -> Any:
-        return command(store=Store(db), **others)
+    def gathered(
+        db: Path | None, preset: str | None, follow: str | None, state: Path | None, **others: Any
+    ) -> Any:
+        configured = click.get_current_context().meta.get("relay.sources")
+        if db is None and (state is None or preset or follow or configured):
+            raise click.UsageError(_NO_DATABASE)
+        mappings = _mappings(configured, preset, follow)
+        if db is not None and mappings is not None:
+            return command(store=Store(db, state, mappings), **others)
+        return command(store=Store.remembered(db, state), **others)
 
-    return with_db(gathered)
+    return settings(*STORE)(config_option(gathered))
+
+
+def _mappings(
+    configured: object, preset: str | None, follow: str | None
+) -> tuple[Mapping, ...] | None:
+    """None where nothing is said of sources."""
+    if configured is None and not preset and not follow:
+        return None
+    entries = list(configured) if isinstance(configured, list) else [configured] * bool(configured)
+    entries += [{"preset": preset}] * bool(preset)
+    if follow:
+        known = [e for e in entries if isinstance(e, dict) and table_of(e) == follow.lower()]
+        entries = [entry for entry in entries if entry not in known]
+        entries += [{**entry, "mode": "follow"} for entry in known or [{"table": follow}]]
+    return tuple(map(parse_mapping, entries))
 
 
 def open_store(store: Store) -> tuple[apsw.Connection, list[Source]]:

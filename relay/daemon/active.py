@@ -60,6 +60,10 @@ class ActiveRelay:
         sources = store.sources(database.conn, own_table())
         self.runtime = Runtime(settings, vitals, metrics, database, wakeup, sources)
         self._feeds = [Feed(self.runtime, source) for source in sources]
+        for warning in (
+            warning for source in sources for warning in source.warnings(database.conn)
+        ):
+            log.warning("a source looks wrong", cause=warning)
         self._dialer = Dialer(settings.broker, settings.ack_timeout_s)
         self.streams = StreamWatch(self.runtime, self._feeds)
         self.executions = Executions(self.runtime)
@@ -101,9 +105,8 @@ class ActiveRelay:
             except LinkLost as lost:
                 await self._flush()
                 await self._note_outage(str(lost), 0)
-                raise
-            finally:
                 await self._flush()
+                raise
         if cause := self.streams.cannot_create.cause:
             raise BrokerError(f"cannot create the stream: {cause}; check --stream and --subjects")
         return sum(

@@ -43,7 +43,7 @@ async def run_once(settings: Settings) -> tuple[int, int]:
     """Send what is due. Returns how many rows were published, and how many were not."""
     vitals = Vitals(active=True)
     metrics = Metrics(vitals)
-    settings.store.prepare()
+    settings.store.prepare(retire_others=True)
     with closing(settings.store.lock()) as lock:
         if not lock.acquire():
             raise RelayError(
@@ -72,7 +72,7 @@ class Daemon:
         store, vitals = self._settings.store, self._vitals
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self.stop)
-        store.prepare()
+        store.prepare(retire_others=True)
         with ExitStack() as stack:
             lock = stack.enter_context(closing(store.lock()))
             stack.callback(self._close_http)

@@ -10,11 +10,11 @@ from operator import attrgetter
 from typing import Any, cast
 
 import apsw
-from msgspec import json
 
 from relay.clock import now_ms
 from relay.db.large import set_aside
-from relay.outbox.row import HUGE_BYTES, MAX_ERROR_CHARS, MESSAGE_ID, Row, Setback
+from relay.outbox.outcomes import acks_json, layers, setbacks_json
+from relay.outbox.row import HUGE_BYTES, MESSAGE_ID, Row, Setback
 from relay.outbox.source import IN_IDS, Source, Write, id_list
 
 TABLE = "relay_outbox"
@@ -155,42 +155,6 @@ class OwnTable(Source):
             {**id_list(ids), "before_ms": before_ms},
         )
         return conn.changes()
-
-
-def acks_json(sent: list[Row]) -> str:
-    """[id, token, published_at_ms, stream, stream_seq, batch_seq] for each."""
-    values = [
-        (r.id, r.token.hex(), r.acked_at_ms, r.stream, r.stream_seq, r.batch_seq) for r in sent
-    ]
-    return json.encode(values).decode()
-
-
-def setbacks_json(setbacks: list[Setback]) -> str:
-    """[id, token, definite, error, failed_at_ms, retry_at_ms] for each."""
-    values = [
-        (
-            s.row.id,
-            s.row.token.hex(),
-            int(s.failure.reason.is_definite),
-            s.failure.error[:MAX_ERROR_CHARS],
-            s.at_ms,
-            s.retry_at_ms,
-        )
-        for s in setbacks
-    ]
-    return json.encode(values).decode()
-
-
-def layers(setbacks: list[Setback]) -> list[list[Setback]]:
-    """Split so that no layer names a row twice: one UPDATE changes a row once."""
-    layers: list[list[Setback]] = []
-    seen: dict[int, int] = {}
-    for setback in setbacks:
-        depth = seen[setback.row.id] = seen.get(setback.row.id, -1) + 1
-        if depth == len(layers):
-            layers.append([])
-        layers[depth].append(setback)
-    return layers
 
 
 def _runs(rows: list[Row]) -> Iterator[list[Row]]:

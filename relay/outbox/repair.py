@@ -20,7 +20,7 @@ _REPLAY = f"""
 INSERT INTO main.relay_outbox (subject, key, body, headers)
 SELECT subject, key, body, json_set(
     iif(json_valid(CAST(headers AS TEXT)), iif(json_type(CAST(headers AS TEXT)) = 'object',
-        CAST(headers AS TEXT), '{{{{}}}}'), '{{{{}}}}'),
+        CAST(headers AS TEXT), '{{}}'), '{{}}'),
     '$."{ORIGINAL_ID_HEADER}"', CAST(message_id AS TEXT))
 FROM ({{rows}}) WHERE id {IN_IDS} ORDER BY id
 """
@@ -44,7 +44,7 @@ def resend(conn: apsw.Connection, source: Source, ids: list[int]) -> None:
 
 
 def replay(conn: apsw.Connection, source: Source, ids: list[int]) -> None:
-    conn.execute(_REPLAY.format(rows=source.rows), id_list(ids))
+    conn.execute(_REPLAY.replace("{rows}", source.rows), id_list(ids))
 
 
 def apply(

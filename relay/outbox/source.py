@@ -102,6 +102,10 @@ class Source(ABC):
         parts = self.with_status(status)
         return sum(conn.execute(f"SELECT count(*) FROM ({part})").get for part in parts)
 
+    def warnings(self, conn: apsw.Connection) -> list[str]:
+        """What looks wrong with how the source is set up, each as "cause; remedy"."""
+        return []
+
     def deletable_through(self, conn: apsw.Connection) -> int | None:
         """Where the table does not show it: up to which id the application may delete rows."""
         return None
@@ -119,8 +123,9 @@ class Source(ABC):
 
     def count_due(self, conn: apsw.Connection, through: int, now_ms: int) -> int:
         values = {"through": through, "now_ms": now_ms}
-        sql = f"SELECT count(*) FROM ({{}}) WHERE id <= :through AND {IS_DUE}"
-        return sum(conn.execute(sql.replace("{}", part), values).get for part in self.pending)
+        where = f"WHERE id <= :through AND {IS_DUE}"
+        counts = (f"SELECT count(*) FROM ({part}) {where}" for part in self.pending)
+        return sum(conn.execute(sql, values).get for sql in counts)
 
     def delayed(self, conn: apsw.Connection, through: int, now_ms: int) -> tuple[int, float]:
         """How many pending rows are not due yet, and when the first will be."""

@@ -1,0 +1,78 @@
+"""The SQL functions that the views of a foreign table call."""
+
+import hashlib
+import re
+from functools import lru_cache
+from typing import Any
+
+import apsw
+import msgspec
+
+from relay.outbox import wire
+
+_NOT_IN_A_TOKEN = re.compile(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff*>.%]")
+
+_ENVELOPE_HEADERS: dict[str, list[tuple[str, ...]]] = {
+    "bq-message-id": [("meta", "id")],
+    "bq-job": [("job",), ("urn",)],
+    "bq-trace-id": [("trace_id",)],
+    "bq-schema-version": [("meta", "schema_version")],
+    "bq-source-lang": [("meta", "lang")],
+    "bq-attempts": [("attempts",)],
+}
+
+
+def digest(material: bytes) -> str:
+    return hashlib.blake2b(material, digest_size=16).hexdigest()
+
+
+def token(value: bytes) -> str:
+    """One subject token. What a token cannot hold is percent-encoded, and so is % itself."""
+
+    def escape(found: re.Match[str]) -> str:
+        return "".join(f"%{byte:02X}" for byte in found[0].encode(errors="surrogateescape"))
+
+    return _NOT_IN_A_TOKEN.sub(escape, value.decode(errors="surrogateescape"))
+
+
+class _Envelope(msgspec.Struct):
+    """The parts of a BabelQueue envelope that become headers. Its data is not even parsed."""
+
+    job: Any = None
+    urn: Any = None
+    trace_id: Any = None
+    attempts: Any = None
+    meta: Any = None
+
+
+@lru_cache(maxsize=1)
+def _envelope_headers(body: bytes | None) -> dict[str, str]:
+    try:
+        envelope = msgspec.structs.asdict(msgspec.json.decode(body or b"", type=_Envelope))
+    except (ValueError, RecursionError):
+        return {}
+    headers: dict[str, str] = {}
+    for name, paths in _ENVELOPE_HEADERS.items():
+        for text in filter(None, (_header_text(envelope, path) for path in paths)):
+            headers.setdefault(name, text)
+    return headers
+
+
+def _header_text(value: Any, path: tuple[str, ...]) -> str | None:
+    """A value that could not travel is left out: the body must go whatever it holds."""
+    for step in path:
+        value = value.get(step) if isinstance(value, dict) else None
+    text = str(value) if type(value) in (str, int) else ""
+    fits = wire.survives_as_header(text) and len(text.encode()) <= wire.MAX_MESSAGE_ID_BYTES
+    return text if fits else None
+
+
+def register(conn: apsw.Connection) -> None:
+    functions: dict[str, Any] = {
+        "relay_digest": digest,
+        "relay_token": token,
+        "relay_envelope_id": lambda body: _envelope_headers(body).get("bq-message-id"),
+        "relay_envelope_headers": lambda body: wire.to_json(_envelope_headers(body)),
+    }
+    for name, function in functions.items():
+        conn.create_scalar_function(name, function, 1, deterministic=True)

@@ -1,0 +1,161 @@
+"""A foreign row as a message: one SQL expression for each producer column of `relay_outbox`."""
+
+import re
+from string import Formatter
+
+from relay.errors import ConfigError, InvalidMessage
+from relay.outbox.foreign.mapping import Mapping, TimeFormat
+from relay.outbox.foreign.table import Column, Table, literal
+from relay.outbox.row import HUGE_BYTES
+from relay.outbox.subjects import MAX_SUBJECT_BYTES, check_subject
+from relay.outbox.wire import MAX_BODY_BYTES
+
+#: The token for a NULL or empty value in a subject.
+NO_VALUE = "_"
+
+_MOST_JSON_COLUMNS = 400
+_UUID_PARTS = ((1, 4), (5, 2), (7, 2), (9, 2), (11, 6))
+
+_WRITE_TIME: dict[TimeFormat, str] = {
+    "unix_ms": "({ms})",
+    "unix": "({ms}) / 1000",
+    "text": "strftime('%Y-%m-%d %H:%M:%S', ({ms}) / 1000, 'unixepoch')",
+    "iso": "strftime('%Y-%m-%dT%H:%M:%fZ', ({ms}) / 1000.0, 'unixepoch')",
+}
+
+
+class Projection:
+    """Making one checks every name in the mapping against the table."""
+
+    def __init__(self, table: Table, mapping: Mapping) -> None:
+        self.table = table
+        self.mapping = mapping
+        self._written = [table.column(name) for name in mapping.written_columns]
+        #: The columns that the message is made from.
+        self.read: dict[str, Column] = {}
+        self.id = self._order()
+        #: By the name that each has in `relay_outbox`. The message id is NULL where none is given.
+        self.message = {
+            "subject": self._subject(),
+            "body": self._use(mapping.body) if mapping.body else self._row_as_json(),
+            "key": _as_text(self._use(mapping.key)),
+            "headers": self._use(mapping.headers),
+            "message_id": f"nullif(CAST({_as_text(self._use(mapping.message_id))} AS TEXT), '')",
+            "created_at_ms": self.read_time(mapping.created_at),
+            "deliver_at_ms": self.read_time(mapping.deliver_at),
+        }
+        self._use(mapping.created_at)
+        if mapping.preset == "babelqueue":
+            body = self.message["body"]
+            envelope = f"iif(octet_length({body}) <= {HUGE_BYTES}, CAST({body} AS BLOB), NULL)"
+            self.message["message_id"] = f"relay_envelope_id({envelope})"
+            self.message["headers"] = f"relay_envelope_headers({envelope})"
+        if both := [column.name for column in self._written if column.name in self.read]:
+            raise ConfigError(
+                f"source {mapping.name} both sends and writes {both[0]}; map it to one purpose"
+            )
+
+    def _use(self, name: str | None) -> str:
+        if name is None:
+            return "NULL"
+        column = self.table.column(name)
+        self.read[column.name] = column
+        return column.sql
+
+    def _order(self) -> str:
+        """The integer that orders the rows: their key if it is one, or else their rowid."""
+        table, key = self.table, self.table.integer_key
+        named = table.column(self.mapping.id) if self.mapping.id else key
+        if named is not None:
+            self._use(named.name)
+        if key is not None and named == key:
+            return key.sql
+        # VACUUM may renumber rowids that no column names, and a cursor would lose its place.
+        if table.rowid is None or self.mapping.has_cursor:
+            raise ConfigError(
+                f"source {self.mapping.name} needs its id to be an integer primary key;"
+                " name that column, or give a status column in a table with rowids"
+            )
+        return table.rowid
+
+    def _subject(self) -> str:
+        mapping = self.mapping
+        text = mapping.subject or ""
+        if mapping.subject and (self.table.has(text) or not re.search("[.{]", text)):
+            try:
+                return self._use(text)
+            except ConfigError as error:
+                raise ConfigError(f"{error} (a fixed subject goes in subject_constant)") from None
+        try:
+            parts = [(mapping.subject_constant or "", None, "", None)]
+            parts = list(Formatter().parse(text)) or parts  # type: ignore[arg-type]
+            check_subject("".join(fixed + "x" * (name is not None) for fixed, name, *_ in parts))
+        except (ValueError, InvalidMessage) as error:
+            raise ConfigError(f"source {mapping.name} has a bad subject: {error}") from None
+        return " || ".join(
+            literal(fixed) + ("" if name is None else f" || {_as_token(self._use(name))}")
+            for fixed, name, *_ in parts
+        )
+
+    def _row_as_json(self) -> str:
+        columns = [column for column in self.table.columns if column not in self._written]
+        if len(columns) > _MOST_JSON_COLUMNS:
+            raise ConfigError(
+                f"table {self.table.name} has over {_MOST_JSON_COLUMNS} columns; name one as body"
+            )
+        pairs = ", ".join(f"{literal(c.name)}, {_as_json(self._use(c.name))}" for c in columns)
+        size = " + ".join(f"coalesce(octet_length({c.sql}), 0)" for c in columns) or "0"
+        # Zeros take no memory, and their size is enough to make the row dead.
+        return f"iif({size} > {MAX_BODY_BYTES}, zeroblob({size}), json_object({pairs}))"
+
+    def _time_format(self, column: Column) -> TimeFormat:
+        if self.mapping.time_format:
+            return self.mapping.time_format
+        if column.name.lower().endswith("_ms"):
+            return "unix_ms"
+        return "unix" if re.search("INT|REAL|FLOA|DOUB", column.type) else "text"
+
+    def read_time(self, name: str | None) -> str:
+        """Unix milliseconds, from text, seconds or milliseconds. Anything else comes as it is."""
+        if name is None:
+            return "NULL"
+        column = self.table.column(name)
+        value = column.sql
+        if self._time_format(column) == "unix_ms":
+            return value
+        return f"""CASE WHEN typeof({value}) = 'text'
+            THEN coalesce(CAST(round(unixepoch({value}, 'subsec') * 1000) AS INTEGER), {value})
+            WHEN {value} < 1e11 THEN CAST({value} * 1000 AS INTEGER) ELSE {value} END"""
+
+    def write_time(self, name: str, unix_ms: str) -> str:
+        return _WRITE_TIME[self._time_format(self.table.column(name))].format(ms=unix_ms)
+
+    def material(self, salt: str, names: list[str]) -> str:
+        """The bytes from which a row's digest is made. A huge value counts by its size alone."""
+        parts = [literal(salt)]
+        for value in (self.table.column(name).sql for name in names):
+            size = f"octet_length({value})"
+            content = f"iif({size} > {HUGE_BYTES}, '', CAST({value} AS BLOB))"
+            parts.append(f"coalesce({size} || ':' || {content}, '-')")
+        return f"CAST(concat({', '.join(parts)}) AS BLOB)"
+
+
+def _uuid(value: str) -> str:
+    parts = (f"hex(substr({value}, {start}, {length}))" for start, length in _UUID_PARTS)
+    return "lower(" + " || '-' || ".join(parts) + ")"
+
+
+def _as_json(value: str) -> str:
+    is_other_blob = f"typeof({value}) = 'blob' AND length({value}) <> 16"
+    return f"iif({is_other_blob}, lower(hex({value})), {_as_text(value)})"
+
+
+def _as_text(value: str) -> str:
+    """The value, but a BLOB of 16 bytes as the text of a UUID."""
+    return f"iif(typeof({value}) = 'blob' AND length({value}) = 16, {_uuid(value)}, {value})"
+
+
+def _as_token(value: str) -> str:
+    # One that is too long is cut to a length that still makes the row dead.
+    text = f"substr(CAST({_as_json(value)} AS BLOB), 1, {MAX_SUBJECT_BYTES + 1})"
+    return f"iif(octet_length({value}) > 0, relay_token({text}), '{NO_VALUE}')"

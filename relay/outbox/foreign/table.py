@@ -1,0 +1,74 @@
+"""A table as SQLite describes it, and its names and values as SQL."""
+
+from dataclasses import dataclass
+
+import apsw
+
+from relay.errors import ConfigError
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def literal(value: str | int) -> str:
+    return "'" + value.replace("'", "''") + "'" if isinstance(value, str) else str(int(value))
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    type: str
+    may_be_left_null: bool
+    in_primary_key: bool
+
+    @property
+    def sql(self) -> str:
+        """Every query calls the table `t`."""
+        return f"t.{quoted(self.name)}"
+
+    @property
+    def is_integer(self) -> bool:
+        return "INT" in self.type or "BOOL" in self.type
+
+
+class Table:
+    def __init__(self, conn: apsw.Connection, schema: str, name: str) -> None:
+        listing = "SELECT name, wr FROM pragma_table_list WHERE schema = ? AND type = 'table'"
+        tables = dict(conn.execute(listing, (schema,)))
+        found = next((table for table in tables if table.lower() == name.lower()), None)
+        if found is None:
+            others = sorted(t for t in tables if not t.startswith(("sqlite_", "relay_")))
+            raise ConfigError(
+                f"the database has no table {name!r}; its tables are: {', '.join(others) or 'none'}"
+            )
+        self.schema = schema
+        self.name: str = found
+        self.sql = f"{schema}.{quoted(found)}"
+        self.has_rowid = not tables[found]
+        describe = """
+            SELECT name, upper(type), NOT "notnull" AND dflt_value IS NULL, pk > 0
+            FROM pragma_table_xinfo(?, ?)
+        """
+        self.columns = [Column(*row) for row in conn.execute(describe, (found, schema))]
+
+    def has(self, name: str) -> bool:
+        return any(column.name.lower() == name.lower() for column in self.columns)
+
+    def column(self, name: str) -> Column:
+        for column in self.columns:
+            if column.name.lower() == name.lower():
+                return column
+        names = ", ".join(column.name for column in self.columns)
+        raise ConfigError(f"table {self.name} has no column {name!r}; its columns are: {names}")
+
+    @property
+    def integer_key(self) -> Column | None:
+        keys = [column for column in self.columns if column.in_primary_key]
+        return keys[0] if len(keys) == 1 and keys[0].is_integer else None
+
+    @property
+    def rowid(self) -> str | None:
+        """A name for the rowid that no column hides."""
+        free = [name for name in ("rowid", "_rowid_", "oid") if not self.has(name)]
+        return f"t.{free[0]}" if free and self.has_rowid else None

@@ -1,0 +1,39 @@
+"""Each kind of source, with the relay killed at random under load."""
+
+import random
+
+import pytest
+
+import relay
+from tests.support import outbox
+from tests.support.babelqueue import TABLE
+from tests.support.nats_server import binaries
+from tests.support.processes import cli_json
+from tests.support.waiting import until
+
+KEYS = 40
+MAPPED = {"table": "babelqueue_outbox", "subject": "queue", "body": "body", "key": "last_error"}
+
+
+@pytest.mark.parametrize("nats_version", binaries(), ids=str)
+@pytest.mark.parametrize(
+    "source",
+    [MAPPED | {"status": "status"}, {"preset": "babelqueue"}, MAPPED | {"mode": "follow"}],
+    ids=["mapped", "babelqueue", "followed"],
+)
+def test_every_row_arrives_once_and_in_order(conn, config, client, start_relay, source):
+    conn.execute(TABLE)
+    flags = config(source, stream="S", subjects="orders")
+    insert = "INSERT INTO babelqueue_outbox (queue, body, last_error) VALUES ('orders', ?, ?)"
+    chance, total = random.Random(6), 0
+    for _ in range(5):
+        with relay.transaction(conn):
+            conn.executemany(insert, [(n, n % KEYS) for n in range(total, total + 2500)])
+        total += 2500
+        goal = chance.randrange(client.count("S"), total)
+        daemon = start_relay(*flags)
+        until(lambda goal=goal: client.count("S") > goal, interval=0.001)
+        daemon.kill()
+    start_relay(*flags)
+    until(lambda: cli_json("status", *flags)["published"] == total)
+    outbox.assert_once_and_in_order(client.messages("S"), total, KEYS)
