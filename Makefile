@@ -23,6 +23,7 @@ demo: setup
 	@$(BIN)/python -m tests.demo
 
 test: setup
+	@sh tests/support/install_tools.sh
 	$(BIN)/python -m pytest -n 3 $(ARGS)
 
 lint: $(VENV)/.installed

@@ -34,7 +34,7 @@ def _find_server() -> str:
     )
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
 
@@ -42,7 +42,7 @@ def _free_port() -> int:
 @contextmanager
 def private_server(folder: Path, port: int | None) -> Iterator[str]:
     """Gives the URL of a server on loopback, which keeps its store and its log in the folder."""
-    program, port = _find_server(), port or _free_port()
+    program, port = _find_server(), port or free_port()
     folder.mkdir(exist_ok=True)
     log = folder / "server.log"
     command = [program, "-a", "127.0.0.1", "-p", str(port), "-js", "-sd", str(folder)]
