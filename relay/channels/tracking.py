@@ -49,11 +49,13 @@ WHERE {UNSETTLED} OR reason = '{Why.DROPPED}'
 
 _PLACE_RESENDS = f"""
 UPDATE main.relay_deliveries NOT INDEXED
-SET status = 'created', reason = NULL, resend_seq = sent.seq, updated_at_ms = :now_ms
-FROM (SELECT o.id AS row_id, o.resend_of, o.stream_seq AS seq
-      FROM json_each(:ids) CROSS JOIN main.relay_outbox AS o
-      WHERE o.id = value AND o.status = 'published' AND o.stream = :stream) AS sent
-WHERE id = sent.resend_of AND resend_id = sent.row_id AND {UNSETTLED}
+SET status = 'created', reason = NULL, updated_at_ms = :now_ms,
+    resend_seq = (SELECT o.stream_seq FROM main.relay_outbox AS o WHERE o.id = resend_id)
+WHERE {UNSETTLED} AND id IN (
+    SELECT d.id FROM json_each(:ids)
+    CROSS JOIN main.relay_outbox AS o ON o.id = value
+    CROSS JOIN main.relay_deliveries AS d ON d.id = o.resend_of
+    WHERE d.resend_id = o.id AND o.status = 'published' AND o.stream = :stream)
 """
 
 

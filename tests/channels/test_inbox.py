@@ -60,7 +60,7 @@ def test_old_ids_are_pruned_by_later_calls(conn, monkeypatch):
 def test_call_does_no_more_work_with_many_ids_than_with_few(conn):
     def steps_for(message_id):
         steps = []
-        conn.set_progress_handler(lambda: steps.append(1), 1)
+        conn.set_progress_handler(lambda: bool(steps.append(1)), 1)
         inbox.first_time(conn, "billing", message_id)
         conn.set_progress_handler(None)
         return len(steps)
