@@ -1,0 +1,79 @@
+"""How fast a backlog drains: from the relay's READY to the last row marked."""
+
+import subprocess
+import sys
+import time
+from functools import partial
+
+from tests.bench.rig import BODY_BYTES, KEYS, interleaved, rig, settle, wait_until_drained
+from tests.support import outbox
+from tests.support.nats_server import binaries
+from tests.support.processes import environment
+
+ROWS = 100_000
+
+
+def by_relay(count=ROWS, keys=KEYS, size=BODY_BYTES, relays=1, flags=(), **broker):
+    with rig(**broker) as made:
+        conns = [made.database(f"app{number}") for number in range(relays)]
+        for conn in conns:
+            outbox.fill(conn, count // relays, keys=keys, size=size)
+            settle(conn)
+        daemons, ready_at_s = made.start_relays(*conns, flags=flags)
+        for conn in conns:
+            wait_until_drained(conn)
+        rate = count / (time.perf_counter() - ready_at_s)
+        made.check_stream(count)
+        return {
+            "rate": rate,
+            "memory_mib": max(daemon.peak_memory_mib() for daemon in daemons),
+            "lock_ms": 1000 * max(d.metric("relay_write_lock_longest_seconds") for d in daemons),
+        }
+
+
+def by_other(name, count=ROWS, size=BODY_BYTES, **broker):
+    with rig(**broker) as made:
+        arguments = map(str, (name, made.url, made.folder, count, size))
+        command = [sys.executable, "-m", "tests.bench.contenders", *arguments]
+        seconds = float(subprocess.check_output(command, env=environment()))
+        made.check_stream(count)
+        return {"rate": count / seconds}
+
+
+def contenders(rounds):
+    return interleaved(
+        {
+            "wire limit": partial(by_other, "wire"),
+            "relay": by_relay,
+            "relay, all on one key": partial(by_relay, keys=1),
+            "relay, --no-batches": partial(by_relay, flags=["--no-batches"]),
+            "relay, 1,000,000 rows on 100,000 keys": partial(by_relay, 10 * ROWS, keys=ROWS),
+            "txoutbox, tuned": partial(by_other, "txoutbox"),
+            # These two go at one round trip a message whatever the backlog, so fewer rows do.
+            "js.publish, each awaited": partial(by_other, "awaited", ROWS // 5),
+            "babelqueue": partial(by_other, "babelqueue", ROWS // 5),
+        },
+        rounds,
+    )
+
+
+def variations(rounds):
+    """Each beside the wire limit for the same messages and broker."""
+    oldest = min(binaries())
+    cases = {
+        "4 KiB bodies": ({"count": 40_000, "size": 4096}, {}),
+        "64 KiB bodies": ({"count": 4000, "size": 65536}, {}),
+        "nats-server {}.{}".format(*oldest): ({"version": oldest}, {}),
+        "nats-server {}.{}, one key".format(*oldest): (
+            {"version": oldest, "count": 20_000},
+            {"keys": 1},
+        ),
+        "three replicas": ({"replicas": 3}, {}),
+        "three replicas, four relays": ({"replicas": 3}, {"relays": 4}),
+    }
+    runs = {}
+    for name, (both, ours) in cases.items():
+        runs[name, "wire"] = partial(by_other, "wire", **both)
+        runs[name, "relay"] = partial(by_relay, **both, **ours)
+    found = interleaved(runs, rounds)
+    return {name: {**found[name, "relay"], "wire": found[name, "wire"]["rate"]} for name in cases}
