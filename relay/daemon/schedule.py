@@ -16,16 +16,9 @@ from operator import attrgetter
 
 from msgspec import Struct
 
-from relay.backoff import Backoff
+from relay.daemon.retries import Retries
 from relay.outbox.reader import Stale
 from relay.outbox.row import Failure, Reason, Row, Setback
-
-RETRY = Backoff(first_s=0.5, cap_s=30.0)
-
-# A row's first retry is free. Later ones share a budget, which each success pays back, so a
-# hundred thousand refused rows are no storm while they fail and no trickle once they succeed.
-_RETRIES_PER_S = 200
-_RETRY_BURST = 500
 
 #: For a subject, the stream that takes it in ordered batches, if there is one.
 Route = Callable[[str], str | None]
@@ -56,9 +49,6 @@ class _Gate:
     lanes: deque[_Lane] = field(default_factory=deque)
 
 
-_Timer = tuple[float, int, _Lane | None]
-
-
 class Schedule:
     def __init__(self, policy: Policy, dead_keys: dict[bytes, int]) -> None:
         self._policy = policy
@@ -71,11 +61,8 @@ class Schedule:
         self._gates: dict[str, _Gate] = {}
         self._unprobed: set[str] = set()
         self._delayed: list[tuple[float, int]] = []
-        self._first_retries: list[_Timer] = []
-        self._later_retries: list[_Timer] = []
-        self._failures: dict[int, int] = {}
-        self._budget = float(_RETRY_BURST)
-        self._budget_at_s: float | None = None
+        self._retries: Retries[_Lane | None] = Retries()
+        self._failures = self._retries.failures
         self._batch_lanes: list[_Lane] | None = None
         self._singles_owed = 0
         self._blocked_keys = 0
@@ -117,8 +104,10 @@ class Schedule:
             self._wanted_ids.append(heapq.heappop(self._delayed)[1])
         if self._delayed:
             waits.append((self._delayed[0][0] - now_ms) / 1000)
-        if retries and (self._first_retries or self._later_retries):
-            waits += self._release_retries(now_s)
+        if retries and self._failures:
+            for id_, lane in self._retries.take_due(now_s):
+                self._unblock(id_, lane)
+            waits += self._retries.waits_s(now_s)
         return min(waits, default=None)
 
     def recall(self, fetch: Fetch, limit: int, now_ms: int) -> None:
@@ -251,11 +240,8 @@ class Schedule:
             self._kill(row, failure, now_ms)
             self._drop(row)
             return
-        failures = self._failures[row.id] = self._failures.get(row.id, 0) + 1
-        delay_s = RETRY.delay_s(failures)
+        delay_s = self._retries.add(row.id, self._park(row), now_s)
         self.setbacks.append(Setback(row, failure, now_ms, now_ms + round(delay_s * 1000)))
-        timers = self._first_retries if failures == 1 else self._later_retries
-        heapq.heappush(timers, (now_s + delay_s, row.id, self._park(row)))
 
     # Lanes.
 
@@ -380,23 +366,10 @@ class Schedule:
         if row.key is not None:
             self._advance(self._lanes[row.key])
 
-    # Retries and gates.
-
-    def _release_retries(self, now_s: float) -> list[float]:
-        elapsed_s = 0.0 if self._budget_at_s is None else now_s - self._budget_at_s
-        self._budget = min(_RETRY_BURST, self._budget + elapsed_s * _RETRIES_PER_S)
-        self._budget_at_s = now_s
-        first, later = self._first_retries, self._later_retries
-        while first and first[0][0] <= now_s:
-            self._unblock(*heapq.heappop(first)[1:])
-        while later and later[0][0] <= now_s and self._budget >= 1:
-            self._budget -= 1
-            self._unblock(*heapq.heappop(later)[1:])
-        return [max(0.05, timers[0][0] - now_s) for timers in (first, later) if timers]
+    # Gates.
 
     def _recovered(self, row: Row) -> None:
-        if self._failures.pop(row.id, None):
-            self._budget += 1
+        self._retries.succeeded(row.id)
         self._open_gate(row.subject)
 
     def _probes(self, gate: _Gate, row: Row) -> bool:
