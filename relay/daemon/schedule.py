@@ -99,11 +99,9 @@ class Schedule:
 
     def release_due(self, now_s: float, now_ms: int, *, retries: bool = True) -> float | None:
         """Want the rows whose time has come. Returns the seconds until the next one's."""
-        waits = []
         while self._delayed and self._delayed[0][0] <= now_ms:
             self._wanted_ids.append(heapq.heappop(self._delayed)[1])
-        if self._delayed:
-            waits.append((self._delayed[0][0] - now_ms) / 1000)
+        waits = [(self._delayed[0][0] - now_ms) / 1000] if self._delayed else []
         if retries and self._failures:
             for id_, lane in self._retries.take_due(now_s):
                 self._unblock(id_, lane)
@@ -246,14 +244,10 @@ class Schedule:
     # Lanes.
 
     def _enqueue(self, rows: list[Row], now_ms: int) -> None:
-        sendable = [
-            row
-            for row in rows
-            if not (row.deliver_at_ms or row.problem) or self._is_sendable(row, now_ms)
-        ]
+        check = self._is_sendable
+        sendable = [r for r in rows if not (r.deliver_at_ms or r.problem) or check(r, now_ms)]
         self._queue += sendable
-        self.loaded += len(sendable)
-        self.loaded_bytes += sum([row.size for row in sendable])
+        self._load(sendable)
 
     def _is_sendable(self, row: Row, now_ms: int) -> bool:
         if row.deliver_at_ms and row.deliver_at_ms > now_ms and row.id not in self._failures:
@@ -273,8 +267,7 @@ class Schedule:
         del lane.parked[: len(rows)]
         lane.parked = lane.parked or None
         lane.loaded = rows
-        self.loaded += len(rows)
-        self.loaded_bytes += sum([row.size for row in rows])
+        self._load(rows)
         self._ready.append(lane)
 
     def _batch_from_lanes(self, fits: Callable[[Row], bool], limit: int) -> list[Row]:
@@ -329,6 +322,10 @@ class Schedule:
         else:
             self._blocked_keys -= 1
             self._wanted.append(lane)
+
+    def _load(self, rows: list[Row]) -> None:
+        self.loaded += len(rows)
+        self.loaded_bytes += sum([row.size for row in rows])
 
     def _unload(self, row: Row) -> None:
         self.loaded -= 1

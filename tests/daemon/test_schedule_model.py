@@ -4,22 +4,20 @@ Whatever the interleaving: no row is lost, a key's rows first reach the stream i
 once the broker behaves, everything that is not behind a dead row is published.
 """
 
+import random
 from dataclasses import dataclass
 
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+import pytest
 
 from relay.daemon.schedule import Policy, Schedule
 from relay.outbox.row import Failure, Reason, Row
 
 REFUSALS = [Reason.NO_STREAM, Reason.DENIED, Reason.STREAM_FULL, Reason.INVALID, Reason.UNAVAILABLE]
 
-new_rows = st.tuples(
-    st.sampled_from([None, b"a", b"a", b"b", b"c"]),
-    st.sampled_from(["one", "one", "two", "unbatched"]),
-    st.sampled_from(["plain"] * 8 + ["delayed", "invalid"]),
-)
+ANSWERS = ["ack"] * 8 + ["lost", "ack lost", *REFUSALS]
+KEYS = [None, b"a", b"a", b"a", b"b", b"c"]
+SUBJECTS = ["one"] * 5 + ["two", "two", "unbatched"]
+KINDS = ["plain"] * 30 + ["delayed", "delayed", "invalid"]
 
 
 @dataclass
@@ -32,9 +30,8 @@ class Stored:
     refusals: int = 0
 
 
-class Relay(RuleBasedStateMachine):
-    @initialize(max_attempts=st.sampled_from([None, 2]), hold=st.booleans())
-    def begin(self, max_attempts, hold):
+class Relay:
+    def __init__(self, max_attempts, hold):
         self.policy = Policy(max_attempts, hold)
         self.table = {}
         self.stream = []
@@ -70,13 +67,11 @@ class Relay(RuleBasedStateMachine):
                     self.passed.add(setback.row.id)
         self.schedule.setbacks = []
 
-    @rule(rows=st.lists(new_rows, min_size=1, max_size=6))
     def commit(self, rows):
         for key, subject, kind in rows:
             due_at_ms = self.now_ms + 5000 * (kind == "delayed")
             self.table[len(self.table) + 1] = Stored(key, subject, kind, due_at_ms)
 
-    @rule(page=st.integers(1, 8), room=st.integers(1, 8), batch=st.booleans())
     def go_round(self, page, room, batch):
         schedule = self.schedule
         schedule.release_due(self.now_ms / 1000, self.now_ms)
@@ -90,12 +85,6 @@ class Relay(RuleBasedStateMachine):
         self.singles += schedule.take(room)
         self.note_setbacks()
 
-    @precondition(lambda self: self.singles)
-    @rule(data=st.data(), answer=st.sampled_from(["ack"] * 4 + ["lost", "ack lost", *REFUSALS]))
-    def answer(self, data, answer):
-        row = self.singles.pop(data.draw(st.integers(0, len(self.singles) - 1)))
-        self.settle(row, answer)
-
     def settle(self, row, answer):
         if answer in ("ack", "ack lost"):
             self.store(row)
@@ -107,8 +96,6 @@ class Relay(RuleBasedStateMachine):
             self.schedule.failed(row, Failure(reason, ""), self.now_ms / 1000, self.now_ms)
             self.note_setbacks()
 
-    @precondition(lambda self: self.batch)
-    @rule(stored=st.integers(0, 9), told=st.integers(0, 9))
     def end_batch(self, stored, told):
         batch, self.batch = self.batch, []
         for row in batch[:stored]:
@@ -117,17 +104,14 @@ class Relay(RuleBasedStateMachine):
         self.schedule.end_batch(batch, len(acknowledged))
         self.unrecorded += [(row.id, "published") for row in acknowledged]
 
-    @rule()
     def record(self):
         for id_, status in self.unrecorded:
             self.table[id_].status = status
         self.unrecorded = []
 
-    @rule(ms=st.sampled_from([100, 1000, 31_000]))
     def wait(self, ms):
         self.now_ms += ms
 
-    @rule(crash=st.booleans(), arrive=st.integers(0, 9))
     def restart(self, crash, arrive=0):
         """A disconnect writes the outcomes at hand, and a crash does not."""
         if arrive:
@@ -140,7 +124,6 @@ class Relay(RuleBasedStateMachine):
         self.schedule = Schedule(self.policy, {key: id_ for key, id_ in dead[::-1] if key})
         self.cursor, self.singles, self.batch = 0, [], []
 
-    @rule(discard=st.booleans())
     def repair(self, discard):
         self.record()
         for id_, row in self.table.items():
@@ -151,14 +134,12 @@ class Relay(RuleBasedStateMachine):
                     self.passed.add(id_)
         self.restart(crash=False)
 
-    @invariant()
     def published_rows_are_in_the_stream(self):
         published = {id_ for id_, row in self.table.items() if row.status == "published"}
         assert published <= set(self.stream)
 
-    @invariant()
-    def no_row_is_early_or_overtakes(self):
-        for position, id_ in enumerate(self.stream):
+    def no_row_is_early_or_overtakes(self, since=0):
+        for position, id_ in enumerate(self.stream[since:], since):
             row = self.table[id_]
             assert row.due_at_ms <= self.now_ms
             assert row.kind != "invalid"
@@ -167,16 +148,13 @@ class Relay(RuleBasedStateMachine):
                 if other.key == row.key and other.kind != "delayed" and earlier not in self.passed:
                     assert earlier in self.stream[:position]
 
-    @invariant()
     def open_rows_are_counted(self):
         pending = sum(r.status == "pending" for i, r in self.table.items() if i <= self.cursor)
         assert self.schedule.open + len(self.unrecorded) == pending
         assert self.schedule.loaded_bytes == 10 * self.schedule.loaded
 
-    def teardown(self):
-        if not hasattr(self, "table"):
-            return
-        for number in range(3 * len(self.table) + 5):
+    def drain(self):
+        for number in range(len(self.table) + 5):
             self.wait(31_000)
             self.go_round(8, 8, batch=number % 2 == 0)
             if self.batch:
@@ -193,5 +171,40 @@ class Relay(RuleBasedStateMachine):
                 dead_keys.add(row.key)
 
 
-TestRelay = Relay.TestCase
-TestRelay.settings = settings(max_examples=300, stateful_step_count=60)
+def step(relay, chance):
+    small = chance.randint
+    weights = {"commit": 8, "round": 30, "answer": 40, "batch": 15, "record": 5, "wait": 8}
+    weights |= {"restart": 1, "repair": 1}
+    match chance.choices(list(weights), weights.values())[0]:
+        case "commit":
+            relay.commit([map(chance.choice, (KEYS, SUBJECTS, KINDS)) for _ in range(small(1, 6))])
+        case "round":
+            relay.go_round(page=small(1, 8), room=small(1, 8), batch=chance.random() < 0.6)
+        case "answer" if relay.singles:
+            row = relay.singles.pop(chance.randrange(len(relay.singles)))
+            relay.settle(row, chance.choice(ANSWERS))
+        case "batch" if relay.batch:
+            relay.end_batch(stored=small(0, 9), told=small(0, 9))
+        case "record":
+            relay.record()
+        case "wait":
+            relay.wait(chance.choice([100, 1000, 31_000]))
+        case "restart":
+            relay.restart(crash=chance.random() < 0.5, arrive=small(0, 9))
+        case "repair":
+            relay.repair(discard=chance.random() < 0.5)
+
+
+@pytest.mark.parametrize("hold", [True, False])
+@pytest.mark.parametrize("max_attempts", [None, 2])
+def test_any_interleaving_loses_nothing_and_keeps_keys_in_order(max_attempts, hold):
+    for seed in range(250):
+        print("seed", seed)
+        chance, relay = random.Random(seed), Relay(max_attempts, hold)
+        for _ in range(200):
+            stored = len(relay.stream)
+            step(relay, chance)
+            relay.published_rows_are_in_the_stream()
+            relay.open_rows_are_counted()
+            relay.no_row_is_early_or_overtakes(since=stored)
+        relay.drain()
