@@ -113,7 +113,7 @@ def list_deliveries(store: Store, chosen: Filter, limit: int, newest: bool, as_j
     else:
         note("No delivery matches.")
     if len(found) > limit:
-        note(f"There are more than these {limit:,}; raise --limit, or use --newest.")
+        note(f"There are more than these {limit:,}; raise --limit, or add a filter.")
 
 
 def _print(deliveries: list[dict[str, Any]], *columns: str) -> None:
