@@ -5,20 +5,24 @@
 It writes docs/status-page.png. Given a folder, it writes every state there, light and dark.
 """
 
+import asyncio
 import math
 import random
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+
+from nats.errors import ConnectionClosedError
 
 import relay
 from relay import executions
 from tests.page.browser import chromium
 from tests.support import outbox
+from tests.support.client import Client
 from tests.support.nats_server import ROOT, NatsServer
-from tests.support.processes import Daemon
+from tests.support.processes import Daemon, cli
 
 
 def trade(conn, seconds):
@@ -39,6 +43,19 @@ def work(conn):
         leases = [executions.claim(conn, lane, ttl=600) for _ in range(claimed)]
         for lease in leases[:completed]:
             executions.complete(conn, lease)
+
+
+async def serve(nc, channel):
+    """Start a service that knows one kind of message, and return its task."""
+    subscription = await nc.jetstream().pull_subscribe_bind(channel, "SHOP")
+
+    async def consume():
+        while not nc.is_closed:
+            with suppress(TimeoutError, ConnectionClosedError):
+                for message in await subscription.fetch(100):
+                    await (message.ack() if message.subject == "orders.created" else message.term())
+
+    return asyncio.create_task(consume())
 
 
 def main(folder=None):
@@ -66,6 +83,10 @@ def main(folder=None):
                 photograph(Path(folder, f"{state}-dark.png"), scheme="dark")
                 photograph(Path(folder, f"{state}-narrow.png"), width=400)
 
+        client = stack.enter_context(Client(server.url))
+        for name in ("billing", "search"):
+            cli("channel", "add", name, *flags, *stream[:2], "--filter", "orders.>", cwd=home)
+        services = [client.run(serve(client.nc, name)) for name in ("billing", "search")]
         work(conn)
         trade(conn, 25)
         record("healthy")
@@ -76,6 +97,8 @@ def main(folder=None):
         if not folder:
             photograph(ROOT / "docs" / "status-page.png")
             return
+        services[1].cancel()
+        outbox.insert(conn, "orders.unknown")
         outbox.fill(conn, 1200, "refunds.created")
         trade(conn, 5)
         record("stuck")

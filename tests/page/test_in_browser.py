@@ -24,7 +24,7 @@ def run_command(page, selector, text):
     [command] = [code for code in cells(page, f"{selector} code") if text in code]
     program, *arguments = shlex.split(command)
     assert program == "relay"
-    cli(*arguments)
+    return cli(*arguments)
 
 
 def test_a_healthy_relay_shows_its_flow_and_asks_for_nothing_else(daemon, conn, visit):
@@ -197,3 +197,24 @@ def test_a_standby_says_so_and_other_paths_are_not_found(daemon, db, new_server,
     standby = start_relay("--db", db, "--nats", new_server.url)
     until(lambda: "Standing by" in standby.get("/")[1])
     assert {daemon.get(path)[0] for path in ("/page.js", "/page.css", "/index.html")} == {404}
+
+
+def test_a_channel_shows_its_lag_and_the_command_for_its_errors(
+    daemon, db, conn, new_server, new_client, visit
+):
+    flags = ["--db", db, "--nats", new_server.url, "--stream", "ORDERS", "--filter", "orders.>"]
+    cli("channel", "add", "billing", *flags)
+    page = visit(daemon)
+    outbox.fill(conn, 7)
+    until(lambda: new_client.count("ORDERS") == 7)
+
+    async def take_three_and_reject_one():
+        service = await new_client.nc.jetstream().pull_subscribe_bind("billing", "ORDERS")
+        await (await service.fetch(3))[0].term()
+
+    new_client.run(take_three_and_reject_one())
+    shows(page, "h1", "Some deliveries have failed")
+    until(lambda: cells(page, "#channels td")[:5] == ["billing", "ORDERS", "4", "2", "1"])
+    assert "error" in run_command(page, "#channels", "list").stdout
+    run_command(page, "#channels", "redo")
+    page.locator("#channels code").first.wait_for(state="detached")

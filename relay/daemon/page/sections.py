@@ -189,7 +189,10 @@ def _repairs(facts: Facts, row: RowReport) -> Markup:
 def _channels(facts: Facts) -> Markup | None:
     rows = []
     for channel in facts.channels:
-        listing = facts.command("delivery list", "--channel", channel.name, "--status", "error")
+        commands = [
+            facts.command("delivery list", "--channel", channel.name, "--status", "error"),
+            facts.command("delivery redo", "--channel", channel.name),
+        ]
         rows.append(
             [
                 tag("td", channel.name),
@@ -197,7 +200,7 @@ def _channels(facts: Facts) -> Markup | None:
                 _count(channel.lag),
                 _count(channel.unacknowledged),
                 _count(channel.errors, alarming=True),
-                tag("td", channel.problem, _command(listing if channel.errors else None)),
+                tag("td", channel.problem, *map(_command, commands if channel.errors else [])),
             ]
         )
     heads = ["Channel", "Stream", "#Lag", "#Unacknowledged", "#Errors", ""]

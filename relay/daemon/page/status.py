@@ -22,7 +22,8 @@ from relay.executions.model import State
 
 # A search takes as long as the backlog is large, so it is held to a share of the time.
 _SEARCH_SHARE = 0.001
-_SEARCH_SHARE_WHILE_WATCHED = 0.03
+# While somebody is looking, or when what was last found is surely out of date.
+_URGENT_SEARCH_SHARE = 0.03
 _WATCHED_FOR_S = 10.0
 # Longer than the cap of the backoff, so a row that is still failing has failed within it.
 _SUSPECT_FOR_S = 60.0
@@ -61,13 +62,14 @@ class StatusPage:
     async def _keep_searching(self, runtime: Runtime) -> NoReturn:
         while True:
             changes, started_s = runtime.wakeup.changes, time.monotonic()
+            signs = self._signs()
             self._stuck = await self._search(runtime)
             took_s = time.monotonic() - started_s
             while True:
                 await asyncio.sleep(SAMPLE_EVERY_S)
                 now_s = time.monotonic()
                 watched = now_s - self._viewed_at_s < _WATCHED_FOR_S
-                share = _SEARCH_SHARE_WHILE_WATCHED if watched else _SEARCH_SHARE
+                share = _URGENT_SEARCH_SHARE if watched or self._signs() != signs else _SEARCH_SHARE
                 rested = (now_s - started_s) * share >= took_s
                 if rested and runtime.wakeup.changes != changes and self._suspects_trouble():
                     break
@@ -79,6 +81,10 @@ class StatusPage:
         for source in runtime.sources:
             found += await runtime.database.read(partial(search, source=source))
         return found
+
+    def _signs(self) -> tuple[int, int, str | None]:
+        facts = self._facts
+        return facts.metrics.dead, facts.metrics.held_keys, facts.vitals.connected_to
 
     def _suspects_trouble(self) -> bool:
         metrics, recent = self._facts.metrics, self._facts.history.last(_SUSPECT_FOR_S)
