@@ -153,6 +153,13 @@ def test_the_printed_command_publishes_with_the_credential_that_it_loads(db, con
     assert outbox.row(conn, 1)["stream"] == "ORDERS"
 
 
+def test_a_follower_may_write_its_state_files_folder(db, tmp_path):
+    state = tmp_path.resolve() / "relay" / "state.db"
+    text = cli("unit", "--db", db, "--follow", "events", "--state", state).stdout
+    assert directives(text, "ExecStart")[0].endswith(f"--follow events --state {state}")
+    assert directives(text, "ReadWritePaths") == [f"{db.parent.resolve()} {state.parent}"]
+
+
 def test_the_nats_user_in_the_environment_is_not_the_system_user(db):
     text = cli("unit", "--db", db, env={"RELAY_USER": "publisher"}).stdout
     assert directives(text, "User") == [ME]

@@ -68,6 +68,25 @@ def test_the_command_beside_a_dead_row_releases_the_rows_that_it_holds(
     assert new_client.count("ORDERS") == 3
 
 
+def test_the_command_for_a_followed_row_names_its_state_and_source(
+    db, conn, new_server, new_client, start_relay, visit
+):
+    conn.execute("CREATE TABLE events (id INTEGER PRIMARY KEY AUTOINCREMENT, topic, data, owner)")
+    config = db.with_name("relay.toml")
+    config.write_text(
+        'db = "app.db"\nstate = "state.db"\n[[source]]\ntable = "events"\nmode = "follow"\n'
+        'subject = "orders.{topic}"\nbody = "data"\nkey = "owner"\n'
+    )
+    new_client.add_stream("ORDERS", ["orders.>"])
+    page = visit(start_relay("--config", config, "--nats", new_server.url).ready())
+    rows = [(1, "a" * 2_000_000), (2, "b"), (3, "c")]
+    conn.executemany("INSERT INTO events VALUES (?, 'paid', ?, 'ann')", rows)
+    shows(page, "#verdict", "1 dead row, holding 2 more rows")
+    assert cells(page, "#stuck td")[0] == "dead 1\nevents"
+    run_command(page, "#stuck", "discard")
+    until(lambda: new_client.count("ORDERS") == 2)
+
+
 def test_a_subject_without_a_stream_is_shown_until_it_has_one(daemon, conn, new_client, visit):
     page = visit(daemon)
     outbox.insert(conn, "refunds.made")

@@ -28,7 +28,8 @@ class Facts:
 
     def command(self, verb: str, *arguments: object) -> str:
         """A `relay` command on this relay's database, as a shell needs it."""
-        words = ["--db", self.settings.store.db, *arguments]
+        store = self.settings.store
+        words = ["--db", store.db, *(["--state", store.state] if store.state else []), *arguments]
         return f"relay {verb} {shlex.join(map(str, words))}"
 
     def broker_command(self, verb: str) -> str:
