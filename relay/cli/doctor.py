@@ -4,7 +4,7 @@ import asyncio
 import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 import apsw
@@ -13,6 +13,10 @@ import click
 from relay.broker.catalog import Catalog, Stream
 from relay.broker.link import Denied, Dialer, Link
 from relay.broker.options import BrokerOptions
+from relay.broker.survey import survey
+from relay.channels.deliveries import count_errors
+from relay.channels.model import Channel
+from relay.channels.registry import channels
 from relay.cli.output import json_option, print_json, say
 from relay.cli.settings import open_store, settings, with_broker, with_store
 from relay.db.files import beside, user_name
@@ -51,6 +55,16 @@ class _Waiting:
     largest_bytes: int
 
 
+@dataclass
+class _Needs:
+    """What the database asks of the broker."""
+
+    core: bool
+    streams: set[str]
+    waiting: list[_Waiting] = field(default_factory=list)
+    channels: list[Channel] = field(default_factory=list)
+
+
 @click.command()
 @with_store
 @with_broker
@@ -66,16 +80,15 @@ def doctor(
       relay doctor --db app.db --nats nats://127.0.0.1:4222
     """
     findings: list[Finding] = []
-    waiting: list[_Waiting] = []
-    used = {stream} if stream else set()
+    needs = _Needs(core, {stream} if stream else set())
     try:
         conn, sources = open_store(store)
         findings += [*_check_files(store), *_check_rows(conn, store, sources)]
-        waiting = list(_waiting(conn, sources))
-        used |= set(streams.known(conn))
+        needs.waiting, needs.channels = list(_waiting(conn, sources)), channels(conn)
+        needs.streams |= set(streams.known(conn))
     except RelayError as error:
         findings.append(_failure("database", error))
-    findings += asyncio.run(_examine_broker(broker, waiting, used, core))
+    findings += asyncio.run(_examine_broker(broker, needs))
     failed = any(finding.level == "fail" for finding in findings)
     if as_json:
         print_json({"ok": not failed, "findings": [asdict(finding) for finding in findings]})
@@ -126,6 +139,10 @@ def _check_rows(conn: apsw.Connection, store: Store, sources: list[Source]) -> I
     for warning in (warning for source in sources for warning in source.warnings(conn)):
         cause, _, remedy = warning.rpartition("; ")
         yield Finding("warn", "rows", cause, remedy)
+    for channel in channels(conn):
+        if errors := count_errors(conn, channel.name):
+            remedy = f"mend the service, then `relay delivery redo --channel {channel.name}`"
+            yield Finding("warn", "channel", f"{channel.name}: {errors:,} in error", remedy)
     for loss in streams.losses(conn):
         yield Finding("fail", "stream", f"{loss.stream} has lost messages", "run `relay reconcile`")
 
@@ -140,29 +157,25 @@ def _waiting(conn: apsw.Connection, sources: list[Source]) -> Iterator[_Waiting]
             yield _Waiting(text, rows, largest)
 
 
-async def _examine_broker(
-    options: BrokerOptions, waiting: list[_Waiting], used: set[str], core: bool
-) -> list[Finding]:
+async def _examine_broker(options: BrokerOptions, needs: _Needs) -> list[Finding]:
     findings = []
     try:
         async with Dialer(options).connect() as link:
-            async for finding in _check_broker(link, waiting, used, core):
+            async for finding in _check_broker(link, needs):
                 findings.append(finding)
     except RelayError as error:
         findings.append(_failure("broker", error))
     return findings
 
 
-async def _check_broker(
-    link: Link, waiting: list[_Waiting], used: set[str], core: bool
-) -> AsyncIterator[Finding]:
+async def _check_broker(link: Link, needs: _Needs) -> AsyncIterator[Finding]:
     version = "{}.{}.{}".format(*link.version)
     if link.version < (2, 9):
         yield Finding("fail", "broker", f"nats-server is {version}", "upgrade to 2.9 or later")
     else:
         yield Finding("ok", "broker", f"connected to {link.server.url}, nats-server {version}")
     catalog = Catalog(link)
-    if core:
+    if needs.core:
         yield Finding("warn", "broker", "--core can lose messages", "use a JetStream stream")
     else:
         await catalog.refresh()
@@ -172,9 +185,15 @@ async def _check_broker(
         elif catalog.doubt:
             yield _failure("stream", catalog.doubt)
         else:
-            for finding in _check_streams(catalog, waiting, used):
+            for finding in _check_streams(catalog, needs.waiting, needs.streams):
                 yield finding
-    yield _check_sizes(link, catalog, waiting)
+    yield _check_sizes(link, catalog, needs.waiting)
+    for stream in sorted({channel.stream for channel in needs.channels}):
+        seen = await survey(link, stream, needs.channels)
+        for channel in seen.channels:
+            cause, _, remedy = (seen.problem(channel) or "").partition("; ")
+            detail = f"{channel.name}: {cause or 'its deliveries are tracked'}"
+            yield Finding("fail" if cause else "ok", "channel", detail, remedy or None)
 
 
 def _check_streams(catalog: Catalog, waiting: list[_Waiting], used: set[str]) -> Iterator[Finding]:

@@ -30,7 +30,12 @@ _id_argument = click.argument("execution_id", metavar="ID")
 
 @click.group()
 def execution() -> None:
-    """Inspect, steer and follow executions."""
+    """Inspect, steer and follow executions.
+
+    \b
+    Example:
+      relay execution list --db app.db --state failed
+    """
 
 
 @execution.command("list")
@@ -283,7 +288,7 @@ def _outcome(conn: apsw.Connection, execution_id: str) -> dict[str, Any]:
 @click.option("--attempt", type=click.IntRange(min=0), metavar="N", help="By default, the latest.")
 @click.option("--after", metavar="FRAME", help="Start after this frame id.")
 @click.option("--best-effort/--no-best-effort", default=True, help="Show best-effort frames too.")
-@click.option("--follow/--no-follow", default=True, help="Wait for frames until the attempt ends.")
+@click.option("--wait/--no-wait", default=True, help="Wait for frames until the attempt ends.")
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each frame.")
 def tail(
     execution_id: str,
@@ -291,7 +296,7 @@ def tail(
     attempt: int | None,
     after: str | None,
     best_effort: bool,
-    follow: bool,
+    wait: bool,
     as_json: bool,
 ) -> None:
     """Print an attempt's frames as they come, until it ends.
@@ -311,7 +316,7 @@ def tail(
             after=after,
             best_effort=best_effort,
             limit=100,
-            timeout=None if follow else 0,
+            timeout=None if wait else 0,
         )
         for frame in found.frames:
             _print_frame(frame, as_json)

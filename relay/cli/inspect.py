@@ -6,6 +6,8 @@ from typing import Any
 import apsw
 import click
 
+from relay.channels.deliveries import count_created, count_errors
+from relay.channels.registry import channels
 from relay.cli.delivery import deliveries_of, print_deliveries
 from relay.cli.filters import as_row_id, chosen, source_option, with_selection
 from relay.cli.output import instant, json_option, note, print_fields, print_json, print_table, say
@@ -64,6 +66,14 @@ def _status(conn: apsw.Connection, store: Store, sources: list[Source]) -> dict[
             + report.rows(conn, source, Selection(["dead"]), 3)
         ],
         "stream_losses": [asdict(loss) for loss in streams.losses(conn)],
+        "channels": [
+            {
+                "name": c.name,
+                "created": count_created(conn, c.name),
+                "errors": count_errors(conn, c.name),
+            }
+            for c in channels(conn)
+        ],
         "sources": each,
     }
 
@@ -103,6 +113,10 @@ def _print_status(found: dict[str, Any]) -> None:
     for loss in found["stream_losses"]:
         what = "was made again" if loss["kind"] == "recreated" else "went backwards"
         lines.append(f"Stream {loss['stream']} {what}; run `relay reconcile`.")
+    for channel in found["channels"]:
+        line = f"Channel {channel['name']} has {channel['created']:,} to settle"
+        errors = f", and {channel['errors']:,} in error; see `relay delivery list --status error`"
+        lines.append(f"{line}{errors if channel['errors'] else ''}.")
     for line in ["", *lines] if lines else []:
         say(line)
 

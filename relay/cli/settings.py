@@ -136,6 +136,7 @@ def _load_config(ctx: click.Context, _param: click.Parameter, path: Path | None)
     if path is None or ctx.resilient_parsing:
         return
     configured = read_config(path)
+    ctx.meta["relay.config_path"] = path
     ctx.meta["relay.sources"] = configured.pop("source", None)
     ctx.meta["relay.config"] = {
         name: _checked(path, name, value) for name, value in configured.items()

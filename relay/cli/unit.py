@@ -25,16 +25,7 @@ _PASSED_ON = (
 _GIVEN_HERE = (click.core.ParameterSource.COMMANDLINE, click.core.ParameterSource.ENVIRONMENT)
 
 
-class _Command(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        # Other commands need only what the config file says. This one needs its name too.
-        flags = self.make_parser(ctx).parse_args(list(args))[0]
-        config = flags.get("config")
-        ctx.meta["relay.unit.config"] = config if isinstance(config, str) else None
-        return super().parse_args(ctx, args)
-
-
-@click.command(cls=_Command)
+@click.command()
 @with_db
 @click.option("--user", metavar="NAME", help="The system user. By default, the database's owner.")
 @click.option("--nats-user", metavar="NAME", help="The NATS user.")
@@ -51,7 +42,7 @@ def unit(db: Path, user: str | None, nats_user: str | None, **given: Any) -> Non
     """
     ctx = click.get_current_context()
     arguments = [*_program(), "run", "--db", os.path.abspath(db)]
-    if config := ctx.meta["relay.unit.config"] or os.environ.get("RELAY_CONFIG"):
+    if config := ctx.meta.get("relay.config_path"):
         arguments += ["--config", os.path.abspath(config)]
     if nats_user:
         arguments += ["--user", nats_user]

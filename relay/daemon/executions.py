@@ -37,7 +37,7 @@ class Executions(Duty):
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         self._database = runtime.database
-        self._counts = counts(self._database.conn)
+        self.counts = counts(self._database.conn)
         self._pruned = 0
         # Frames from before this relay was active are no longer live.
         self._live_position = live.newest_position(self._database.conn)
@@ -70,7 +70,7 @@ class Executions(Duty):
         stored = GaugeMetricFamily(
             "relay_executions", "Executions in the database.", labels=["lane", "state"]
         )
-        for lane, states in self._counts.items():
+        for lane, states in self.counts.items():
             for state, count in states.items():
                 stored.add_metric([lane, state.value], count)
         yield stored
@@ -105,7 +105,7 @@ class Executions(Duty):
         return None
 
     async def _count(self) -> None:
-        self._counts = await self._database.read(counts)
+        self.counts = await self._database.read(counts)
 
     async def _keep_pruning(self) -> None:
         while (retention_s := self.runtime.settings.retention_s) is not None:

@@ -21,8 +21,7 @@ def schema_sql() -> str:
     """The text of `schema.sql`: inside a wheel, or at the top of a checkout."""
     here = Path(__file__).parent
     packaged = here / "schema.sql"
-    parts = [packaged] if packaged.exists() else sorted(here.parents[1].glob("schema*.sql"))[::-1]
-    return "\n".join(part.read_text("utf-8") for part in parts)
+    return (packaged if packaged.exists() else here.parents[1] / "schema.sql").read_text("utf-8")
 
 
 def statements(script: str) -> Iterator[str]:

@@ -48,3 +48,18 @@ def test_database_and_broker_are_both_checked_when_both_are_wrong(tmp_path, serv
     database, broker = problems(1, db=tmp_path / "typo.db")
     assert "does not exist" in database
     assert "cannot connect" in broker
+
+
+def test_channel_that_cannot_be_tracked_shows_in_doctor_and_status(
+    db, conn, server, client, problems
+):
+    client.add_stream("ORDERS", ["orders.>"])
+    broker = ("--db", db, "--nats", server.url)
+    cli("channel", "add", "billing", *broker, "--stream", "ORDERS", "--filter", ">", "--no-resend")
+    outbox.insert(conn)
+    cli("run", *broker, "--once")
+    assert problems(0) == []
+    client.api("CONSUMER.DELETE.ORDERS.billing")
+    cli("run", *broker, "--once")
+    assert problems(1) == ["warn: billing: 1 in error", "fail: billing: its consumer is gone"]
+    assert "Channel billing has 0 to settle, and 1 in error" in cli("status", "--db", db).stdout

@@ -87,7 +87,7 @@ def test_tail_prints_lines_as_text_and_need_not_follow(db, conn, lease):
     first = frames.append(conn, lease, "skipped")
     frames.append(conn, lease, "token", "best_effort")
     frames.append(conn, lease, f"one\ntwo {ESCAPE}\n")
-    options = ("--after", first.id, "--no-follow", "--no-best-effort")
+    options = ("--after", first.id, "--no-wait", "--no-best-effort")
     printed = cli("execution", "tail", "job", "--db", db, *options).stdout
     assert printed == "one\ntwo \\x1b]0;title\\x07[bold]\n"
 

@@ -18,7 +18,6 @@ from relay.daemon.page.stuck import Stuck, find_stuck
 from relay.daemon.runtime import Runtime
 from relay.daemon.settings import Settings
 from relay.daemon.vitals import Vitals
-from relay.executions.model import State
 
 # A search takes as long as the backlog is large, so it is held to a share of the time.
 _SEARCH_SHARE = 0.001
@@ -55,7 +54,7 @@ class StatusPage:
             losses=relay.streams.losses,
             cannot_create_stream=relay.streams.cannot_create.cause,
             channels=relay.channels.figures,
-            lanes=_lanes(relay),
+            lanes=relay.executions.counts,
         )
         return respond_with(facts)
 
@@ -90,12 +89,3 @@ class StatusPage:
         metrics, recent = self._facts.metrics, self._facts.history.last(_SUSPECT_FOR_S)
         failing = recent is not None and recent.failures_per_s > 0
         return bool(self._stuck or metrics.dead or metrics.held_keys or failing)
-
-
-def _lanes(relay: ActiveRelay) -> dict[str, dict[State, int]]:
-    lanes: dict[str, dict[State, int]] = {}
-    for family in relay.executions.collect():
-        for sample in family.samples if family.name == "relay_executions" else ():
-            counts = lanes.setdefault(sample.labels["lane"], dict.fromkeys(State, 0))
-            counts[State(sample.labels["state"])] = int(sample.value)
-    return lanes
