@@ -5,19 +5,21 @@ one key can have many rows in flight. Only the ack that closes the batch proves 
 """
 
 import asyncio
-import os
 from contextlib import suppress
 
 import nats.errors
 from nats.aio.msg import Msg
 
 from relay.broker import replies
+from relay.broker.headers import headers_of
 from relay.broker.link import Link
 from relay.outbox.row import Row
 
 #: Messages for each flow ack. The server may ask for fewer.
 _FLOW = 500
-_FLOW_ACKS_AHEAD = 3
+_FLOW_ACKS_AHEAD = 2
+# Nothing leaves until the loop turns, so it turns often enough to keep the server at work.
+_CHUNK = 250
 _START, _APPEND, _COMMIT = 0, 1, 2
 # The closing ack follows an error at once, where it comes at all.
 _AFTER_ERROR_S = 0.25
@@ -33,7 +35,8 @@ class Batch:
         self.stream = stream
         self.rows = rows
         self._link = link
-        self._inbox = f"{link.nc.new_inbox()}.{os.urandom(8).hex()}"
+        # Its last token serves as the batch's id.
+        self._inbox = link.nc.new_inbox()
         self._news = asyncio.Event()
         self._sent = 0
         self._allowed = 1
@@ -54,32 +57,36 @@ class Batch:
         if self._closing is None:
             return 0
         stored = min(self._closing.count, self._first_refused - 1, self._sent)
+        stream, seq = self.stream, self._closing.seq
         for row in self.rows[:stored]:
             # A duplicate or another publisher's message may lie anywhere in the batch.
-            row.stream, row.batch_seq = self.stream, self._closing.seq
-        if stored and self._closing.seq >= self._after_seq:
-            self.duplicates = max(0, stored - (self._closing.seq - self._after_seq))
+            row.stream, row.batch_seq = stream, seq
+        if stored and seq >= self._after_seq:
+            self.duplicates = max(0, stored - (seq - self._after_seq))
         return stored
 
     async def _exchange(self) -> None:
         while self._closing is None and not self._broken:
-            await self._publish_allowed()
-            if not await self._hear(self._link.timeout_s):
+            if self._sent < min(self._allowed, len(self.rows)):
+                await self._publish_some()
+                await asyncio.sleep(0)
+            elif not await self._hear(self._link.timeout_s):
                 await self._link.round_trip()
                 return
         while self._closing is None and self._first_refused > 1:
             if not await self._hear(_AFTER_ERROR_S):
                 return
 
-    async def _publish_allowed(self) -> None:
+    async def _publish_some(self) -> None:
         publish = self._link.nc.publish
         total = len(self.rows)
-        first, last = self._sent + 1, min(self._allowed, total)
-        head = f"{self._inbox}.{_FLOW}.fail."
+        first, last = self._sent + 1, min(self._allowed, total, self._sent + _CHUNK)
+        head, tail = f"{self._inbox}.{_FLOW}.fail.", f".{_APPEND}.$FI"
+        special = {1: f".{_START}.$FI", total: f".{_COMMIT}.$FI"}.get
         for number, row in enumerate(self.rows[first - 1 : last], first):
-            operation = _COMMIT if number == total else _APPEND if number > 1 else _START
-            await publish(row.subject, row.body, f"{head}{number}.{operation}.$FI", row.headers)
-        self._sent = max(self._sent, last)
+            reply = f"{head}{number}{special(number, tail)}"
+            await publish(row.subject, row.body, reply, headers_of(row))
+        self._sent = last
 
     async def _hear(self, timeout_s: float) -> bool:
         with suppress(TimeoutError):

@@ -10,7 +10,7 @@ import msgspec
 from relay.broker.link import ApiError, Denied, Link, LinkLost, NoJetStream
 from relay.errors import BrokerError
 from relay.outbox.row import Failure, Reason, Row
-from relay.outbox.streams import Known, highest_seqs
+from relay.outbox.streams import Known
 from relay.outbox.subjects import matches
 
 STREAM_NOT_FOUND = 10059
@@ -92,7 +92,7 @@ class Catalog:
         self.doubt: BrokerError | None = BrokerError("the streams have not been listed")
         #: A sequence that each stream has reached.
         self.last_seqs: dict[str, int] = {}
-        #: The sequence of the first new message that each stream took over this link.
+        #: The sequence of the first new message, or batch, that each stream took over this link.
         self.first_new_seqs: dict[str, int] = {}
         #: The stream that takes a subject in ordered batches, if there is one.
         self.batch_route = lru_cache(maxsize=4096)(self._batch_route)
@@ -110,13 +110,18 @@ class Catalog:
         self.last_seqs = {name: stream.state.last_seq for name, stream in self.streams.items()}
         self.batch_route.cache_clear()
 
-    def note_acks(self, sent: list[Row]) -> None:
-        for stream, seq in highest_seqs(sent).items():
+    def note_acks(self, sent: list[Row]) -> dict[str, int]:
+        """Returns each stream's highest sequence among them."""
+        highest: dict[str, int] = {}
+        for row in sent:
+            if row.stream and (seq := row.stream_seq or row.batch_seq):
+                if seq > highest.get(row.stream, 0):
+                    highest[row.stream] = seq
+                if row.stream not in self.first_new_seqs and not row.duplicate:
+                    self.first_new_seqs[row.stream] = seq
+        for stream, seq in highest.items():
             self.last_seqs[stream] = max(seq, self.last_seqs.get(stream, 0))
-            if stream not in self.first_new_seqs:
-                new = (r for r in sent if r.stream == stream and not r.duplicate)
-                if (row := next(new, None)) and row.stream_seq:
-                    self.first_new_seqs[stream] = row.stream_seq
+        return highest
 
     async def _list(self) -> tuple[dict[str, Stream], BrokerError | None]:
         streams: dict[str, Stream] = {}

@@ -13,6 +13,7 @@ from nats.aio.msg import Msg
 
 from relay.broker import replies
 from relay.broker.catalog import Catalog
+from relay.broker.headers import headers_of
 from relay.broker.link import Link
 from relay.outbox.row import Failure, Reason, Row
 
@@ -84,7 +85,7 @@ class JetStreamPublisher(Publisher):
             for number, row in enumerate(rows, first):
                 reply = f"{inbox}.{number}"
                 waiting[reply] = row
-                await publish(row.subject, row.body, reply, row.headers)
+                await publish(row.subject, row.body, reply, headers_of(row))
         except nats.errors.Error:
             raise self._link.lost() from None
 
@@ -166,7 +167,7 @@ class CorePublisher(Publisher):
     async def send(self, rows: list[Row]) -> None:
         self.in_flight += len(rows)
         for row in rows:
-            await self._link.publish(row.subject, row.body, row.headers)
+            await self._link.publish(row.subject, row.body, headers_of(row))
         self._unconfirmed += rows
         self._has_unconfirmed.set()
 

@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import TypeVar
 
 import apsw
@@ -27,6 +27,8 @@ Work = Callable[[apsw.Connection], T]
 _BUSY_PAUSE_S = 0.0005
 _BUSY_PATIENCE_S = 1.0
 _RETRY_PAUSE_S = 0.5
+# SQLite's own automatic checkpoint, made by hand so that it is not timed as holding the lock.
+_CHECKPOINT_AT_PAGES = 1000
 
 
 class Database:
@@ -34,6 +36,7 @@ class Database:
         self._vitals = vitals
         self._metrics = metrics
         self._busy_since_s = 0.0
+        self._wal_pages = 0
         with ExitStack() as stack:
             #: For reads on the loop that take a millisecond or so. End each before awaiting.
             self.conn = stack.enter_context(closing(store.open()))
@@ -42,6 +45,9 @@ class Database:
             self._reader = stack.enter_context(ThreadPoolExecutor(1, "reader"))
             self._writer = stack.enter_context(ThreadPoolExecutor(1, "writer"))
             self._writing.set_busy_handler(self._wait_for_lock)
+            # An UPDATE of many rows keeps a statement journal, which need not touch the disk.
+            self._writing.pragma("temp_store", "MEMORY")
+            self._writing.set_wal_hook(self._on_commit)
             self._guard = FileGuard(*store.open_files)
             self._resources = stack.pop_all()
 
@@ -87,7 +93,15 @@ class Database:
             result = work(self._writing)
             self._guard.check()
         self._metrics.wrote(time.perf_counter() - locked_at_s)
+        if self._wal_pages >= _CHECKPOINT_AT_PAGES:
+            self._wal_pages = 0
+            with suppress(apsw.Error):
+                self._writing.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_PASSIVE)
         return result
+
+    def _on_commit(self, _conn: apsw.Connection, _schema: str, wal_pages: int) -> int:
+        self._wal_pages = wal_pages
+        return apsw.SQLITE_OK
 
     def _wait_for_lock(self, tries: int) -> bool:
         if tries == 0:

@@ -83,7 +83,7 @@ class Feed:
         ):
             failure = Failure(Reason.OUTAGE, cause)
             retry_at_ms = at_ms + round(retry_in_s * 1000)
-            self.recorder.add([], [Setback(decode(stored, 0), failure, at_ms, retry_at_ms)])
+            self.recorder.add([], [Setback(decode(stored, 0), failure, at_ms, retry_at_ms)], {})
 
     async def _keep_surveying(self) -> NoReturn:
         wakeup, figures = self._runtime.wakeup, self._figures

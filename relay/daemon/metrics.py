@@ -38,7 +38,8 @@ class Histogram:
             counts[index] += through - below
             below = through
         self.counts = counts
-        self.total += sum(values)
+        # A clock that was set back makes a value negative.
+        self.total += sum(values[bisect_right(values, 0) :])
 
     def family(self, name: str, meaning: str) -> Metric:
         labels = [*map(str, self.bounds[:-1]), "+Inf"]
@@ -72,8 +73,7 @@ class Metrics:
     def recorded(self, sent: list[Row]) -> None:
         self.published += len(sent)
         self.duplicates += sum([row.duplicate for row in sent])
-        waits_ms = [row.acked_at_ms - row.due_at_ms for row in sent if row.due_at_ms]
-        self.latency.observe([wait / 1000 if wait > 0 else 0.0 for wait in waits_ms])
+        self.latency.observe([(r.acked_at_ms - r.due_at_ms) / 1000 for r in sent if r.due_at_ms])
 
     def wrote(self, held_s: float) -> None:
         self.write_lock.observe([held_s])

@@ -24,7 +24,7 @@ from relay.outbox.source import Source
 
 _WINDOW_ROWS = 8192
 _WINDOW_BYTES = 16 * 1024 * 1024
-_PAGE_ROWS = 1024
+_PAGE_ROWS = 512
 _SINGLES_IN_FLIGHT = 1024
 # A batch costs two round trips and its rows' sequences, so only a backlog is worth one.
 _SMALLEST_BATCH = 200
@@ -55,6 +55,7 @@ class Pump:
         self._wake = asyncio.Event()
         recorder.on_written = self._wake.set
         self._changed = True
+        self._had_backlog = False
         self._stopping = False
         self._stale: Stale | None = None
         self._batch: tuple[Batch, asyncio.Task[int]] | None = None
@@ -116,6 +117,9 @@ class Pump:
             elif self._once and not self._in_flight and not self._must_wait_for_recorder():
                 return
             else:
+                if self._had_backlog and not schedule.loaded:
+                    self._had_backlog = False
+                    self._recorder.hurry()
                 await self._sleep(min(_LONGEST_SLEEP_S, next_due_s or _LONGEST_SLEEP_S))
 
     async def _read(self) -> bool:
@@ -137,6 +141,7 @@ class Pump:
         self._changed = False
         rows = reader.read(_PAGE_ROWS if has_room else 0, page_bytes)
         self._runtime.vitals.paused = reader.paused
+        self._had_backlog |= len(rows) == _PAGE_ROWS
         schedule.admit(rows, now_ms())
         if rows and settings.sync_before_publish:
             await asyncio.to_thread(sync_wal, settings.store.db)
@@ -172,17 +177,14 @@ class Pump:
         """Tell the schedule and the recorder what the broker has said since the last round."""
         schedule = self.schedule
         sent, failed = self._publisher.collect()
-        at_ms = now_ms()
         for row in sent:
             schedule.acked(row)
         for row, failure in failed:
-            schedule.failed(row, failure, time.monotonic(), at_ms)
-        sent += self._settle_batch()
-        for row in sent:
-            row.acked_at_ms = at_ms
-        if sent or schedule.setbacks:
-            self._catalog.note_acks(sent)
-            self._recorder.add(sent, schedule.setbacks)
+            schedule.failed(row, failure, time.monotonic(), now_ms())
+        batched = self._settle_batch()
+        if sent or batched or schedule.setbacks:
+            highest_seqs = self._catalog.note_acks(sent + batched[-1:])
+            self._recorder.add(sent + batched, schedule.setbacks, highest_seqs)
             schedule.setbacks = []
 
     def _settle_batch(self) -> list[Row]:

@@ -5,17 +5,16 @@ from bisect import bisect_right
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
-from typing import NoReturn, TypeVar
+from typing import NoReturn
 
 import apsw
 
+from relay.clock import now_ms
 from relay.daemon.logs import Trouble
 from relay.daemon.runtime import Runtime
 from relay.outbox import streams
-from relay.outbox.row import Reason, Row, Setback
+from relay.outbox.row import Reason, Row, Setback, total_size
 from relay.outbox.source import Source, Write
-
-T = TypeVar("T")
 
 #: The most outcomes that may be unwritten, and so the most rows that a crash can repeat.
 MAX_UNRECORDED = 16_384
@@ -34,6 +33,7 @@ class Recorder:
         self._sent: list[Row] = []
         self._setbacks: list[Setback] = []
         self._bytes = 0
+        self._highest_seqs: dict[str, int] = {}
         self._news = asyncio.Event()
         self._due = asyncio.Event()
         self._empty = asyncio.Event()
@@ -61,13 +61,17 @@ class Recorder:
         """Rows that are finished, although the table does not say so yet."""
         return len(self._sent) + sum(setback.retry_at_ms is None for setback in self._setbacks)
 
-    def add(self, sent: list[Row], setbacks: list[Setback]) -> None:
+    def add(self, sent: list[Row], setbacks: list[Setback], highest_seqs: dict[str, int]) -> None:
+        """Take rows that were acknowledged just now, and failures. Their bodies are let go."""
+        at_ms = now_ms()
         for row in sent:
-            self._bytes += row.size
-            row.release()
+            row.acked_at_ms, row.body, row.headers = at_ms, b"", None
         for setback in setbacks:
             self._report(setback)
-            setback.row.release()
+            setback.row.body, setback.row.headers = b"", None
+        for stream, seq in highest_seqs.items():
+            self._highest_seqs[stream] = max(seq, self._highest_seqs.get(stream, 0))
+        self._bytes += total_size(sent)
         self._sent += sent
         self._setbacks += setbacks
         self._empty.clear()
@@ -75,10 +79,15 @@ class Recorder:
         if self._has_full_group():
             self._due.set()
 
+    def hurry(self) -> None:
+        """No more is coming for now, so there is nothing to gather."""
+        if self.unrecorded:
+            self._due.set()
+
     async def flush(self) -> None:
         """Return when everything added so far is written."""
         while self.unrecorded:
-            self._due.set()
+            self.hurry()
             await self._empty.wait()
 
     async def run(self) -> NoReturn:
@@ -100,16 +109,17 @@ class Recorder:
         return self.unrecorded >= _GROUP_ROWS or self._bytes >= _GROUP_BYTES
 
     async def _write_group(self) -> None:
-        setbacks = _first_group(self._setbacks, [s.row.size for s in self._setbacks[:_GROUP_ROWS]])
-        sent = _first_group(self._sent, [row.size for row in self._sent[:_GROUP_ROWS]])
+        setbacks = self._setbacks[: _group_length([s.row for s in self._setbacks[:_GROUP_ROWS]])]
+        sent = self._sent[: _group_length(self._sent[:_GROUP_ROWS])]
         # A row's failures are written before its success.
         if len(setbacks) < len(self._setbacks):
             sent = []
-        write = self._source.prepare(sent, setbacks)
+        write = partial(_write, self._source.prepare(sent, setbacks), self._highest_seqs)
+        self._highest_seqs = {}
         self.turn += 1
-        await self._runtime.database.write(partial(_write, write, streams.highest_seqs(sent)))
+        await self._runtime.database.write(write)
         del self._sent[: len(sent)], self._setbacks[: len(setbacks)]
-        self._bytes -= sum([row.size for row in sent])
+        self._bytes -= total_size(sent)
         self.deaths += sum(setback.retry_at_ms is None for setback in setbacks)
         self.turn += 1
         self._runtime.metrics.recorded(sent)
@@ -124,8 +134,10 @@ class Recorder:
             trouble.report(failure.error, id=setback.row.id, source=self._source.name)
 
 
-def _first_group(items: list[T], sizes: list[int]) -> list[T]:
-    return items[: max(1, bisect_right(list(accumulate(sizes)), _GROUP_BYTES))]
+def _group_length(rows: list[Row]) -> int:
+    if total_size(rows) <= _GROUP_BYTES:
+        return len(rows)
+    return max(1, bisect_right(list(accumulate(row.size for row in rows)), _GROUP_BYTES))
 
 
 def _write(write: Write, highest_seqs: dict[str, int], conn: apsw.Connection) -> None:

@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from relay.daemon.retries import Retries
 from relay.outbox.reader import Stale
-from relay.outbox.row import Failure, Reason, Row, Setback
+from relay.outbox.row import Failure, Reason, Row, Setback, total_size
 
 #: For a subject, the stream that takes it in ordered batches, if there is one.
 Route = Callable[[str], str | None]
@@ -206,7 +206,7 @@ class Schedule:
         done = batch[:stored]
         self.open -= stored
         self.loaded -= stored
-        self.loaded_bytes -= sum([row.size for row in done])
+        self.loaded_bytes -= total_size(done)
         if self._failures:
             for row in done:
                 self._recovered(row)
@@ -325,7 +325,7 @@ class Schedule:
 
     def _load(self, rows: list[Row]) -> None:
         self.loaded += len(rows)
-        self.loaded_bytes += sum([row.size for row in rows])
+        self.loaded_bytes += total_size(rows)
 
     def _unload(self, row: Row) -> None:
         self.loaded -= 1

@@ -4,8 +4,9 @@ Outcomes are written in few statements, each for many rows: apsw gives up the in
 statement, and waiting to get it back would otherwise lengthen the write lock.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import groupby
 from operator import attrgetter
 from typing import Any, cast
 
@@ -79,6 +80,9 @@ status IN ('published', 'discarded')
 AND coalesce(iif(status = 'published', published_at_ms, failed_at_ms), created_at_ms) <= :before_ms
 """
 
+_acknowledged_with = attrgetter("acked_at_ms", "stream", "batch_seq")
+_id, _token, _stream_seq = map(attrgetter, ("id", "token", "stream_seq"))
+
 Tracker = Callable[[apsw.Connection, list[Row]], None]
 
 
@@ -101,11 +105,12 @@ class OwnTable(Source):
             (_SET_BACK, (setbacks_json(layer),)) for layer in layers(setbacks)
         ]
         loose: list[Row] = []
-        for run in _runs(sorted(sent, key=attrgetter("id"))):
-            if len(run) < _SHORTEST_RUN:
-                loose += run
+        for _, alike in groupby(sent, _acknowledged_with):
+            rows = sorted(alike, key=_id)
+            if run := _as_run(rows):
+                statements.append((_MARK_RUN, run))
             else:
-                statements.append((_MARK_RUN, _run_values(run)))
+                loose += rows
         if loose:
             statements.append((_MARK_EACH, (acks_json(loose),)))
         huge = [setback.row.id for setback in setbacks if setback.row.size > HUGE_BYTES]
@@ -157,38 +162,23 @@ class OwnTable(Source):
         return conn.changes()
 
 
-def _runs(rows: list[Row]) -> Iterator[list[Row]]:
-    """Stretches of consecutive ids that one range UPDATE can mark."""
-    start = 0
-    shape = None
-    for index, row in enumerate(rows):
-        seq = row.stream_seq
-        this = (
-            row.id - index,
-            seq and seq - index,
-            seq is None,
-            row.batch_seq,
-            row.stream,
-            row.acked_at_ms,
-            len(row.token),
-        )
-        if this != shape:
-            if index:
-                yield rows[start:index]
-            start, shape = index, this
-    if rows:
-        yield rows[start:]
-
-
-def _run_values(run: list[Row]) -> dict[str, Any]:
-    first = run[0]
+def _as_run(rows: list[Row]) -> dict[str, Any] | None:
+    """The values for one range UPDATE, if ids and sequences are consecutive."""
+    first, count = rows[0], len(rows)
+    if count < _SHORTEST_RUN or rows[-1].id - first.id != count - 1:
+        return None
+    if (seq := first.stream_seq) and list(map(_stream_seq, rows)) != list(range(seq, seq + count)):
+        return None
+    tokens = list(map(_token, rows))
+    if len(set(map(len, tokens))) > 1:
+        return None
     return {
         "first": first.id,
-        "last": run[-1].id,
+        "last": rows[-1].id,
         "at_ms": first.acked_at_ms,
         "stream": first.stream,
         "first_seq": first.stream_seq,
         "batch_seq": first.batch_seq,
         "width": len(first.token),
-        "tokens": b"".join([row.token for row in run]),
+        "tokens": b"".join(tokens),
     }

@@ -4,13 +4,11 @@ The reader's cursor is a saving and no more: whenever the table may have changed
 reader says so, and the pump starts again from the first pending row.
 """
 
-from collections.abc import Iterable
 from contextlib import closing
-from typing import Any
 
 import apsw
 
-from relay.outbox.row import COLUMNS, MESSAGE_ID, Row, decode
+from relay.outbox.row import COLUMNS, MESSAGE_ID, Row, decode, decode_page, total_size
 from relay.outbox.source import END, IN_IDS, START, Source, id_list
 
 _SIZE = "coalesce(octet_length(body), 0) + coalesce(octet_length(headers), 0)"
@@ -126,23 +124,15 @@ class Reader:
         rows: list[Row] = []
         for sql in self._pages:
             with closing(self._conn.execute(sql, values)) as cursor:
-                max_bytes = self._decode_into(rows, cursor, max_bytes)
+                page = decode_page(cursor, self._max_payload, max_bytes)
+            rows += page
+            max_bytes -= total_size(page)
             values["limit"] = limit - len(rows)
             if max_bytes <= 0 or len(rows) == limit:
                 through = rows[-1].id
                 break
         self.cursor = through
         return rows
-
-    def _decode_into(self, rows: list[Row], stored_rows: Iterable[Any], max_bytes: int) -> int:
-        max_payload = self._max_payload
-        for stored in stored_rows:
-            row = decode(stored, max_payload)
-            rows.append(row)
-            max_bytes -= row.size
-            if max_bytes <= 0:
-                break
-        return max_bytes
 
     def _reach(self) -> int:
         stride = self._source.stride

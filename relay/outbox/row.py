@@ -1,8 +1,10 @@
 """A row on its way to the broker, and what can become of it."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 from functools import lru_cache
 from math import isfinite
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
@@ -25,8 +27,9 @@ class Row(Struct, gc=False):
     token: bytes
     key: bytes | None
     subject: str
-    #: With the message id first: nats-server 2.9 misses it after a header that mentions its name.
-    headers: dict[str, str]
+    message_id: str
+    #: Beside the id.
+    headers: dict[str, str] | None
     body: bytes
     #: Of headers and body together, as the server counts them.
     size: int
@@ -43,11 +46,12 @@ class Row(Struct, gc=False):
     batch_seq: int | None = None
     duplicate: bool = False
 
-    def release(self) -> None:
-        """Let go of the body, once it will not be sent from here again."""
-        self.body = b""
-        if len(self.headers) > 1:
-            self.headers = {wire.MESSAGE_ID_HEADER: self.headers[wire.MESSAGE_ID_HEADER]}
+
+_size = attrgetter("size")
+
+
+def total_size(rows: Iterable[Row]) -> int:
+    return sum(map(_size, rows))
 
 
 class Reason(StrEnum):
@@ -107,53 +111,83 @@ COLUMNS = f"""
 """
 
 
+def decode_page(stored_rows: Iterable[Any], max_payload: int, max_bytes: int) -> list[Row]:
+    """Decode rows until they run out, or the last has passed the bytes."""
+    rows = []
+    for stored in stored_rows:
+        id_, token, message_id, subject, key, extra, body, deliver_at, due_at, refusals, resend = (
+            stored
+        )
+        # Most rows need none of the care that `decode` takes, and a backlog is read much faster.
+        if (
+            extra is deliver_at is None
+            and type(body) is type(message_id) is bytes
+            and type(key) is not int
+            and message_id.isalnum()
+            and (size := _ID_HEADER_OVERHEAD + len(message_id) + len(body)) <= max_payload
+            and (text := _subject_if_good(subject, resend))
+        ):
+            token, key, id_text = token or message_id, key or None, message_id.decode()
+            row = Row(id_, token, key, text, id_text, None, body, size, due_at or 0, None, refusals)
+        else:
+            row = decode(stored, max_payload)
+        rows.append(row)
+        if (max_bytes := max_bytes - row.size) <= 0:
+            break
+    return rows
+
+
 def decode(stored: tuple[Any, ...], max_payload: int) -> Row:
     """Turn any values that SQLite can hold into a row to send, or one that says its problem."""
     id_, token, message_id, subject, key, extra, body, deliver_at, due_at, refusals, resend = stored
     if token is None:
         token = message_id if type(message_id) is bytes else b"%d" % message_id
-    if type(key) is int:
-        problem = _too_large("key", key, wire.MAX_KEY_BYTES)
-        return Row(id_, token, None, "", {}, b"", 0, 0, problem=str(problem))
-    key = key or None
-    due_at = due_at or 0
     size = body if type(body) is int else len(body or b"")
+    row = Row(id_, token, None, "", "", None, b"", size, due_at or 0, None, refusals)
     try:
+        if type(key) is int:
+            raise _too_large("key", key, wire.MAX_KEY_BYTES)
+        row.key = key or None
         if deliver_at is not None:
             if type(deliver_at) is bytes or not isfinite(deliver_at):
-                deliver_at = None
                 raise InvalidMessage("deliver_at_ms is not a number; use Unix milliseconds or NULL")
-            due_at = max(due_at, deliver_at)
-        subject = _subject(subject, resend)
-        if type(message_id) is bytes and message_id.isalnum():
-            headers = {wire.MESSAGE_ID_HEADER: message_id.decode()}
-        else:
-            text = _text("message_id", message_id, wire.MAX_MESSAGE_ID_BYTES)
-            headers = {wire.MESSAGE_ID_HEADER: wire.check_message_id(text)}
-        size += _ID_HEADER_OVERHEAD + len(message_id)
+            row.deliver_at_ms, row.due_at_ms = deliver_at, max(row.due_at_ms, deliver_at)
+        row.subject = _subject_if_good(subject, resend) or _subject(subject, resend)
+        text = _text("message_id", message_id, wire.MAX_MESSAGE_ID_BYTES)
+        row.message_id = wire.check_message_id(text)
+        row.size += _ID_HEADER_OVERHEAD + len(message_id)
         if extra:
-            size += _add_headers(headers, extra)
-        if size > max_payload:
+            row.headers, header_bytes = _headers(extra)
+            row.size += header_bytes
+        if row.size > max_payload:
             raise InvalidMessage(
-                f"body and headers are {size} bytes, and the server's max_payload is"
+                f"body and headers are {row.size} bytes, and the server's max_payload is"
                 f" {max_payload}; raise that limit or shrink the body, then retry"
             )
+        row.body = body or b""
     except InvalidMessage as problem:
-        return Row(id_, token, key, "", {}, b"", size, due_at, deliver_at, problem=str(problem))
-    return Row(id_, token, key, subject, headers, body or b"", size, due_at, deliver_at, refusals)
+        row.problem = str(problem)
+    return row
 
 
-@lru_cache(maxsize=4096)
 def _subject(stored: bytes | int | None, resend: bool) -> str:
     return check_subject(_text("subject", stored, MAX_SUBJECT_BYTES), resend=resend)
 
 
-def _add_headers(headers: dict[str, str], stored: bytes | int) -> int:
+@lru_cache(maxsize=4096)
+def _subject_if_good(stored: bytes | int | None, resend: bool) -> str | None:
+    try:
+        return _subject(stored, resend)
+    except InvalidMessage:
+        return None
+
+
+def _headers(stored: bytes | int) -> tuple[dict[str, str], int]:
+    """The headers, and their size on the wire."""
     if isinstance(stored, int):
         raise _too_large("headers", stored, wire.MAX_HEADER_BYTES)
-    extra = wire.parse_headers(stored)
-    headers.update(extra)
-    return sum(len(name) + len(value.encode()) + 4 for name, value in extra.items())
+    headers = wire.parse_headers(stored)
+    return headers, sum(len(name) + len(value.encode()) + 4 for name, value in headers.items())
 
 
 def _text(column: str, stored: bytes | int | None, limit: int) -> str:

@@ -6,8 +6,6 @@ from typing import Literal
 
 import apsw
 
-from relay.outbox.row import Row
-
 _RAISE_LAST_SEQ = """
 INSERT INTO relay_streams (name, last_seq) VALUES (?, ?)
 ON CONFLICT (name) DO UPDATE SET last_seq = max(last_seq, excluded.last_seq)
@@ -33,15 +31,6 @@ class Loss:
 def known(conn: apsw.Connection) -> Mapping[str, Known]:
     rows = conn.execute("SELECT name, created, last_seq FROM relay_streams").fetchall()
     return {str(name): Known(*rest) for name, *rest in rows}  # type: ignore[arg-type]
-
-
-def highest_seqs(sent: list[Row]) -> dict[str, int]:
-    highest: dict[str, int] = {}
-    for row in sent:
-        seq = row.stream_seq or row.batch_seq
-        if seq and row.stream and seq > highest.get(row.stream, 0):
-            highest[row.stream] = seq
-    return highest
 
 
 def note_acks(conn: apsw.Connection, highest: Mapping[str, int]) -> None:

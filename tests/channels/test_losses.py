@@ -148,7 +148,19 @@ def test_batch_in_flight_when_the_channel_is_added_is_tracked(site, broker):
     for id_ in "after-1", "a stranger's", "after-2":
         publish(id_)
     batch = [
-        Row(n, id_.encode(), None, "orders.created", {}, b"", 0, 0, stream=STREAM, batch_seq=4)
+        Row(
+            n,
+            id_.encode(),
+            None,
+            "orders.created",
+            id_,
+            None,
+            b"",
+            0,
+            0,
+            stream=STREAM,
+            batch_seq=4,
+        )
         for n, id_ in enumerate(ids, 1)
     ]
     with transaction(site.conn):

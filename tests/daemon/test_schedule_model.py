@@ -51,7 +51,7 @@ class Relay:
             row.refusals,
             problem,
         )
-        return Row(id_, b"", row.key, row.subject, {}, b"", 10, *timing)
+        return Row(id_, b"", row.key, row.subject, "", None, b"", 10, *timing)
 
     def store(self, row):
         if row.id not in self.stream:
