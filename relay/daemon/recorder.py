@@ -1,6 +1,7 @@
 """Writing outcomes on their rows, in few and short transactions."""
 
 import asyncio
+import time
 from bisect import bisect_right
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +23,9 @@ MAX_UNRECORDED = 16_384
 # Each write can fail an application's deferred transaction, so a trickle is gathered for a while.
 _GATHER_S = 0.1
 _GROUP_ROWS = 2048
+# Channels and foreign tables make a row dearer to mark, so a group shrinks to keep the lock brief.
+_LOCK_S = 0.015
+_FEWEST_GROUP_ROWS = 256
 # Marking a row makes SQLite write its body again.
 _GROUP_BYTES = 4 * 1024 * 1024
 
@@ -33,6 +37,7 @@ class Recorder:
         self._sent: list[Row] = []
         self._setbacks: list[Setback] = []
         self._bytes = 0
+        self._group_rows = _GROUP_ROWS
         self._highest_seqs: dict[str, int] = {}
         self._news = asyncio.Event()
         self._due = asyncio.Event()
@@ -106,18 +111,23 @@ class Recorder:
                 self._due.set()
 
     def _has_full_group(self) -> bool:
-        return self.unrecorded >= _GROUP_ROWS or self._bytes >= _GROUP_BYTES
+        return self.unrecorded >= self._group_rows or self._bytes >= _GROUP_BYTES
 
     async def _write_group(self) -> None:
-        setbacks = self._setbacks[: _group_length([s.row for s in self._setbacks[:_GROUP_ROWS]])]
-        sent = self._sent[: _group_length(self._sent[:_GROUP_ROWS])]
+        setbacks = self._setbacks[
+            : _group_length([s.row for s in self._setbacks[: self._group_rows]])
+        ]
+        sent = self._sent[: _group_length(self._sent[: self._group_rows])]
         # A row's failures are written before its success.
         if len(setbacks) < len(self._setbacks):
             sent = []
         write = partial(_write, self._source.prepare(sent, setbacks), self._highest_seqs)
         self._highest_seqs = {}
         self.turn += 1
-        await self._runtime.database.write(write)
+        took_s = await self._runtime.database.write(write)
+        if (rows := len(sent) + len(setbacks)) >= _FEWEST_GROUP_ROWS:
+            fitting = (self._group_rows + round(rows * _LOCK_S / took_s)) // 2
+            self._group_rows = max(_FEWEST_GROUP_ROWS, min(_GROUP_ROWS, fitting))
         del self._sent[: len(sent)], self._setbacks[: len(setbacks)]
         self._bytes -= total_size(sent)
         self.deaths += sum(setback.retry_at_ms is None for setback in setbacks)
@@ -140,6 +150,9 @@ def _group_length(rows: list[Row]) -> int:
     return max(1, bisect_right(list(accumulate(row.size for row in rows)), _GROUP_BYTES))
 
 
-def _write(write: Write, highest_seqs: dict[str, int], conn: apsw.Connection) -> None:
+def _write(write: Write, highest_seqs: dict[str, int], conn: apsw.Connection) -> float:
+    """Returns the seconds that it took."""
+    started_s = time.perf_counter()
     write(conn)
     streams.note_acks(conn, highest_seqs)
+    return time.perf_counter() - started_s

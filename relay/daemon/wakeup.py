@@ -12,10 +12,11 @@ from relay.daemon.logs import log
 from relay.db.changes import BLIND_POLL_S, FOLLOW_UPS_S, WalHints
 from relay.outbox.store import Store
 
-# Past this rate of commits the relay stops listening between looks. It then handles rows in groups,
+# Past this rate of commits the relay rests between looks. It then handles rows in groups,
 # and the application no longer pays for waking it at every write.
 _WAKES_PER_S = 400
 _WAKE_BURST = 40
+_REST_S = 0.008
 
 
 class Wakeup:
@@ -76,11 +77,13 @@ class Wakeup:
         assert self._hints is not None
         if self._look() and not self._spend_credit():
             self._loop.remove_reader(self._hints.fd)
-            self._follow_up = self._loop.call_later(1 / _WAKES_PER_S, self._resume)
+            self._follow_up = self._loop.call_later(_REST_S, self._resume)
         elif step < len(FOLLOW_UPS_S):
             self._follow_up = self._loop.call_later(FOLLOW_UPS_S[step], self._follow, step + 1)
 
     def _resume(self) -> None:
+        # Only time spent listening in vain earns credit.
+        self._credit_at_s = time.monotonic()
         self._listen()
         self._follow_up = self._loop.call_later(FOLLOW_UPS_S[0], self._follow, 1)
 
