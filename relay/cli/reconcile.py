@@ -80,9 +80,9 @@ def reconcile(
 
 async def _compare(
     broker: BrokerOptions, comparison: Comparison, known: dict[str, Known]
-) -> tuple[dict[str, Known], list[str]]:
-    """Returns how the streams that have lost messages stand now, and the names of those gone."""
-    changed = {}
+) -> tuple[dict[str, Known | None], list[str]]:
+    """Returns how each changed stream stands now, and the names of those that are missed."""
+    changed: dict[str, Known | None] = {}
     async with Dialer(broker).connect() as link:
         catalog = Catalog(link)
         await catalog.refresh()
@@ -108,6 +108,7 @@ async def _compare(
             comparison.judge(_facts(stream, created, stored))
             if remade or stream.state.last_seq < before.last_seq:
                 changed[stream.name] = Known(created, stream.state.last_seq)
+    changed |= dict.fromkeys(known.keys() - catalog.streams.keys() - set(needed))
     return changed, [name for name in needed if name not in catalog.streams]
 
 
@@ -122,12 +123,17 @@ def _facts(stream: Stream, created: str, stored: int) -> StreamFacts:
     )
 
 
-def _settle_losses(conn: apsw.Connection, losses: list[Loss], changed: dict[str, Known]) -> None:
+def _settle_losses(
+    conn: apsw.Connection, losses: list[Loss], changed: dict[str, Known | None]
+) -> None:
     """End the reports of these losses, and forestall those that a daemon has not made yet."""
     with transaction(conn):
         streams.clear_losses(conn, losses)
         for name, now in changed.items():
-            streams.reset(conn, name, now)
+            if now is None:
+                streams.forget(conn, name)
+            else:
+                streams.reset(conn, name, now)
 
 
 def _print_verdicts(verdicts: dict[str, int], dry_run: bool, active: bool) -> None:

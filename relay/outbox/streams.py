@@ -57,6 +57,10 @@ def reset(conn: apsw.Connection, stream: str, now: Known) -> None:
     )
 
 
+def forget(conn: apsw.Connection, stream: str) -> None:
+    conn.execute("DELETE FROM relay_streams WHERE name = ?", (stream,))
+
+
 def losses(conn: apsw.Connection) -> list[Loss]:
     """The losses that no `relay reconcile` has dealt with yet."""
     sql = "SELECT stream, kind, survived_seq, noticed_at_ms FROM relay_stream_losses ORDER BY id"

@@ -47,11 +47,11 @@ def commit_rate(rounds):
         },
         rounds,
     )
-    return {mode: {"alone": found[mode, False], "beside": found[mode, True]} for mode, _ in found}
+    return {mode: (found[mode, False], found[mode, True]) for mode, _ in found}
 
 
-def enqueue_cost(_rounds):
-    """Commits are not synced here, since an fsync would hide the difference."""
+def enqueue_cost():
+    """Median microseconds, bare and with `enqueue`. No commit is synced: that would hide all."""
     insert = "INSERT INTO relay_outbox (subject, body, key) VALUES (?, ?, ?)"
     took = {"bare_us": [], "enqueue_us": []}
     with (
@@ -69,4 +69,4 @@ def enqueue_cost(_rounds):
                 relay.enqueue(conn, SUBJECT, BODY, key="key-1")
             took["enqueue_us"].append(time.perf_counter() - between_s)
             took["bare_us"].append(between_s - started_s)
-    return {name: 1e6 * median(seconds) for name, seconds in took.items()}
+    return [1e6 * median(seconds) for seconds in took.values()]

@@ -13,9 +13,9 @@ from tests.support.processes import environment
 ROWS = 100_000
 
 
-def by_relay(count=ROWS, keys=KEYS, size=BODY_BYTES, relays=1, flags=(), **broker):
+def by_relay(count=ROWS, keys=KEYS, size=BODY_BYTES, relays=1, flags=(), channels=(), **broker):
     with rig(**broker) as made:
-        conns = [made.database(f"app{number}") for number in range(relays)]
+        conns = [made.database(f"app{number}", channels=channels) for number in range(relays)]
         for conn in conns:
             outbox.fill(conn, count // relays, keys=keys, size=size)
             settle(conn)
@@ -24,6 +24,8 @@ def by_relay(count=ROWS, keys=KEYS, size=BODY_BYTES, relays=1, flags=(), **broke
             wait_until_drained(conn)
         rate = count / (time.perf_counter() - ready_at_s)
         made.check_stream(count)
+        deliveries = sum(c.execute("SELECT count(*) FROM relay_deliveries").get for c in conns)
+        assert deliveries == count * len(channels)
         return {
             "rate": rate,
             "memory_mib": max(daemon.peak_memory_mib() for daemon in daemons),

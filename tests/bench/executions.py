@@ -1,13 +1,10 @@
 """Does a claim or an append cost more with a million rows than with a thousand?
 
-    python -m tests.bench.executions [ROWS]
-
 The small and the large database take turns, call by call, so that noise reaches both alike. Each
 call is a transaction of its own. Commits are not synced: an fsync would hide the difference.
 """
 
 import statistics
-import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing
@@ -121,14 +118,3 @@ def measure(large=LARGE, samples=400):
     cases = {f"claim: {name}": partial(_claims, *crowd) for name, crowd in _CROWDS.items()}
     cases |= {f"append: {mode}": partial(_appends, mode) for mode in frames.Mode}
     return {name: _compare(prepare, large, samples) for name, prepare in cases.items()}
-
-
-def main():
-    large = int(sys.argv[1]) if len(sys.argv) > 1 else LARGE
-    print(f"{'median of one call':48}{SMALL:>12,}{large:>12,}{'ratio':>8}", flush=True)
-    for name, case in measure(large).items():
-        print(f"{name:48}{case['small_us']:9.0f} µs{case['large_us']:9.0f} µs{case['ratio']:8.2f}")
-
-
-if __name__ == "__main__":
-    main()

@@ -29,9 +29,12 @@ class Rig:
     stack: ExitStack
     flags: list = field(default_factory=list)
 
-    def database(self, name="app", synchronous="NORMAL"):
+    def database(self, name="app", synchronous="NORMAL", channels=()):
         conn = relay.connect(self.folder / f"{name}.db", synchronous=synchronous)
         relay.migrate(conn)
+        for channel in channels:
+            where = ("--db", conn.filename, "--nats", self.url, "--stream", STREAM)
+            cli("channel", "add", channel, *where, "--filter", "orders.>")
         return self.stack.enter_context(closing(conn))
 
     def start_relays(self, *conns, flags=()):

@@ -4,7 +4,6 @@ import re
 import subprocess
 import sys
 
-from tests.bench.executions import measure
 from tests.support.nats_server import ROOT
 from tests.support.processes import environment
 
@@ -34,9 +33,3 @@ for _ in range(2):
 """
     printed = run("".join(blocks("python")) + use, tmp_path)
     assert printed.splitlines()[-2:] == ["suspended 1", "completed 0"]
-
-
-def test_the_benchmark_has_a_case_for_each_figure():
-    cases = measure(large=2000, samples=3)
-    assert len(cases) == len(re.findall(r"^\| `(?:claim|append)`, .* µs", PAGE, re.MULTILINE))
-    assert all(case["ratio"] > 0 for case in cases.values())

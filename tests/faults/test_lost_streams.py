@@ -113,6 +113,7 @@ def test_stream_replaced_by_one_of_another_name(conn, client, once, reconcile):
     client.delete_stream("ORDERS")
     client.add_stream("ORDERS2", ["orders.>"])
     assert reconcile()["resent"] == 20
+    assert conn.execute("SELECT name FROM relay_streams").fetchall() == []
 
 
 def test_update_and_restart_are_no_loss(db, conn, server, client, once, reconcile):

@@ -1,0 +1,143 @@
+"""`make bench`: each part prints its table as Markdown. Run it on an idle machine."""
+
+import argparse
+from pathlib import Path
+
+from tests.bench import application, channels, drain, executions, latency, service
+from tests.bench.chart import bar_chart
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    print("".join(f"| {' | '.join(line)} |\n" for line in lines), flush=True)
+
+
+def show_drain(given):
+    found = drain.contenders(given.rounds)
+    wire, txoutbox = found["wire limit"]["rate"], found["txoutbox, tuned"]["rate"]
+    table(
+        [
+            "sender",
+            "messages a second",
+            "of the wire limit",
+            "times txoutbox",
+            "peak memory",
+            "longest write lock",
+        ],
+        [
+            [name, f"{f['rate']:,.0f}", f"{f['rate'] / wire:.2f}", f"{f['rate'] / txoutbox:.1f}"]
+            + (
+                [f"{f['memory_mib']:.0f} MiB", f"{f['lock_ms']:.0f} ms"]
+                if "lock_ms" in f
+                else ["", ""]
+            )
+            for name, f in found.items()
+        ],
+    )
+    if given.chart:
+        rates = {name: figures["rate"] for name, figures in found.items()}
+        given.chart.write_text(bar_chart("Draining a backlog, in messages a second", rates))
+
+
+def show_variations(given):
+    table(
+        ["case", "messages a second", "wire limit", "ratio", "peak memory"],
+        [
+            [
+                name,
+                f"{f['rate']:,.0f}",
+                f"{f['wire']:,.0f}",
+                f"{f['rate'] / f['wire']:.2f}",
+                f"{f['memory_mib']:.0f} MiB",
+            ]
+            for name, f in drain.variations(min(given.rounds, 3)).items()
+        ],
+    )
+
+
+def show_latency(given):
+    names = ("relay_ms", "relay_p99_ms", "direct_ms", "direct_p99_ms")
+    table(
+        ["case", "median", "p99", "direct median", "direct p99", "ratio", "ratio with the commit"],
+        [
+            [
+                name,
+                *(f"{f[n]:.2f} ms" for n in names),
+                f"{f['ratio']:.2f}",
+                f"{f['ratio_with_commit']:.2f}",
+            ]
+            for name, f in latency.measure(min(given.rounds, 3)).items()
+        ],
+    )
+
+
+def show_application(given):
+    rows = []
+    for mode, (alone, beside) in application.commit_rate(given.rounds).items():
+        rates = [
+            f"{alone['rate']:,.0f}",
+            f"{beside['rate']:,.0f}",
+            f"{beside['rate'] / alone['rate']:.2f}",
+        ]
+        waits = [f"{ms:.2f} ms" for ms in (alone["p99_ms"], beside["p99_ms"])]
+        backlog = f"{beside['first_backlog']:,.0f}, {beside['last_backlog']:,.0f}"
+        rows.append([mode, *rates, *waits, f"{beside['lock_ms']:.0f} ms", backlog])
+    header = ["synchronous", "commits a second alone", "with the relay", "ratio", "p99 alone"]
+    table([*header, "with the relay", "longest write lock", "backlog after 1 s, 5 s"], rows)
+    bare_us, enqueue_us = application.enqueue_cost()
+    row = [f"{bare_us:.1f} µs", f"{enqueue_us:.1f} µs", f"{enqueue_us / bare_us:.2f}"]
+    table(["transaction with a bare INSERT", "with `relay.enqueue`", "ratio"], [row])
+
+
+def show_service(given):
+    found = service.measure(given.rounds)
+    row = [f"{found['resume_s']:.2f} s", f"{found['idle_percent']:.2f}% of a core"]
+    table(["from SIGKILL to the next row marked", "idle"], [row])
+
+
+def show_channels(given):
+    found = channels.drains(min(given.rounds, 3))
+    rows = [[name, f"{f['rate']:,.0f}", f"{f['lock_ms']:.0f} ms"] for name, f in found.items()]
+    table(["drain", "messages a second", "longest write lock"], rows)
+    catch_ups = map(channels.catch_up, (33_334, 333_334))
+    rows = [
+        [f"{count:,}", f"{seconds:.1f} s", f"{mib:.0f} MiB"] for count, seconds, mib in catch_ups
+    ]
+    table(["deliveries to catch up with", "time", "peak memory"], rows)
+
+
+def show_executions(_given):
+    table(
+        ["call", f"{executions.SMALL:,} rows", f"{executions.LARGE:,} rows", "ratio"],
+        [
+            [name, f"{f['small_us']:.0f} µs", f"{f['large_us']:.0f} µs", f"{f['ratio']:.2f}"]
+            for name, f in executions.measure().items()
+        ],
+    )
+
+
+PARTS = {
+    "drain": show_drain,
+    "variations": show_variations,
+    "latency": show_latency,
+    "application": show_application,
+    "service": show_service,
+    "channels": show_channels,
+    "executions": show_executions,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default, all")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chart", type=Path, help="write the drain's chart to this SVG file")
+    given = parser.parse_args()
+    if unknown := set(given.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()}")
+    for name in given.parts or PARTS:
+        print(f"## {name}\n", flush=True)
+        PARTS[name](given)
+
+
+main()

@@ -1,0 +1,336 @@
+
+CREATE TABLE IF NOT EXISTS relay_meta (
+    id             INTEGER PRIMARY KEY CHECK (id = 1),
+    format_version INTEGER NOT NULL,
+    epoch          INTEGER NOT NULL DEFAULT 0,
+    paused         INTEGER NOT NULL DEFAULT 0
+);
+
+INSERT OR IGNORE INTO relay_meta (id, format_version) VALUES (1, 1);
+
+CREATE TABLE IF NOT EXISTS relay_outbox (
+    id              INTEGER PRIMARY KEY AUTOINCREMENT,
+    status          TEXT NOT NULL ON CONFLICT REPLACE DEFAULT 'pending'
+                    CHECK (status = 'pending' OR status = 'published'
+                           OR status = 'dead' OR status = 'discarded'),
+    attempts        INTEGER NOT NULL ON CONFLICT REPLACE DEFAULT 0,
+    refusals        INTEGER NOT NULL ON CONFLICT REPLACE DEFAULT 0,
+    last_error      TEXT,
+    retry_at_ms     INTEGER,
+    created_at_ms   INTEGER NOT NULL ON CONFLICT REPLACE
+                    DEFAULT (CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)),
+    published_at_ms INTEGER,
+    failed_at_ms    INTEGER,
+    stream          TEXT,
+    stream_seq      INTEGER,
+    batch_seq       INTEGER,
+    resend_of       INTEGER,
+    deliver_at_ms   INTEGER,
+    message_id      TEXT NOT NULL ON CONFLICT REPLACE DEFAULT (lower(hex(randomblob(16)))),
+    subject         TEXT,
+    key             TEXT,
+    headers         TEXT,
+    body            BLOB
+);
+
+CREATE INDEX IF NOT EXISTS relay_outbox_pending ON relay_outbox (id) WHERE status = 'pending';
+
+CREATE INDEX IF NOT EXISTS relay_outbox_dead ON relay_outbox (id) WHERE status = 'dead';
+
+CREATE TABLE IF NOT EXISTS relay_streams (
+    name     TEXT PRIMARY KEY,
+    created  TEXT,
+    last_seq INTEGER NOT NULL DEFAULT 0
+) WITHOUT ROWID;
+
+CREATE TABLE IF NOT EXISTS relay_stream_losses (
+    id            INTEGER PRIMARY KEY,
+    stream        TEXT NOT NULL,
+    kind          TEXT NOT NULL,
+    survived_seq  INTEGER NOT NULL,
+    noticed_at_ms INTEGER NOT NULL
+);
+
+CREATE TABLE IF NOT EXISTS relay_sources (
+    id       INTEGER PRIMARY KEY,
+    name     TEXT NOT NULL UNIQUE,
+    mapping  TEXT NOT NULL,
+    database BLOB NOT NULL,
+    served   INTEGER NOT NULL DEFAULT 1,
+    salt     TEXT NOT NULL,
+    digested TEXT NOT NULL,
+    cursor   INTEGER NOT NULL
+);
+
+CREATE TABLE IF NOT EXISTS relay_source_rows (
+    source          INTEGER NOT NULL,
+    id              INTEGER NOT NULL,
+    digest          TEXT NOT NULL,
+    generation      INTEGER NOT NULL DEFAULT 0,
+    status          TEXT NOT NULL,
+    attempts        INTEGER NOT NULL DEFAULT 0,
+    refusals        INTEGER NOT NULL DEFAULT 0,
+    last_error      TEXT,
+    retry_at_ms     INTEGER,
+    failed_at_ms    INTEGER,
+    published_at_ms INTEGER,
+    stream          TEXT,
+    stream_seq      INTEGER,
+    batch_seq       INTEGER,
+    saved           INTEGER NOT NULL DEFAULT 0,
+    created_at_ms   INTEGER,
+    deliver_at_ms   INTEGER,
+    message_id      TEXT,
+    subject         TEXT,
+    key             TEXT,
+    headers         TEXT,
+    body            BLOB,
+    PRIMARY KEY (source, id)
+) WITHOUT ROWID;
+
+CREATE INDEX IF NOT EXISTS relay_source_rows_pending ON relay_source_rows (source, id)
+WHERE status = 'pending';
+
+CREATE INDEX IF NOT EXISTS relay_source_rows_dead ON relay_source_rows (source, id)
+WHERE status = 'dead';
+
+CREATE TABLE IF NOT EXISTS relay_executions (
+    seq             INTEGER PRIMARY KEY,
+    id              TEXT NOT NULL,
+    namespace       TEXT NOT NULL,
+    lane            TEXT NOT NULL,
+    state           TEXT NOT NULL DEFAULT 'waiting',
+    attempt         INTEGER NOT NULL DEFAULT 0,
+    priority        INTEGER NOT NULL,
+    needs           TEXT NOT NULL,
+    timer_at_ms     INTEGER,
+    timer_set_at_ms INTEGER,
+    deadline_at_ms  INTEGER,
+    lease_epoch     INTEGER NOT NULL DEFAULT 0,
+    lease_id        TEXT,
+    worker          TEXT,
+    retries         INTEGER NOT NULL,
+    retries_used    INTEGER NOT NULL DEFAULT 0,
+    retry_first_ms  INTEGER NOT NULL,
+    retry_cap_ms    INTEGER NOT NULL,
+    waitpoint       TEXT,
+    resumed_by      TEXT,
+    created_at_ms   INTEGER NOT NULL,
+    updated_at_ms   INTEGER NOT NULL,
+    started_at_ms   INTEGER,
+    finished_at_ms  INTEGER,
+    percent         NUMERIC,
+    message         TEXT,
+    last_failure    TEXT,
+    tags            TEXT NOT NULL
+);
+
+CREATE UNIQUE INDEX IF NOT EXISTS relay_executions_id ON relay_executions (id);
+
+CREATE INDEX IF NOT EXISTS relay_executions_ready
+    ON relay_executions (lane, needs, priority DESC, seq, deadline_at_ms)
+    WHERE state = 'waiting' AND timer_at_ms IS NULL;
+
+CREATE INDEX IF NOT EXISTS relay_executions_delayed ON relay_executions (lane, timer_at_ms)
+    WHERE state = 'waiting' AND timer_at_ms IS NOT NULL;
+
+CREATE INDEX IF NOT EXISTS relay_executions_timed ON relay_executions (timer_at_ms)
+    WHERE state <> 'waiting' AND timer_at_ms IS NOT NULL;
+
+CREATE INDEX IF NOT EXISTS relay_executions_timer_set ON relay_executions (timer_set_at_ms)
+    WHERE timer_set_at_ms IS NOT NULL;
+
+CREATE INDEX IF NOT EXISTS relay_executions_deadline ON relay_executions (deadline_at_ms)
+    WHERE deadline_at_ms IS NOT NULL AND finished_at_ms IS NULL;
+
+CREATE INDEX IF NOT EXISTS relay_executions_finished ON relay_executions (finished_at_ms)
+    WHERE finished_at_ms IS NOT NULL;
+
+CREATE TABLE IF NOT EXISTS relay_execution_bodies (
+    execution INTEGER PRIMARY KEY,
+    payload   BLOB NOT NULL,
+    result    BLOB
+);
+
+CREATE TABLE IF NOT EXISTS relay_execution_capabilities (
+    execution  INTEGER NOT NULL,
+    capability TEXT NOT NULL,
+    PRIMARY KEY (execution, capability)
+) WITHOUT ROWID;
+
+CREATE TABLE IF NOT EXISTS relay_execution_signals (
+    seq        INTEGER PRIMARY KEY,
+    execution  INTEGER NOT NULL,
+    id         TEXT NOT NULL,
+    waitpoint  TEXT NOT NULL,
+    used       INTEGER NOT NULL DEFAULT 0,
+    sent_at_ms INTEGER NOT NULL,
+    source     TEXT,
+    payload    BLOB NOT NULL
+);
+
+CREATE UNIQUE INDEX IF NOT EXISTS relay_execution_signals_id
+    ON relay_execution_signals (execution, id);
+
+CREATE INDEX IF NOT EXISTS relay_execution_signals_kept
+    ON relay_execution_signals (execution, waitpoint) WHERE used = 0;
+
+CREATE TABLE IF NOT EXISTS relay_lanes (
+    lane       TEXT NOT NULL,
+    state      TEXT NOT NULL,
+    executions INTEGER NOT NULL,
+    PRIMARY KEY (lane, state)
+) WITHOUT ROWID;
+
+CREATE TRIGGER IF NOT EXISTS relay_executions_added AFTER INSERT ON relay_executions
+BEGIN
+    INSERT INTO relay_lanes VALUES (new.lane, new.state, 1)
+        ON CONFLICT (lane, state) DO UPDATE SET executions = executions + 1;
+END;
+
+CREATE TRIGGER IF NOT EXISTS relay_executions_moved AFTER UPDATE OF lane, state ON relay_executions
+BEGIN
+    UPDATE relay_lanes SET executions = executions - 1 WHERE lane = old.lane AND state = old.state;
+    INSERT INTO relay_lanes VALUES (new.lane, new.state, 1)
+        ON CONFLICT (lane, state) DO UPDATE SET executions = executions + 1;
+END;
+
+CREATE TRIGGER IF NOT EXISTS relay_executions_removed AFTER DELETE ON relay_executions
+BEGIN
+    UPDATE relay_lanes SET executions = executions - 1 WHERE lane = old.lane AND state = old.state;
+    DELETE FROM relay_execution_bodies WHERE execution = old.seq;
+    DELETE FROM relay_execution_capabilities WHERE execution = old.seq;
+    DELETE FROM relay_execution_signals WHERE execution = old.seq;
+    UPDATE relay_frame_logs SET execution = NULL WHERE execution = old.seq;
+END;
+
+CREATE TABLE IF NOT EXISTS relay_execution_events (
+    outbox_id    INTEGER PRIMARY KEY,
+    execution_id TEXT NOT NULL,
+    namespace    TEXT NOT NULL,
+    lane         TEXT NOT NULL
+);
+
+CREATE INDEX IF NOT EXISTS relay_execution_events_execution
+    ON relay_execution_events (execution_id);
+
+CREATE TABLE IF NOT EXISTS relay_execution_horizon (
+    id        INTEGER PRIMARY KEY CHECK (id = 1),
+    outbox_id INTEGER NOT NULL
+);
+
+INSERT OR IGNORE INTO relay_execution_horizon VALUES (1, 0);
+
+CREATE TRIGGER IF NOT EXISTS relay_execution_event_removed AFTER DELETE ON relay_outbox
+WHEN old.id IN (SELECT outbox_id FROM relay_execution_events)
+BEGIN
+    DELETE FROM relay_execution_events WHERE outbox_id = old.id;
+    UPDATE relay_execution_horizon SET outbox_id = old.id WHERE outbox_id < old.id;
+END;
+
+CREATE TABLE IF NOT EXISTS relay_frame_logs (
+    id                INTEGER PRIMARY KEY,
+    execution         INTEGER,
+    attempt           INTEGER NOT NULL,
+    last_ms           INTEGER NOT NULL DEFAULT 0,
+    last_seq          INTEGER NOT NULL DEFAULT 0,
+    permanent         INTEGER NOT NULL DEFAULT 0,
+    appended          INTEGER NOT NULL DEFAULT 0,
+    trimmed           INTEGER NOT NULL DEFAULT 0,
+    appended_at_ms    INTEGER,
+    frames_per_second REAL NOT NULL DEFAULT 0
+);
+
+CREATE UNIQUE INDEX IF NOT EXISTS relay_frame_logs_attempt ON relay_frame_logs (execution, attempt);
+
+CREATE TABLE IF NOT EXISTS relay_frames (
+    position INTEGER PRIMARY KEY AUTOINCREMENT,
+    log      INTEGER NOT NULL,
+    ms       INTEGER NOT NULL,
+    seq      INTEGER NOT NULL,
+    mode     TEXT NOT NULL,
+    number   INTEGER,
+    fields   TEXT,
+    payload  BLOB NOT NULL
+);
+
+CREATE UNIQUE INDEX IF NOT EXISTS relay_frames_id ON relay_frames (log, ms, seq);
+
+CREATE INDEX IF NOT EXISTS relay_frames_best_effort ON relay_frames (log, number)
+    WHERE number IS NOT NULL;
+
+CREATE TABLE IF NOT EXISTS relay_frame_summaries (
+    log                 INTEGER PRIMARY KEY,
+    version             INTEGER NOT NULL,
+    first_updated_at_ms INTEGER NOT NULL,
+    last_updated_at_ms  INTEGER NOT NULL,
+    document            TEXT NOT NULL
+);
+
+CREATE TABLE IF NOT EXISTS relay_channels (
+    name          TEXT PRIMARY KEY,
+    stream        TEXT NOT NULL,
+    patterns      TEXT NOT NULL,
+    max_deliver   INTEGER NOT NULL,
+    ack_wait_ms   INTEGER NOT NULL,
+    resends       INTEGER NOT NULL,
+    member        TEXT NOT NULL,
+    consumer      TEXT NOT NULL,
+    first_seq     INTEGER NOT NULL,
+    began_at_ms   INTEGER NOT NULL,
+    renumbered_ms INTEGER NOT NULL,
+    survived_seq  INTEGER NOT NULL
+) WITHOUT ROWID;
+
+CREATE TABLE IF NOT EXISTS relay_channel_cursors (
+    stream         TEXT PRIMARY KEY,
+    events_created TEXT NOT NULL,
+    events_seq     INTEGER NOT NULL,
+    passed_seq     INTEGER NOT NULL DEFAULT 0,
+    placed_seq     INTEGER
+) WITHOUT ROWID;
+
+CREATE TABLE IF NOT EXISTS relay_deliveries (
+    id            INTEGER PRIMARY KEY AUTOINCREMENT,
+    outbox_id     INTEGER NOT NULL,
+    message_id    TEXT NOT NULL,
+    channel       TEXT NOT NULL,
+    pattern       TEXT NOT NULL,
+    status        TEXT NOT NULL DEFAULT 'created',
+    retry_times   INTEGER NOT NULL DEFAULT 0,
+    reason        TEXT,
+    execution_id  TEXT,
+    stream_seq    INTEGER,
+    resend_id     INTEGER,
+    resend_seq    INTEGER,
+    event_at_ms   INTEGER,
+    created_at_ms INTEGER NOT NULL,
+    updated_at_ms INTEGER NOT NULL
+);
+
+CREATE UNIQUE INDEX IF NOT EXISTS relay_deliveries_row ON relay_deliveries (outbox_id, channel);
+
+CREATE INDEX IF NOT EXISTS relay_deliveries_seq ON relay_deliveries (stream_seq, channel);
+
+CREATE INDEX IF NOT EXISTS relay_deliveries_resent ON relay_deliveries (channel, resend_seq)
+    WHERE resend_id IS NOT NULL AND status <> 'acked';
+
+CREATE INDEX IF NOT EXISTS relay_deliveries_unsettled
+    ON relay_deliveries (channel, status, stream_seq) WHERE status = 'created' OR status = 'error';
+
+CREATE INDEX IF NOT EXISTS relay_deliveries_execution ON relay_deliveries (execution_id)
+    WHERE execution_id IS NOT NULL;
+
+CREATE TRIGGER IF NOT EXISTS relay_deliveries_prune AFTER DELETE ON relay_outbox
+BEGIN
+    DELETE FROM relay_deliveries WHERE outbox_id = OLD.id;
+END;
+
+CREATE TABLE IF NOT EXISTS relay_inbox (
+    channel       TEXT NOT NULL,
+    message_id    TEXT NOT NULL,
+    expires_at_ms INTEGER NOT NULL,
+    PRIMARY KEY (channel, message_id)
+) WITHOUT ROWID;
+
+CREATE INDEX IF NOT EXISTS relay_inbox_expiry ON relay_inbox (expires_at_ms);
