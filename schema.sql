@@ -63,16 +63,18 @@ CREATE TABLE IF NOT EXISTS relay_stream_losses (
 
 -- Tables of the application's own design that the relay serves, as it was last told of them.
 CREATE TABLE IF NOT EXISTS relay_sources (
-    id       INTEGER PRIMARY KEY,
-    name     TEXT NOT NULL UNIQUE,
-    mapping  TEXT NOT NULL,
-    database BLOB NOT NULL,
-    served   INTEGER NOT NULL DEFAULT 1,
+    id         INTEGER PRIMARY KEY,
+    name       TEXT NOT NULL UNIQUE,
+    mapping    TEXT NOT NULL,
+    database   BLOB NOT NULL,
+    served     INTEGER NOT NULL DEFAULT 1,
     -- A row's digest is made from the salt and from these columns, a JSON array.
-    salt     TEXT NOT NULL,
-    digested TEXT NOT NULL,
-    -- For a table that is not marked: each row up to this id is finished, or saved below.
-    cursor   INTEGER NOT NULL
+    salt       TEXT NOT NULL,
+    digested   TEXT NOT NULL,
+    -- For a table that is not marked: each row up to this id is finished, or has a note.
+    cursor     INTEGER NOT NULL,
+    -- How often its ids have gone back. New notes start from this.
+    generation INTEGER NOT NULL DEFAULT 0
 );
 
 -- What such a table has no column for. A note is "gone" once its id is free for another row.
@@ -108,7 +110,7 @@ CREATE INDEX IF NOT EXISTS relay_source_rows_pending ON relay_source_rows (sourc
 WHERE status = 'pending';
 
 CREATE INDEX IF NOT EXISTS relay_source_rows_dead ON relay_source_rows (source, id)
-WHERE status = 'dead';
+WHERE status = 'dead' OR status = 'discarded';
 
 -- Executions: units of work. Change these tables through relay.executions, which announces each
 -- change in the outbox.

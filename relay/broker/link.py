@@ -51,11 +51,19 @@ class ApiError(BrokerError):
         self.code = code
 
 
+class _Client(Client):
+    async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
+        # An account's own limit comes in a later INFO, which nats-py does not heed. One message
+        # above it would end every connection.
+        self._max_payload = info.get("max_payload", self._max_payload)
+        await super()._process_info(info, initial_connection)
+
+
 class Link:
     def __init__(self, server: Server, timeout_s: float) -> None:
         self.server = server
         self.timeout_s = timeout_s
-        self.nc = Client()
+        self.nc: Client = _Client()
         #: Each is called with the lower-cased subject of a publish that the broker denied.
         self.on_denied: list[Callable[[str], None]] = []
         self._cause: str | None = None
@@ -93,6 +101,7 @@ class Link:
                 f"cannot connect to {self.server.url}: it hung up during the handshake;"
                 " check the TLS settings and the server's log"
             )
+        await self.round_trip()
 
     async def close(self) -> None:
         """Drop the connection with whatever it has not sent. It never waits for the server."""

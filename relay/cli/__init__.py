@@ -74,7 +74,7 @@ def main() -> NoReturn:
         sys.exit(error.exit_code)
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "relay"
-        fail(f"{error.format_message().rstrip('.')}; see `{command} --help`", error.exit_code)
+        fail(f"{error.format_message().rstrip('.?')}; see `{command} --help`", error.exit_code)
     except click.Abort:
         fail("interrupted", 1)
     except ConfigError as error:
@@ -83,9 +83,15 @@ def main() -> NoReturn:
         fail(str(error), 1)
     except apsw.BusyError:
         fail("the database stayed locked; end the application's long transaction, and retry", 1)
+    except apsw.SQLError as error:
+        fail(f"a table is not as it was: {error}; run `relay doctor` with the same settings", 1)
     except apsw.Error as error:
         fail(f"SQLite failed: {error}; check the disk, and run `relay doctor`", 1)
-    except BrokenPipeError:
+    except OSError as error:
+        # Python would try the same write again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)
+        if isinstance(error, BrokenPipeError):
+            sys.exit(1)
+        what = error.filename or "a write"
+        fail(f"{what} failed: {error.strerror}; check the disk and the permissions", 1)
     sys.exit(status if isinstance(status, int) else 0)

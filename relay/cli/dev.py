@@ -38,7 +38,7 @@ def dev(store: Store, port: int | None, **given: Any) -> None:
     """
     if store.home == store.db:
         initialise(store.db)
-    store.prepare()
+    store.check()
     if store.lock().is_held():
         raise RelayError(f"another relay is active on {store.home}; stop it first")
     # A closed terminal must stop the server too.

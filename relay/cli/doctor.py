@@ -5,6 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Literal
 
 import apsw
@@ -20,7 +21,6 @@ from relay.channels.registry import channels
 from relay.cli.output import json_option, print_json, say
 from relay.cli.settings import open_store, settings, with_broker, with_store
 from relay.db.files import beside, user_name
-from relay.db.schema import FORMAT_VERSION
 from relay.errors import InvalidMessage, RelayError
 from relay.outbox import streams
 from relay.outbox.control import is_paused
@@ -107,10 +107,8 @@ def _failure(check: str, error: RelayError) -> Finding:
 
 
 def _check_files(store: Store) -> Iterator[Finding]:
-    yield Finding(
-        "ok", "database", f"{store.db} is in WAL mode, with relay format {FORMAT_VERSION}"
-    )
-    for path in store.databases:
+    yield Finding("ok", "database", f"{store.db} is in WAL mode, and this version can serve it")
+    for path in filter(Path.exists, store.databases):
         owner = path.stat().st_uid
         files = [beside(path, suffix) for suffix in ("-wal", "-shm")]
         strays = [f for f in files if f.exists() and f.stat().st_uid != owner]

@@ -27,6 +27,7 @@ def with_selection(statuses: Sequence[str], default: Sequence[str]) -> Callable[
     """Add the filters to a command, which gets them as `selection` and `source_name`."""
     options = [
         click.option("--id", "ids", multiple=True, metavar="ID", help="A row id or a message id."),
+        click.option("--message", multiple=True, metavar="ID", help="A message id, even a number."),
         click.option("--subject", type=Pattern(), help="A subject, or a pattern with * and >."),
         click.option("--key", help="An ordering key."),
         click.option("--since", type=Instant(), help="Created since: 2h, or 2026-01-31T09:00."),
@@ -42,7 +43,10 @@ def with_selection(statuses: Sequence[str], default: Sequence[str]) -> Callable[
             selection = Selection(
                 statuses=tuple(dict.fromkeys(status)) or default,
                 ids=tuple(id_ for id_ in row_ids.values() if id_ is not None),
-                message_ids=tuple(text for text, id_ in row_ids.items() if id_ is None),
+                message_ids=(
+                    *(text for text in ids if row_ids[text] is None),
+                    *others.pop("message"),
+                ),
                 subject=others.pop("subject"),
                 key=others.pop("key"),
                 since_ms=others.pop("since"),

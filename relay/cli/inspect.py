@@ -196,6 +196,8 @@ def _find(
         ]
         if found:
             return found
+    if any(report.rows(conn, source, Selection(key=text), 1) for source in sources):
+        raise NotFound(f"{text!r} is a key, and not an id; `relay list --key` shows its rows")
     raise NotFound(
         f"no row has the id or message id {text!r}; it was never committed, or has been pruned"
     )

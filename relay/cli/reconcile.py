@@ -52,7 +52,7 @@ def reconcile(
     Example:
       relay reconcile --db app.db --nats nats://127.0.0.1:4222 --dry-run
     """
-    conn, sources = open_store(store)
+    conn, sources = open_store(store, to_write=not dry_run)
     sources = chosen(sources, source_name)
     selection = replace(selection, condition="stream IS NOT NULL AND resend_of IS NULL")
     losses, known = streams.losses(conn), dict(streams.known(conn))

@@ -7,11 +7,10 @@ from typing import Any
 
 import click
 
-from relay.cli.filters import chosen, source_option, with_selection
+from relay.cli.filters import chosen, with_selection
 from relay.cli.output import confirm, dry_run_option, json_option, print_json, say, yes_option
 from relay.cli.progress import total_of
 from relay.cli.settings import open_store, settings, with_store
-from relay.cli.values import Instant
 from relay.clock import now_ms
 from relay.errors import ConfigError, NotFound, RelayError
 from relay.outbox import repair
@@ -94,7 +93,7 @@ def _change(
     yes: bool,
     as_json: bool,
 ) -> None:
-    conn, sources = open_store(store)
+    conn, sources = open_store(store, to_write=not dry_run)
     selection = replace(selection, condition=verb.condition)
     counts = {s: selection.query(conn, s, "id").count() for s in chosen(sources, source_name)}
     sources, total = [source for source, count in counts.items() if count], sum(counts.values())
@@ -120,15 +119,14 @@ def _report(do: str, done: str, total: int, dry_run: bool, as_json: bool) -> Non
 
 @click.command()
 @with_store
-@click.option("--older-than", type=Instant(), help="An age or a time. By default, the retention.")
+@with_selection(["published", "discarded"], ["published", "discarded"])
 @settings("retention")
-@source_option
 @dry_run_option
 @yes_option
 @json_option
 def prune(
     store: Store,
-    older_than: int | None,
+    selection: Selection,
     retention: float | None,
     source_name: str | None,
     dry_run: bool,
@@ -137,19 +135,25 @@ def prune(
 ) -> None:
     """Remove old published and discarded rows. Pending and dead ones always stay.
 
+    A row goes if it was finished before --older-than, or else before the retention, and meets
+    the other filters.
+
     \b
     Example:
       relay prune --db app.db --older-than 24h
     """
+    older_than = selection.before_ms
     if older_than is None:
         if retention is None:
             raise ConfigError("the retention is forever; say what to prune with --older-than")
         older_than = now_ms() - round(retention * 1000)
-    conn, sources = open_store(store)
+    conn, sources = open_store(store, to_write=not dry_run)
     sources = chosen(sources, source_name)
 
+    others = replace(selection, before_ms=None)
+
     def steps(dry: bool) -> "chain[int]":
-        return chain.from_iterable(repair.prune(conn, s, older_than, dry) for s in sources)
+        return chain.from_iterable(repair.prune(conn, s, others, older_than, dry) for s in sources)
 
     total = total_of(steps(True), "Count")
     if total and not dry_run:
@@ -168,7 +172,7 @@ def pause(store: Store, as_json: bool) -> None:
     Example:
       relay pause --db app.db
     """
-    set_paused(open_store(store)[0], True)
+    set_paused(open_store(store, to_write=True)[0], True)
     print_json({"paused": True}) if as_json else say("Paused. Rows wait until `relay resume`.")
 
 
@@ -182,5 +186,5 @@ def resume(store: Store, as_json: bool) -> None:
     Example:
       relay resume --db app.db
     """
-    set_paused(open_store(store)[0], False)
+    set_paused(open_store(store, to_write=True)[0], False)
     print_json({"paused": False}) if as_json else say("Resumed.")

@@ -1,11 +1,12 @@
 """Every setting, declared once. Each comes from its flag, else RELAY_*, else the config file."""
 
 import difflib
+import os
 from collections.abc import Callable
 from contextlib import closing
 from functools import wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import apsw
 import click
@@ -59,7 +60,12 @@ BROKER = {
 
 DAEMON = {
     "stream": _setting("Create this stream if it is missing. None is ever altered.", Name()),
-    "subjects": _setting("The new stream's subjects, separated by commas.", Patterns()),
+    "subjects": _setting(
+        "The new stream's subjects. Repeat it, or use commas.",
+        Patterns(),
+        multiple=True,
+        callback=lambda _ctx, _param, given: sum(given, ()),
+    ),
     "replicas": _setting("The new stream's replicas.", click.IntRange(1, 5), default=1),
     "listen": _setting("Serve HTTP here, or off.", Address(), default="127.0.0.1:8322"),
     "core": _switch("Use no JetStream: mark a row once the server has read it. Can lose messages."),
@@ -103,7 +109,14 @@ class _Setting(click.Option):
 
     def get_default(self, ctx: click.Context, call: bool = True) -> Any:
         configured = ctx.meta.get("relay.config", {})
-        return configured[self.name] if self.name in configured else super().get_default(ctx, call)
+        if self.name not in configured:
+            return super().get_default(ctx, call)
+        return [configured[self.name]] if self.multiple else configured[self.name]
+
+    def value_from_envvar(self, ctx: click.Context) -> Any:
+        # Click would split a list at spaces, and ours have commas.
+        value = self.resolve_envvar_value(ctx)
+        return [value] if value and self.multiple else super().value_from_envvar(ctx)
 
     def process_value(self, ctx: click.Context, value: Any) -> Any:
         try:
@@ -159,7 +172,7 @@ def _checked(path: Path, name: str, value: object) -> str:
     if "\0" in text:
         raise ConfigError(f"{path}: {name} contains a NUL character; remove it")
     if kind is _FILE:
-        text = str(path.parent / text)
+        text = str(path.parent / os.path.expanduser(text))
     try:
         click.types.convert_type(kind).convert(text, None, None)
     except click.BadParameter as error:
@@ -203,8 +216,12 @@ def with_store(command: Callable[..., Any]) -> Callable[..., Any]:
             raise click.UsageError(_NO_DATABASE)
         mappings = _mappings(configured, preset, follow)
         if db is not None and mappings is not None:
-            return command(store=Store(db, state, mappings), **others)
-        return command(store=Store.remembered(db, state), **others)
+            store = Store(db, state, mappings)
+        elif state is not None:
+            store = Store.of_state(state, db)
+        else:
+            store = Store.as_last_run(cast(Path, db))
+        return command(store=store, **others)
 
     return settings(*STORE)(config_option(gathered))
 
@@ -224,9 +241,11 @@ def _mappings(
     return tuple(map(parse_mapping, entries))
 
 
-def open_store(store: Store) -> tuple[apsw.Connection, list[Source]]:
+def open_store(store: Store, *, to_write: bool = False) -> tuple[apsw.Connection, list[Source]]:
     """A connection, which is closed when the command ends, and the sources."""
-    store.prepare()
+    store.check()
+    if to_write:
+        store.prepare(serving=False)
     conn = click.get_current_context().with_resource(closing(store.open()))
     return conn, store.sources(conn, own_table())
 

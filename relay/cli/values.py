@@ -8,7 +8,7 @@ import click
 
 from relay.clock import now_ms, to_ms
 from relay.errors import InvalidArgument
-from relay.outbox.subjects import check_pattern
+from relay.outbox.subjects import check_pattern, check_stream_name
 
 _UNITS_S = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _DURATION = re.compile(r"([0-9]{1,8}(?:\.[0-9]+)?) ?(ms|s|m|h|d|w)?")
@@ -106,6 +106,4 @@ class Name(_Text):
     name = "name"
 
     def parse(self, text: str) -> str:
-        if not re.fullmatch(r"[^\s.*>/\\]{1,255}", text) or not text.isprintable():
-            raise InvalidArgument(f"{text!r} is not a stream's name; use letters, digits, - and _")
-        return text
+        return check_stream_name(text)

@@ -108,7 +108,9 @@ class ActiveRelay:
                 await self._flush()
                 raise
         if cause := self.streams.cannot_create.cause:
-            raise BrokerError(f"cannot create the stream: {cause}; check --stream and --subjects")
+            raise BrokerError(
+                f"cannot create the stream: {cause}; check --stream, --subjects and --replicas"
+            )
         return sum(
             feed.recorder.deaths + feed.source.count_due(conn, top, started_ms)
             for feed, top in zip(self._feeds, tops, strict=True)

@@ -24,6 +24,7 @@ from relay.outbox.source import Backlog, Source
 # Counting takes as long as the backlog is large, so it is held to a share of the time.
 _SURVEY_SHARE = 0.01
 _SURVEY_PAUSE_S = (0.5, 10.0)
+_PATIENCE_FOR_WRITE_S = 0.1
 _RESTART_PAUSE_S = 0.02
 _CHEAP_TO_MARK = f"coalesce(octet_length(body), 0) <= {HUGE_BYTES}"
 
@@ -105,16 +106,22 @@ class Feed:
 
     async def _survey(self) -> None:
         """Count the backlog, and check that no row was changed by hand behind the pump's cursor."""
-        pump, turn = self._pump, self.recorder.turn
-        audit = self._audit_of(pump) if pump else lambda _conn: True
+        recorder, give_up_at_s = self.recorder, time.monotonic() + _PATIENCE_FOR_WRITE_S
+        while recorder.turn % 2 and time.monotonic() < give_up_at_s:
+            await asyncio.sleep(0.002)
+        pump, turn = self._pump, recorder.turn
+        audit = self._audit_of(pump) if pump and turn % 2 == 0 else None
 
         def count(conn: apsw.Connection) -> tuple[Backlog, bool, bool]:
-            return self.source.backlog(conn, now_ms()), is_paused(conn), audit(conn)
+            for schema in self.source.schemas:
+                conn.pragma("schema_version", schema=schema)
+            # That has fixed the snapshot, so only a write that began before it spoils the audit.
+            disagrees = audit is not None and recorder.turn == turn and not audit(conn)
+            return self.source.backlog(conn, now_ms()), is_paused(conn), disagrees
 
         found = await self._runtime.database.read(count)
-        self._figures.backlog, self._runtime.vitals.paused, agrees = found
-        undisturbed = turn % 2 == 0 and self.recorder.turn == turn
-        if pump is not None and undisturbed and not agrees:
+        self._figures.backlog, self._runtime.vitals.paused, disagrees = found
+        if pump is not None and disagrees:
             pump.distrust("rows were changed behind the cursor")
 
     def _audit_of(self, pump: Pump) -> Callable[[apsw.Connection], bool]:

@@ -43,13 +43,14 @@ async def run_once(settings: Settings) -> tuple[int, int]:
     """Send what is due. Returns how many rows were published, and how many were not."""
     vitals = Vitals(active=True)
     metrics = Metrics(vitals)
-    settings.store.prepare(retire_others=True)
+    settings.store.check()
     with closing(settings.store.lock()) as lock:
         if not lock.acquire():
             raise RelayError(
                 f"another relay is active on {settings.store.home} and is sending its rows;"
                 " stop that one to use --once"
             )
+        settings.store.prepare(serving=True)
         with closing(Database(settings.store, vitals, metrics)) as database:
             unsent = await ActiveRelay(settings, vitals, metrics, database).run_once()
     return metrics.published, unsent
@@ -72,7 +73,7 @@ class Daemon:
         store, vitals = self._settings.store, self._vitals
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self.stop)
-        store.prepare(retire_others=True)
+        store.check()
         with ExitStack() as stack:
             lock = stack.enter_context(closing(store.lock()))
             stack.callback(self._close_http)
@@ -104,6 +105,7 @@ class Daemon:
             yield from self._relay.collect()
 
     async def _be_active(self) -> None:
+        self._settings.store.prepare(serving=True)
         with closing(Database(self._settings.store, self._vitals, self._metrics)) as database:
             self._relay = ActiveRelay(self._settings, self._vitals, self._metrics, database)
             systemd.notify("READY=1")

@@ -121,10 +121,11 @@ class Recorder:
         # A row's failures are written before its success.
         if len(setbacks) < len(self._setbacks):
             sent = []
-        write = partial(_write, self._source.prepare(sent, setbacks), self._highest_seqs)
-        self._highest_seqs = {}
+        highest_seqs, self._highest_seqs = self._highest_seqs, {}
         self.turn += 1
-        took_s = await self._runtime.database.write(write)
+        took_s = 0.0
+        for write in self._source.prepare(sent, setbacks):
+            took_s += await self._runtime.database.write(partial(_write, write, highest_seqs))
         if (rows := len(sent) + len(setbacks)) >= _FEWEST_GROUP_ROWS:
             fitting = (self._group_rows + round(rows * _LOCK_S / took_s)) // 2
             self._group_rows = max(_FEWEST_GROUP_ROWS, min(_GROUP_ROWS, fitting))

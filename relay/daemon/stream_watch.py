@@ -37,6 +37,13 @@ class StreamWatch:
         self._wanted = self._runtime.settings.stream
         self._at_connect = dict(streams.known(self._runtime.database.conn))
         await self.check(link, catalog)
+        wanted = self._runtime.settings.stream
+        if wanted and (stream := catalog.streams.get(wanted.name)):
+            for subject in (s for s in wanted.subjects if not stream.takes(s)):
+                remedy = "the relay never alters a stream, so add the subject to it yourself"
+                log.warning(
+                    "the stream lacks a subject", stream=stream.name, subject=subject, remedy=remedy
+                )
 
     async def run(self, link: Link, catalog: Catalog) -> NoReturn:
         while True:

@@ -16,7 +16,7 @@ from relay.clock import now_ms
 from relay.db.large import set_aside
 from relay.outbox.outcomes import acks_json, layers, setbacks_json
 from relay.outbox.row import HUGE_BYTES, MESSAGE_ID, Row, Setback
-from relay.outbox.source import IN_IDS, Source, Write, id_list
+from relay.outbox.source import IN_IDS, Source, Write, id_list, next_autoincrement
 
 TABLE = "relay_outbox"
 
@@ -99,7 +99,7 @@ class OwnTable(Source):
         self._track = track
         self._expired = f"{_EXPIRED} AND NOT ({retained})"
 
-    def prepare(self, sent: list[Row], setbacks: list[Setback]) -> Write:
+    def prepare(self, sent: list[Row], setbacks: list[Setback]) -> list[Write]:
         # A row can fail and then succeed within one group, never the other way round.
         statements: list[tuple[str, Any]] = [
             (_SET_BACK, (setbacks_json(layer),)) for layer in layers(setbacks)
@@ -124,7 +124,10 @@ class OwnTable(Source):
             if sent and self._track:
                 self._track(conn, sent)
 
-        return write
+        return [write]
+
+    def next_id(self, conn: apsw.Connection) -> int | None:
+        return next_autoincrement(conn, "main", TABLE)
 
     def retry(self, conn: apsw.Connection, ids: list[int]) -> None:
         conn.execute(_RETRY, id_list(ids))

@@ -108,10 +108,17 @@ class Reader:
         self._stamp = stamp
         self.paused = bool(paused)
         self.top = START if top is None else min(top, self._through)
+        if anchor is None and self._anchor is not None and self._has_moved_on(top):
+            self._anchor = None
         if _as_token(anchor) != self._anchor:
             raise Stale("the last row read is gone, or its id was used again")
         if not self._source.is_continuous(conn):
             raise Stale("the table was restored, or its ids were used again")
+
+    def _has_moved_on(self, top: int | None) -> bool:
+        """Whether new rows are sure to get ids above the cursor, although its row was deleted."""
+        counted = self._source.next_id(self._conn)
+        return max(START if top is None else top, counted or START) > self.cursor
 
     def _read_page(self, limit: int, max_bytes: int) -> list[Row]:
         through = self._reach()

@@ -8,7 +8,8 @@ import apsw
 
 from relay.db.transaction import transaction
 from relay.outbox.control import announce_change
-from relay.outbox.source import IN_IDS, START, Source, id_list
+from relay.outbox.selection import Selection
+from relay.outbox.source import END, IN_IDS, START, Source, id_list
 from relay.outbox.wire import ORIGINAL_ID_HEADER
 
 #: A pending row that has never failed has nothing to retry.
@@ -57,11 +58,16 @@ def apply(
         yield len(ids)
 
 
-def prune(conn: apsw.Connection, source: Source, before_ms: int, dry_run: bool) -> Iterator[int]:
+def prune(
+    conn: apsw.Connection, source: Source, selection: Selection, before_ms: int, dry_run: bool
+) -> Iterator[int]:
     """Yields how many rows each step removed, or would."""
     after: int | None = START
     while after is not None:
         ids, after = source.expired(conn, before_ms, after)
+        if ids and not (selection.is_everything and len(selection.statuses) > 1):
+            chosen = selection.query(conn, source, "id").page(END, ids[0] - 1, ids[-1])
+            ids = sorted(set(ids) & {id_ for (id_,) in chosen})
         removed = len(ids)
         if ids and not dry_run:
             with _gently(conn):

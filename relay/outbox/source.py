@@ -60,15 +60,19 @@ class Source(ABC):
         """Repair the source's own state before it is read afresh, and say what was wrong."""
         return None
 
+    @abstractmethod
+    def next_id(self, conn: apsw.Connection) -> int | None:
+        """The least id that a new row can get, where AUTOINCREMENT keeps count."""
+
     def is_continuous(self, conn: apsw.Connection) -> bool:
         """Whether the table is still the one that the source's own state describes."""
         return True
 
     @abstractmethod
-    def prepare(self, sent: list[Row], setbacks: list[Setback]) -> Write:
-        """Do all that needs no lock, and return what writes these outcomes.
+    def prepare(self, sent: list[Row], setbacks: list[Setback]) -> list[Write]:
+        """Do all that needs no lock, and return what writes these outcomes, a transaction each.
 
-        It changes only rows that are still pending and have the same token.
+        They change only rows that are still pending and have the same token.
         """
 
     @abstractmethod
@@ -147,6 +151,14 @@ class Source(ABC):
     def backlog(self, conn: apsw.Connection, now_ms: int) -> Backlog:
         oldest = self.first_due(conn, DUE_AT_MS, now_ms=now_ms)
         return Backlog(self.count(conn, "pending"), self.count(conn, "dead"), oldest and oldest[0])
+
+
+def next_autoincrement(conn: apsw.Connection, schema: str, table: str) -> int | None:
+    if not conn.table_exists(schema, "sqlite_sequence"):
+        return None
+    sql = f"SELECT max(seq) + 1 FROM {schema}.sqlite_sequence WHERE name = ?"
+    next_id: int | None = conn.execute(sql, (table,)).get
+    return next_id
 
 
 #: Joins a statement to a list of ids that `id_list` made.

@@ -36,19 +36,25 @@ class Store:
     mappings: tuple[Mapping, ...] = ()
 
     @classmethod
-    def remembered(cls, db: Path | None, state: Path | None) -> "Store":
-        """With the sources of the last run, as far as their tables still exist."""
-        home = state or db
-        assert home is not None
-        if state and not os.path.exists(state):
+    def as_last_run(cls, db: Path) -> "Store":
+        """With those of the last run's sources whose tables still exist."""
+        try:
+            conn = open_outbox(db)
+        except ConfigError:
+            # Whoever goes on to use the file says what is wrong with it, or creates it.
+            return cls(db)
+        with closing(conn):
+            mappings = [known.mapping for known in registry.served(conn)]
+            return cls(db, None, tuple(m for m in mappings if conn.table_exists("main", m.table)))
+
+    @classmethod
+    def of_state(cls, state: Path, db: Path | None) -> "Store":
+        """With the database and the sources that the state file was last run with."""
+        if not os.path.exists(state):
             raise ConfigError(f"{state} does not exist; check the path, or give --db and --follow")
-        with closing(open_outbox(home)) as conn:
-            served = [known for known in registry.registrations(conn).values() if known.served]
-            if not state:
-                served = [
-                    known for known in served if conn.table_exists("main", known.mapping.table)
-                ]
-        if state and not served:
+        with closing(open_outbox(state)) as conn:
+            served = registry.served(conn)
+        if not served:
             raise ConfigError(f"{state} is the state of no source; give --db and --follow")
         return cls(db or served[0].database, state, tuple(known.mapping for known in served))
 
@@ -74,23 +80,37 @@ class Store:
     def lock(self) -> ActiveLock:
         return ActiveLock(self.db if self._writes_db else self.home)
 
-    def prepare(self, *, retire_others: bool = False) -> None:
-        """Raise if these files cannot be served. Only then add what foreign tables need."""
+    def check(self) -> None:
+        """Raise if these files cannot be served. It changes nothing."""
         if self.mappings:
             self._check_mappings()
-            if self.state is None:
-                with closing(open_database(self.db)) as conn:
-                    if format_version(conn) is None:
-                        migrate(conn)
-            elif not self.state.exists():
-                initialise(self.state)
+        if not self._awaits_tables():
+            open_outbox(self.home).close()
+
+    def prepare(self, *, serving: bool) -> None:
+        """Add what foreign tables need. Only the relay that serves them may replace a mapping."""
+        if self._awaits_tables():
+            initialise(self.home)
         with closing(self.open()) as conn:
-            self._register(conn, retire_others)
+            known, database = registry.registrations(conn), self.db.resolve()
+            for projection in self._projections(conn):
+                before = known.pop(projection.mapping.name, None)
+                if before is None or (serving and not before.is_current(projection, database)):
+                    _register(conn, projection, database, serving)
+            for other in known.values():
+                if serving and other.served:
+                    registry.retire(conn, other.mapping.name)
 
     def open(self) -> apsw.Connection:
-        conn = open_outbox(self.home)
+        """Before `prepare` has added the relay's tables, empty ones in memory stand in."""
+        stands_in = self._awaits_tables()
+        if stands_in:
+            conn = apsw.Connection("", flags=apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_URI)
+            migrate(conn)
+        else:
+            conn = open_outbox(self.home)
         functions.register(conn)
-        if self.state:
+        if self.state or stands_in:
             mode = "rw" if self._writes_db else "ro"
             conn.execute(f"ATTACH ? AS {_ATTACHED}", (f"{self.db.resolve().as_uri()}?mode={mode}",))
         return conn
@@ -100,13 +120,20 @@ class Store:
         if self.state:
             own.name = _OWN_IN_STATE
         known = registry.registrations(conn)
-        return [
-            own,
-            *(
-                (FollowedTable if p.mapping.has_cursor else MarkedTable)(p, known[p.mapping.name])
-                for p in self._projections(conn)
-            ),
+        foreign = [
+            (FollowedTable if projection.mapping.has_cursor else MarkedTable)(
+                projection, registry.fitted(known.get(projection.mapping.name), projection)
+            )
+            for projection in self._projections(conn)
         ]
+        return [own, *foreign]
+
+    def _awaits_tables(self) -> bool:
+        """Foreign tables need no `relay init`."""
+        if not self.mappings or not os.path.exists(self.home):
+            return bool(self.mappings)
+        with closing(open_database(self.home)) as conn:
+            return format_version(conn) is None
 
     def _projections(self, conn: apsw.Connection) -> list[Projection]:
         schema = _ATTACHED if _ATTACHED in conn.db_names() else "main"
@@ -127,17 +154,10 @@ class Store:
             for projection in self._projections(conn):
                 spellings(projection)
 
-    def _register(self, conn: apsw.Connection, retire_others: bool) -> None:
-        known, database = registry.registrations(conn), self.db.resolve()
-        for projection in self._projections(conn):
-            name = projection.mapping.name
-            if not registry.is_current(known.get(name), projection, database):
-                with transaction(conn):
-                    if (
-                        registry.register(conn, projection, database)
-                        and projection.mapping.has_cursor
-                    ):
-                        FollowedTable(projection, registry.registrations(conn)[name]).trust(conn)
-        for name in known.keys() - {mapping.name for mapping in self.mappings}:
-            if retire_others and known[name].served:
-                registry.retire(conn, name)
+
+def _register(conn: apsw.Connection, projection: Projection, database: Path, served: bool) -> None:
+    mapping = projection.mapping
+    with transaction(conn):
+        has_new_digests = registry.register(conn, projection, database, served)
+        if has_new_digests and mapping.has_cursor:
+            FollowedTable(projection, registry.registrations(conn)[mapping.name]).trust(conn)

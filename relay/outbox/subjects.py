@@ -9,6 +9,7 @@ MAX_SUBJECT_BYTES = 1024
 
 RESEND_PREFIX = "_relay."
 
+_STREAM_NAME = re.compile(r"[^\s.*>/\\]{1,255}")
 _UNSAFE = re.compile(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff*>]")
 
 
@@ -42,6 +43,14 @@ def check_pattern(pattern: str) -> str:
                 " with * for one token or a final > for the rest, as in orders.>"
             )
     return pattern
+
+
+def check_stream_name(name: object) -> str:
+    if not isinstance(name, str) or not name.isprintable() or not _STREAM_NAME.fullmatch(name):
+        raise InvalidArgument(
+            f"{str(name)[:80]!r} is not a stream's name; use letters, digits, - and _"
+        )
+    return name
 
 
 def matches(pattern: str, subject: str) -> bool:

@@ -9,8 +9,25 @@ from tests.bench.rig import BODY_BYTES, KEYS, interleaved, rig, settle, wait_unt
 from tests.support import outbox
 from tests.support.nats_server import binaries
 from tests.support.processes import environment
+from tests.support.waiting import until
 
 ROWS = 100_000
+
+AS_OWN_DESIGN = """
+CREATE TABLE events (id INTEGER PRIMARY KEY AUTOINCREMENT, subject, key, body, status NOT NULL);
+CREATE INDEX events_pending ON events (id) WHERE status = 'pending';
+INSERT INTO events SELECT id, subject, key, body, status FROM relay_outbox;
+DELETE FROM relay_outbox;
+"""
+SOURCE = """
+[[source]]
+table = "events"
+mode = "{}"
+subject = "subject"
+key = "key"
+body = "body"
+status = "status"
+"""
 
 
 def by_relay(count=ROWS, keys=KEYS, size=BODY_BYTES, relays=1, flags=(), channels=(), **broker):
@@ -31,6 +48,22 @@ def by_relay(count=ROWS, keys=KEYS, size=BODY_BYTES, relays=1, flags=(), channel
             "memory_mib": max(daemon.peak_memory_mib() for daemon in daemons),
             "lock_ms": 1000 * max(d.metric("relay_write_lock_longest_seconds") for d in daemons),
         }
+
+
+def from_table(mode):
+    """The same rows in a table of the application's, with derived message ids."""
+    with rig() as made:
+        conn = made.database()
+        outbox.fill(conn, ROWS, keys=KEYS, size=BODY_BYTES)
+        conn.execute(AS_OWN_DESIGN)
+        settle(conn)
+        config = made.folder / "relay.toml"
+        config.write_text(('state = "state.db"' if mode == "follow" else "") + SOURCE.format(mode))
+        [daemon], ready_at_s = made.start_relays(conn, flags=["--config", config])
+        until(lambda: daemon.metric("relay_messages_published_total") == ROWS, interval=0.05)
+        rate = ROWS / (time.perf_counter() - ready_at_s)
+        made.check_stream(ROWS)
+        return {"rate": rate, "memory_mib": daemon.peak_memory_mib()}
 
 
 def by_other(name, count=ROWS, size=BODY_BYTES, **broker):
@@ -70,12 +103,14 @@ def variations(rounds):
             {"version": oldest, "count": 20_000},
             {"keys": 1},
         ),
+        "a mapped table": ({}, {"mode": "mark"}),
+        "a followed table": ({}, {"mode": "follow"}),
         "three replicas": ({"replicas": 3}, {}),
         "three replicas, four relays": ({"replicas": 3}, {"relays": 4}),
     }
     runs = {}
     for name, (both, ours) in cases.items():
         runs[name, "wire"] = partial(by_other, "wire", **both)
-        runs[name, "relay"] = partial(by_relay, **both, **ours)
+        runs[name, "relay"] = partial(from_table if "mode" in ours else by_relay, **both, **ours)
     found = interleaved(runs, rounds)
     return {name: {**found[name, "relay"], "wire": found[name, "wire"]["rate"]} for name in cases}

@@ -1,11 +1,12 @@
 """A mistake gets one line with the cause and the remedy, and changes nothing."""
 
+import subprocess
 from contextlib import closing
 
 import apsw
 import pytest
 
-from tests.support.processes import cli, cli_json
+from tests.support.processes import RELAY, cli, cli_json, environment
 from tests.support.waiting import free_port
 
 NOWHERE = f"nats://127.0.0.1:{free_port()}"
@@ -141,3 +142,11 @@ def test_flag_beats_environment_beats_config(tmp_path):
     assert cli_json(*init, cwd=tmp_path)["db"] == "config.db"
     assert cli_json(*init, cwd=tmp_path, env=env)["db"] == "env.db"
     assert cli_json(*init, "--db", "flag.db", cwd=tmp_path, env=env)["db"] == "flag.db"
+
+
+def test_full_disk_under_the_output_is_one_line(db):
+    with open("/dev/full", "w") as full:
+        command = [*RELAY, "status", "--db", db]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, env=environment())
+    assert (done.returncode, done.stderr.count(b"\n")) == (1, 1)
+    assert b"No space left" in done.stderr

@@ -55,13 +55,14 @@ def test_show_says_where_an_event_is_and_what_holds_it(db, conn, relay_to_orders
         ("subject", 4),
         ("delayed", None),
     ]
+    assert "is a key" in cli("show", "b", "--db", db, expect=1).stderr
     assert "never committed" in cli("show", 99, "--db", db, expect=1).stderr
 
 
 def test_list_filters(db, conn):
     outbox.insert(conn, "orders.created", key=1, created_at_ms=now_ms() - 7_200_000)
     outbox.insert(conn, "orders.paid.card", key=2, status="dead", message_id="m")
-    outbox.insert(conn, "invoices.sent", key=1, status="published")
+    outbox.insert(conn, "invoices.sent", key=1, status="published", message_id="1001")
 
     def ids(*filters):
         return [row["id"] for row in cli_json("list", "--db", db, *filters)]
@@ -75,6 +76,7 @@ def test_list_filters(db, conn):
         == ids("--newest", "--limit", 2)
         == [2, 3]
     )
+    assert ids("--message", "1001") == [3]
     assert ids("--older-than", "1h") == [1]
     assert ids("--key", "1' OR '1'='1") == []
 
@@ -141,7 +143,9 @@ def test_prune_keeps_pending_dead_and_young_rows(db, conn):
         outbox.insert(conn, status=status, **old)
     outbox.insert(conn, status="published", published_at_ms=now_ms() - 60_000)
     assert cli_json("prune", "--db", db, "--dry-run")["pruned"] == 2
-    assert cli_json("prune", "--db", db)["pruned"] == 2
+    assert cli_json("prune", "--db", db, "--subject", "other")["pruned"] == 0
+    assert cli_json("prune", "--db", db, "--status", "discarded")["pruned"] == 1
+    assert cli_json("prune", "--db", db)["pruned"] == 1
     assert cli_json("prune", "--db", db, "--older-than", "0s")["pruned"] == 1
     assert conn.execute("SELECT status FROM relay_outbox").fetchall() == [("pending",), ("dead",)]
 

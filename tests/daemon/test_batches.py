@@ -7,7 +7,7 @@ from tests.support.nats_server import binaries, newest
 from tests.support.processes import cli
 from tests.support.waiting import until
 
-COUNT = 600
+COUNT = 500
 PLACES = [1, 2, 300, COUNT - 1, COUNT]
 
 

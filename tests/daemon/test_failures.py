@@ -157,3 +157,17 @@ def test_user_without_the_jetstream_api_can_still_publish(db, conn, tmp_path, na
         outbox.fill(conn, 500)
         cli("run", "--db", db, "--nats", server.url, "--user", "relay", "--password", "p", "--once")
     assert outbox.count(conn, "published") == 500
+
+
+def test_row_over_its_accounts_limit_is_dead_and_no_outage(db, conn, tmp_path, nats_version):
+    account = "jetstream: enabled, users: [{user: u, password: p}], limits: {max_payload: 4096}"
+    with NatsServer(tmp_path, nats_version, f"accounts {{ A: {{ {account} }} }}") as server:
+        for size in (10, 10_000, 10):
+            outbox.insert(conn, body="x" * size)
+        login, stream = (
+            ("--user", "u", "--password", "p"),
+            ("--stream", "O", "--subjects", "orders.>"),
+        )
+        cli("run", "--db", db, "--nats", server.url, *login, *stream, "--once", expect=1)
+    assert (outbox.count(conn, "published"), outbox.row(conn, 2)["status"]) == (2, "dead")
+    assert "4096" in outbox.row(conn, 2)["last_error"]

@@ -92,8 +92,19 @@ def test_repeated_message_id_is_dropped_and_counted(conn, client, relay_to_order
 def test_stream_that_exists_is_never_altered(conn, client, relay_to_orders):
     client.add_stream("ORDERS", ["orders.created"], max_msgs=7)
     before = client.info("ORDERS")["config"]
-    relay_to_orders().ready()
+    daemon = relay_to_orders().ready()
     assert client.info("ORDERS")["config"] == before
+    assert daemon.events("the stream lacks a subject")[0]["subject"] == "orders.>"
+
+
+def test_subjects_can_be_repeated(db, server, client):
+    once = ("run", "--db", db, "--nats", server.url, "--once", "--stream")
+    cli(*once, "A", "--subjects", "a.>,b", "--subjects", "c")
+    cli(*once, "B", env={"RELAY_SUBJECTS": "d, e"})
+    assert [client.info(name)["config"]["subjects"] for name in "AB"] == [
+        ["a.>", "b", "c"],
+        ["d", "e"],
+    ]
 
 
 def test_retention_removes_only_what_is_finished(conn, client, relay_to_orders):

@@ -94,3 +94,24 @@ def test_idle_relay_writes_nothing(db, conn, relay_to_orders):
         assert daemon.get("/healthz")[0] == 200
         assert conn.pragma("data_version") == version
         time.sleep(0.2)
+
+
+def test_deleting_published_rows_causes_no_rescan(conn, relay_to_orders):
+    outbox.insert(conn, "homeless")
+    daemon = relay_to_orders("--log-level", "debug")
+    for _ in range(5):
+        outbox.insert(conn)
+        until(lambda: outbox.count(conn, "published"))
+        conn.execute("DELETE FROM relay_outbox WHERE status = 'published'")
+    assert daemon.events("reading afresh") == []
+
+
+def test_row_made_pending_by_hand_goes_while_the_application_is_busy(conn, relay_to_orders):
+    outbox.insert(conn, status="discarded")
+    outbox.insert(conn, "not valid", key="key-0")
+    outbox.fill(conn, MANY, keys=1)
+    outbox.insert(conn)
+    relay_to_orders()
+    until(lambda: outbox.count(conn, "published"))
+    conn.execute("UPDATE relay_outbox SET status = 'pending' WHERE id = 1")
+    until(lambda: outbox.insert(conn) and outbox.row(conn, 1)["status"] == "published")

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import uuid
+from pathlib import Path
 
 import apsw
 import pytest
@@ -108,8 +109,10 @@ def test_cursor_goes_on_past_a_key_that_stays_held(conn, log, config, client, st
     log([1], key="k")
     log(range(2, 22_000))
     once(*config(LOG), expect=1)
-    assert status()["may_delete_through_id"] == 22_000
-    conn.execute("DELETE FROM log")
+    state = relay.connect(Path(conn.filename).with_name("state.db"))
+    assert state.execute("SELECT cursor FROM relay_sources").get == 22_000
+    assert status().items() >= {"pending": 2, "may_delete_through_id": 1}.items()
+    conn.execute("DELETE FROM log WHERE id <= 1")
     client.update_stream("S", subjects=["orders.>", "late.>"])
     once(*config(LOG))
     assert numbers(stream) == [*range(2, 22_000), 0, 1]
@@ -203,3 +206,27 @@ def test_mistakes_are_named(db, log, tmp_path, server):
     assert "needs one subject" in refused("--follow", "log", "--state", tmp_path / "state.db")
     assert "does not exist" in refused("--state", tmp_path / "state.db")
     assert not (tmp_path / "state.db").exists()
+
+
+@pytest.mark.parametrize("history", ["pruned", "left out"])
+def test_deleting_the_newest_rows_resends_no_history(
+    conn, tmp_path, log, config, stream, once, history
+):
+    log(range(500))
+    flags = config(LOG | ({"start_after": 500} if history == "left out" else {}))
+    once(*flags)
+    relay.connect(tmp_path / "state.db").execute("DELETE FROM relay_source_rows WHERE id < 500")
+    before = len(stream())
+    conn.execute("DELETE FROM log WHERE id > 300")
+    once(*flags)
+    log([500])
+    once(*flags)
+    assert numbers(stream)[before:] == [500]
+
+
+def test_failed_row_too_large_to_copy_is_kept_from_deletion(log, config, stream, once, status):
+    log([0])
+    log(["1".ljust(100_000)], "late.created")
+    log([2])
+    once(*config(LOG), expect=1)
+    assert status()["may_delete_through_id"] == 1

@@ -17,13 +17,18 @@ MAPPED = {"table": "babelqueue_outbox", "subject": "queue", "body": "body", "key
 
 @pytest.mark.parametrize("nats_version", binaries(), ids=str)
 @pytest.mark.parametrize(
-    "source",
-    [MAPPED | {"status": "status"}, {"preset": "babelqueue"}, MAPPED | {"mode": "follow"}],
-    ids=["mapped", "babelqueue", "followed"],
+    ("source", "settings"),
+    [
+        (MAPPED | {"status": "status"}, {}),
+        (MAPPED | {"status": "status"}, {"state": "state.db"}),
+        ({"preset": "babelqueue"}, {}),
+        (MAPPED | {"mode": "follow"}, {}),
+    ],
+    ids=["mapped", "mapped with a state file", "babelqueue", "followed"],
 )
-def test_every_row_arrives_once_and_in_order(conn, config, client, start_relay, source):
+def test_every_row_arrives_once_and_in_order(conn, config, client, start_relay, source, settings):
     conn.execute(TABLE)
-    flags = config(source, stream="S", subjects="orders")
+    flags = config(source, stream="S", subjects="orders", **settings)
     insert = "INSERT INTO babelqueue_outbox (queue, body, last_error) VALUES ('orders', ?, ?)"
     chance, total = random.Random(6), 0
     for _ in range(5):

@@ -239,3 +239,63 @@ def test_prune_removes_notes_and_never_rows(db, conn, add, config, stream, once,
     assert conn.execute("SELECT count(*) FROM outbox").get == 5
     assert cli_json("run", "--once", *config(source)) == {"published": 0, "unsent": 0}
     assert cli_json("status", "--db", db)["dead"] == 1
+
+
+@pytest.mark.parametrize("key", ["uuid TEXT PRIMARY KEY", "uuid"])
+def test_rows_that_are_alike_are_so_many_messages(conn, config, stream, once, key):
+    conn.execute(f"CREATE TABLE t ({key}, what, sent_at)")
+    conn.executemany("INSERT INTO t VALUES (?, 'paused', NULL)", ["a", "b"])
+    once(*config({"table": "t", "subject": "orders.x", "body": "what", "published_at": "sent_at"}))
+    assert len(stream()) == 2
+
+
+def test_updated_at_trigger_does_not_make_a_row_new(conn, add, config, stream, once):
+    conn.execute("""
+        ALTER TABLE outbox ADD COLUMN updated_at;
+        CREATE TRIGGER touch AFTER UPDATE OF state, tries ON outbox
+        BEGIN UPDATE outbox SET updated_at = random() WHERE id = new.id; END""")
+    add(topic="not valid")
+    add()
+    flags = config({key: SPELT[key] for key in SPELT if key != "body"} | {"attempts": "tries"})
+    once(*flags, expect=1)
+    once(*flags)
+    assert conn.execute("SELECT tries FROM outbox WHERE id = 1").get == 1
+    conn.execute("UPDATE outbox SET payload = 'edited' WHERE id = 2")
+    assert cli_json("show", 2, *flags)["message_id"] == stream()[0].message_id
+
+
+def test_discarded_row_does_not_swallow_its_successor(db, conn, add, config, stream, once):
+    add()
+    cli("discard", *config(SPELT), "--id", 1)
+    once(*config(SPELT))
+    conn.execute("DELETE FROM outbox")
+    once(*config(SPELT))
+    assert stream() == []
+    add()
+    once(*config(SPELT))
+    assert len(stream()) == 1
+
+
+@pytest.mark.parametrize("mode", ["mark", "follow"])
+def test_looking_changes_nothing(db, conn, add, config, stream, mode):
+    add()
+    flags = config(SPELT | {"mode": mode})
+    cli("doctor", *flags)
+    assert cli_json("status", *flags)["pending"] == 1
+    assert cli_json("discard", *flags, "--id", 1, "--dry-run")["discarded"] == 1
+    assert not conn.table_exists("main", "relay_meta")
+    assert not db.with_name("state.db").exists()
+
+
+def test_only_the_active_relay_changes_the_remembered_sources(
+    db, add, config, stream, once, start_relay
+):
+    add(topic="homeless")
+    start_relay(*config(SPELT)).ready()
+    other = config(LEAST | {"name": "other", "subject": "orders.{topic}"})
+    once(*other, expect=1)
+    cli("pause", *other)
+    assert [s["name"] for s in cli_json("status", "--db", db)["sources"]] == [
+        "relay_outbox",
+        "outbox",
+    ]

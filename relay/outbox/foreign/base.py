@@ -15,7 +15,7 @@ from relay.outbox.foreign.registry import Registration
 from relay.outbox.foreign.table import literal
 from relay.outbox.outcomes import acks_json, layers, setbacks_json
 from relay.outbox.row import Row, Setback
-from relay.outbox.source import IN_IDS, Source, id_list
+from relay.outbox.source import IN_IDS, Source, id_list, next_autoincrement
 
 NOTES = "main.relay_source_rows"
 #: A note of which this holds tells of an earlier row with that id, once the id is pending again.
@@ -31,6 +31,8 @@ _PRUNE_STEP_ROWS = 1000
 # duplicate window that is likely, whatever the retention.
 _KEPT_AT_LEAST_MS = 3_600_000
 
+_GENERATION = "(SELECT generation FROM main.relay_sources WHERE id = :source)"
+
 # Each new row with a spent note's id is of the next generation, and starts without its failures.
 _RENEW = f"""
     digest = excluded.digest, status = excluded.status,
@@ -44,8 +46,9 @@ _RENEW = f"""
 """
 
 _NOTE_ACKS = f"""
-INSERT INTO {NOTES} (source, id, digest, status, published_at_ms, stream, stream_seq, batch_seq)
-SELECT :source, value ->> 0, CAST(unhex(value ->> 1) AS TEXT), 'published',
+INSERT INTO {NOTES}
+    (source, generation, id, digest, status, published_at_ms, stream, stream_seq, batch_seq)
+SELECT :source, {_GENERATION}, value ->> 0, CAST(unhex(value ->> 1) AS TEXT), 'published',
        value ->> 2, value ->> 3, value ->> 4, value ->> 5
 FROM json_each(:outcomes) WHERE true
 ON CONFLICT DO UPDATE SET {_RENEW}, body = NULL, headers = NULL, saved = 0
@@ -54,8 +57,9 @@ WHERE status <> 'discarded' OR digest <> excluded.digest
 
 _NOTE_SETBACKS = f"""
 INSERT INTO {NOTES}
-    (source, id, digest, status, attempts, refusals, last_error, failed_at_ms, retry_at_ms)
-SELECT :source, value ->> 0, CAST(unhex(value ->> 1) AS TEXT),
+    (source, generation, id, digest, status, attempts, refusals, last_error, failed_at_ms,
+     retry_at_ms)
+SELECT :source, {_GENERATION}, value ->> 0, CAST(unhex(value ->> 1) AS TEXT),
        iif(value ->> 5 IS NULL, 'dead', 'pending'), 1,
        value ->> 2, value ->> 3, value ->> 4, value ->> 5
 FROM json_each(:outcomes) WHERE true
@@ -64,8 +68,8 @@ WHERE status <> 'discarded' OR digest <> excluded.digest
 """
 
 _NOTE_DISCARDS = f"""
-INSERT INTO {NOTES} (source, id, digest, status, failed_at_ms)
-SELECT :source, id, CAST(token AS TEXT), 'discarded', :now_ms
+INSERT INTO {NOTES} (source, generation, id, digest, status, failed_at_ms)
+SELECT :source, {_GENERATION}, id, CAST(token AS TEXT), 'discarded', :now_ms
 FROM ({{rows}}) WHERE id {IN_IDS} AND status IN ('pending', 'dead')
 ON CONFLICT DO UPDATE SET {_RENEW}
 """
@@ -96,6 +100,7 @@ class ForeignSource(Source):
         self._digest = f"relay_digest({self._material})"
         self._its_note = f"n.source = {self._number} AND n.id = {self._id}"
         self._with_notes = f"{self._table} LEFT JOIN {NOTES} AS n ON {self._its_note}"
+        self._last_id = f"(SELECT max({self._id}) FROM {self._table} WHERE {self._id} <= 9e18)"
         self._spellings = spellings(projection)
 
     def _says(self, status: str) -> str:
@@ -112,11 +117,12 @@ class ForeignSource(Source):
             return f"({table.column(mapping.published_at).sql} IS {negation} NULL)"
         return "1" if status == "pending" else "0"
 
-    def _columns(self, spent: str) -> dict[str, str]:
+    def _columns(self, spent: str, generation: str) -> dict[str, str]:
         """The view's columns but `status`. `spent` is SQL: whether `n` is of an earlier row."""
         message = self._projection.message
-        generation = f"nullif(n.generation + ({spent}), 0)"
-        derived = f"{self._digest} || coalesce('-' || {generation}, '')"
+        # A row that is edited after it was sent keeps the id that it was sent with.
+        digest = f"iif(n.status = 'published' AND NOT ({spent}), n.digest, {self._digest})"
+        derived = f"{digest} || coalesce('-' || nullif({generation}, 0), '')"
         noted = {name: f"iif({spent}, NULL, n.{name})" for name in NOTED_COLUMNS}
         return {
             "id": self._id,
@@ -135,6 +141,9 @@ class ForeignSource(Source):
 
     def _for(self, ids: list[int]) -> dict[str, Any]:
         return {"source": self._number, **id_list(ids)}
+
+    def next_id(self, conn: apsw.Connection) -> int | None:
+        return next_autoincrement(conn, self._projection.table.schema, self._projection.table.name)
 
     def warnings(self, conn: apsw.Connection) -> list[str]:
         if not (name := self._projection.mapping.status):

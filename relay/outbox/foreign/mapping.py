@@ -86,7 +86,7 @@ def parse_mapping(entry: object) -> Mapping:
     if not isinstance(entry, dict):
         raise ConfigError("a source is not a table; start each with a [[source]] line")
     for key in entry.keys() - set(Mapping.__struct_fields__):
-        near = difflib.get_close_matches(key, Mapping.__struct_fields__, 1)
+        near = difflib.get_close_matches(key, Mapping.__struct_fields__, 1, cutoff=0.75)
         remedy = f"did you mean {near[0]}?" if near else "other settings go above [[source]]"
         raise ConfigError(f"a source has the unknown key {key[:60]!r}; {remedy}")
     if table_of(entry) == "relay_outbox":

@@ -1,6 +1,7 @@
 """A foreign table that has a column to say which rows are published."""
 
 from collections.abc import Callable
+from typing import Any
 
 import apsw
 from msgspec import json
@@ -15,6 +16,8 @@ from relay.outbox.outcomes import layers, setbacks_json
 from relay.outbox.row import Row, Setback
 from relay.outbox.source import IN_IDS, Write, id_list
 
+_GIVEN_UP = f"{NOTES} AS n INDEXED BY relay_source_rows_dead"
+
 
 class MarkedTable(ForeignSource):
     stride = 20_000
@@ -25,24 +28,35 @@ class MarkedTable(ForeignSource):
         # What the table has no spelling for, a note says, for as long as the row stays the same.
         unspelt = ", ".join(f"'{s}'" for s in ("dead", "discarded") if not self._spellings[s])
         noted = f"iif(n.status IN ({unspelt}), n.digest = {self._digest}, 0)"
-        columns = self._columns(spent=f"{says('pending')} AND n.status {SPENT}") | self._mapped()
+        spent = f"{says('pending')} AND n.status {SPENT}"
+        columns = self._columns(spent, f"n.generation + ({spent})") | self._mapped()
         columns["status"] = f"""CASE
             WHEN {says("published")} THEN 'published' WHEN {says("discarded")} THEN 'discarded'
             WHEN {noted} THEN n.status
             WHEN {says("pending")} THEN 'pending' WHEN {says("dead")} THEN 'dead'
             ELSE 'other' END"""
         self.rows = select(columns, self._with_notes)
-        self.top = f"SELECT max({self._id}) FROM {self._table} WHERE typeof({self._id}) = 'integer'"
+        self.top = f"SELECT {self._last_id}"
         self.pending = (f"{self.rows} WHERE {says('pending')} AND NOT {noted}",)
         self.dead = f"{self.rows} WHERE {says('dead')} AND NOT {noted}"
         if not self._spellings["dead"]:
-            joined = f"{NOTES} AS n CROSS JOIN {self._table} ON {self._its_note}"
+            joined = f"{_GIVEN_UP} CROSS JOIN {self._table} ON {self._its_note}"
             self.dead = select(
                 columns, f"{joined} WHERE n.status = 'dead' AND {says('pending')} AND {noted}"
             )
         self._is_history = f"""NOT EXISTS (
             SELECT 1 FROM {self._table} WHERE {self._id} = n.id
             AND ({says("pending")} OR {says("dead")}))"""
+        # The id of such a note is about to be used again, perhaps for a row that is just the same.
+        self._orphaned = f"""
+            source = {self._number} AND (status = 'dead' OR status = 'discarded')
+            AND id > coalesce({self._last_id}, -9e999)"""
+
+    def is_continuous(self, conn: apsw.Connection) -> bool:
+        return not conn.execute(f"SELECT 1 FROM {_GIVEN_UP} WHERE {self._orphaned} LIMIT 1").get
+
+    def begin(self, conn: apsw.Connection) -> None:
+        conn.execute(f"UPDATE {_GIVEN_UP} SET status = 'gone' WHERE {self._orphaned}")
 
     def _mapped(self) -> dict[str, str]:
         """What the table says for itself."""
@@ -64,8 +78,10 @@ class MarkedTable(ForeignSource):
                 )
         return columns
 
-    def prepare(self, sent: list[Row], setbacks: list[Setback]) -> Write:
-        def write(conn: apsw.Connection) -> None:
+    def prepare(self, sent: list[Row], setbacks: list[Setback]) -> list[Write]:
+        notes: list[tuple[str, Any]] = []
+
+        def mark(conn: apsw.Connection) -> None:
             unchanged = self._unchanged(conn, [*sent, *(setback.row for setback in setbacks)])
             acked = list(filter(unchanged, sent))
             failed = [setback for setback in setbacks if unchanged(setback.row)]
@@ -79,10 +95,19 @@ class MarkedTable(ForeignSource):
                     f"table {self._projection.table.name} refused an outcome: {error};"
                     f" check the spellings of source {self.name} against its constraints"
                 ) from None
-            for sql, values in self._notes_of(acked, failed):
+            notes[:] = self._notes_of(acked, failed)
+
+        def note(conn: apsw.Connection) -> None:
+            for sql, values in notes:
                 conn.execute(sql, values)
 
-        return write
+        def both(conn: apsw.Connection) -> None:
+            mark(conn)
+            note(conn)
+
+        # A commit of two files is not atomic, and a published note on a row that is still pending
+        # would pass for a reused id.
+        return [both] if len(self.schemas) == 1 else [mark, note]
 
     def _unchanged(self, conn: apsw.Connection, rows: list[Row]) -> Callable[[Row], bool]:
         # One result and no call into Python for each row: either would wait for the interpreter

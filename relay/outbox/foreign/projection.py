@@ -31,8 +31,7 @@ class Projection:
         self.table = table
         self.mapping = mapping
         self._written = [table.column(name) for name in mapping.written_columns]
-        #: The columns that the message is made from.
-        self.read: dict[str, Column] = {}
+        self._read: dict[str, Column] = {}
         self.id = self._order()
         #: By the name that each has in `relay_outbox`. The message id is NULL where none is given.
         self.message = {
@@ -50,16 +49,22 @@ class Projection:
             envelope = f"iif(octet_length({body}) <= {HUGE_BYTES}, CAST({body} AS BLOB), NULL)"
             self.message["message_id"] = f"relay_envelope_id({envelope})"
             self.message["headers"] = f"relay_envelope_headers({envelope})"
-        if both := [column.name for column in self._written if column.name in self.read]:
+        if both := [column.name for column in self._written if column.name in self._read]:
             raise ConfigError(
                 f"source {mapping.name} both sends and writes {both[0]}; map it to one purpose"
             )
+        keys = [column.name for column in table.columns if column.in_primary_key]
+        self._has_key = bool(keys)
+        #: The columns that change when the relay writes an outcome.
+        self.touched = set() if mapping.has_cursor else table.touched_by_updating(self._written)
+        #: The columns that tell one row from another, and stay the same between its tries.
+        self.stable = sorted({*keys, *self._read} - self.touched)
 
     def _use(self, name: str | None) -> str:
         if name is None:
             return "NULL"
         column = self.table.column(name)
-        self.read[column.name] = column
+        self._read[column.name] = column
         return column.sql
 
     def _order(self) -> str:
@@ -132,7 +137,8 @@ class Projection:
 
     def material(self, salt: str, names: list[str]) -> str:
         """The bytes from which a row's digest is made. A huge value counts by its size alone."""
-        parts = [literal(salt)]
+        # Rows that are alike in every column are still so many messages.
+        parts = [literal(salt), "''" if self._has_key else f"{self.id} || ':'"]
         for value in (self.table.column(name).sql for name in names):
             size = f"octet_length({value})"
             content = f"iif({size} > {HUGE_BYTES}, '', CAST({value} AS BLOB))"

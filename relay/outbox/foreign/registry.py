@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import apsw
@@ -14,10 +14,10 @@ from relay.outbox.foreign.projection import Projection
 from relay.outbox.source import START
 
 _REGISTER = """
-INSERT INTO relay_sources (name, mapping, database, salt, digested, cursor)
-VALUES (:name, :mapping, :database, lower(hex(randomblob(8))), :digested, :cursor)
+INSERT INTO relay_sources (name, mapping, database, served, salt, digested, cursor)
+VALUES (:name, :mapping, :database, :served, lower(hex(randomblob(8))), :digested, :cursor)
 ON CONFLICT (name) DO UPDATE
-SET mapping = :mapping, database = :database, digested = :digested, served = 1
+SET mapping = :mapping, database = :database, digested = :digested, served = :served
 """
 
 
@@ -31,6 +31,13 @@ class Registration:
     #: The columns in a row's digest. They outlast a change of mapping, or every row would look new.
     digested: list[str]
     served: bool
+
+    @property
+    def first_cursor(self) -> int:
+        return START if self.mapping.start_after is None else self.mapping.start_after
+
+    def is_current(self, projection: Projection, database: Path) -> bool:
+        return self.served and self.database == database and self == fitted(self, projection)
 
 
 def registrations(conn: apsw.Connection) -> dict[str, Registration]:
@@ -50,37 +57,42 @@ def registrations(conn: apsw.Connection) -> dict[str, Registration]:
     }
 
 
-def is_current(known: Registration | None, projection: Projection, database: Path) -> bool:
-    return (
-        known is not None
-        and (known.mapping, known.database, known.served) == (projection.mapping, database, True)
-        and all(map(projection.table.has, known.digested))
-    )
+def served(conn: apsw.Connection) -> list[Registration]:
+    return [known for known in registrations(conn).values() if known.served]
 
 
-def register(conn: apsw.Connection, projection: Projection, database: Path) -> bool:
-    """Record the mapping. Says whether rows have other digests from now on, or their first."""
+def fitted(known: Registration | None, projection: Projection) -> Registration:
+    """The registration as it would be with this mapping."""
     mapping = projection.mapping
-    known = registrations(conn).get(mapping.name)
-    if known and (
-        known.mapping.table.lower() != mapping.table.lower()
-        or known.mapping.has_cursor != mapping.has_cursor
-    ):
+    if known is None:
+        return Registration(0, mapping, Path(), "", projection.stable, served=False)
+    had = known.mapping
+    if had.table.lower() != mapping.table.lower() or had.has_cursor != mapping.has_cursor:
         raise ConfigError(
-            f"source {mapping.name} was for table {known.mapping.table}"
-            f" {'with' if known.mapping.has_cursor else 'without'} a cursor, and what is"
-            " remembered of it would not fit; give this source another name"
+            f"source {mapping.name} was for table {had.table}"
+            f" {'with' if had.has_cursor else 'without'} a cursor, and what is remembered of it"
+            " would not fit; give this source another name"
         )
-    keeps_digests = known is not None and all(map(projection.table.has, known.digested))
+    still_fit = all(map(projection.table.has, known.digested))
+    still_fit = still_fit and not projection.touched & set(known.digested)
+    digested = known.digested if still_fit else projection.stable
+    return replace(known, mapping=mapping, digested=digested)
+
+
+def register(conn: apsw.Connection, projection: Projection, database: Path, served: bool) -> bool:
+    """Record the mapping. Says whether rows have other digests from now on, or their first."""
+    known = registrations(conn).get(projection.mapping.name)
+    new = fitted(known, projection)
     values = {
-        "name": mapping.name,
-        "mapping": msgspec.json.encode(mapping).decode(),
+        "name": new.mapping.name,
+        "mapping": msgspec.json.encode(new.mapping).decode(),
         "database": os.fsencode(database),
-        "digested": json.dumps(known.digested if known and keeps_digests else [*projection.read]),
-        "cursor": START if mapping.start_after is None else mapping.start_after,
+        "served": served,
+        "digested": json.dumps(new.digested),
+        "cursor": new.first_cursor,
     }
     conn.execute(_REGISTER, values)
-    return not keeps_digests
+    return known is None or known.digested != new.digested
 
 
 def retire(conn: apsw.Connection, name: str) -> None:

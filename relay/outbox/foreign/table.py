@@ -1,6 +1,8 @@
 """A table as SQLite describes it, and its names and values as SQL."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import apsw
 
@@ -21,6 +23,7 @@ class Column:
     type: str
     may_be_left_null: bool
     in_primary_key: bool
+    is_generated: bool
 
     @property
     def sql(self) -> str:
@@ -42,12 +45,13 @@ class Table:
             raise ConfigError(
                 f"the database has no table {name!r}; its tables are: {', '.join(others) or 'none'}"
             )
+        self._conn = conn
         self.schema = schema
         self.name: str = found
         self.sql = f"{schema}.{quoted(found)}"
         self.has_rowid = not tables[found]
         describe = """
-            SELECT name, upper(type), NOT "notnull" AND dflt_value IS NULL, pk > 0
+            SELECT name, upper(type), NOT "notnull" AND dflt_value IS NULL, pk > 0, hidden > 0
             FROM pragma_table_xinfo(?, ?)
         """
         self.columns = [Column(*row) for row in conn.execute(describe, (found, schema))]
@@ -61,6 +65,26 @@ class Table:
                 return column
         names = ", ".join(column.name for column in self.columns)
         raise ConfigError(f"table {self.name} has no column {name!r}; its columns are: {names}")
+
+    def touched_by_updating(self, columns: list[Column]) -> set[str]:
+        """The columns that triggers set when those are written, such as an `updated_at`."""
+        touched = set()
+
+        def watch(action: int, table: Any, column: Any, _schema: Any, trigger: Any) -> int:
+            if action == apsw.SQLITE_UPDATE and table == self.name and trigger:
+                touched.add(column)
+            return apsw.SQLITE_OK
+
+        # Compiling the statement is enough. If that fails, the first real write says why.
+        changes = ", ".join(f"{quoted(column.name)} = NULL" for column in columns)
+        self._conn.authorizer = watch
+        try:
+            with suppress(apsw.SQLError):
+                explain = f"EXPLAIN UPDATE {self.sql} SET {changes}"
+                self._conn.execute(explain, can_cache=False).fetchall()
+        finally:
+            self._conn.authorizer = None
+        return touched | {column.name for column in self.columns if column.is_generated}
 
     @property
     def integer_key(self) -> Column | None:

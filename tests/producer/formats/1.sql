@@ -52,14 +52,15 @@ CREATE TABLE IF NOT EXISTS relay_stream_losses (
 );
 
 CREATE TABLE IF NOT EXISTS relay_sources (
-    id       INTEGER PRIMARY KEY,
-    name     TEXT NOT NULL UNIQUE,
-    mapping  TEXT NOT NULL,
-    database BLOB NOT NULL,
-    served   INTEGER NOT NULL DEFAULT 1,
-    salt     TEXT NOT NULL,
-    digested TEXT NOT NULL,
-    cursor   INTEGER NOT NULL
+    id         INTEGER PRIMARY KEY,
+    name       TEXT NOT NULL UNIQUE,
+    mapping    TEXT NOT NULL,
+    database   BLOB NOT NULL,
+    served     INTEGER NOT NULL DEFAULT 1,
+    salt       TEXT NOT NULL,
+    digested   TEXT NOT NULL,
+    cursor     INTEGER NOT NULL,
+    generation INTEGER NOT NULL DEFAULT 0
 );
 
 CREATE TABLE IF NOT EXISTS relay_source_rows (
@@ -92,7 +93,7 @@ CREATE INDEX IF NOT EXISTS relay_source_rows_pending ON relay_source_rows (sourc
 WHERE status = 'pending';
 
 CREATE INDEX IF NOT EXISTS relay_source_rows_dead ON relay_source_rows (source, id)
-WHERE status = 'dead';
+WHERE status = 'dead' OR status = 'discarded';
 
 CREATE TABLE IF NOT EXISTS relay_executions (
     seq             INTEGER PRIMARY KEY,
