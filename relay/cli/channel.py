@@ -31,11 +31,11 @@ from relay.cli.output import (
     say,
     yes_option,
 )
-from relay.cli.settings import open_store, with_broker, with_store
+from relay.cli.settings import open_store, with_broker, with_db
 from relay.cli.values import Duration, Name, Patterns
 from relay.clock import now_ms
 from relay.db.transaction import transaction
-from relay.errors import BrokerError, IllegalTransition, InvalidArgument
+from relay.errors import BrokerError, ConfigError, IllegalTransition, InvalidArgument
 from relay.outbox.store import Store
 
 _LONGEST_ACK_WAIT_S = 365 * 86400
@@ -61,7 +61,7 @@ def _name(_ctx: click.Context, _param: click.Parameter, name: str) -> str:
 
 @channel.command()
 @click.argument("name", callback=_name)
-@with_store
+@with_db
 @click.option("--stream", type=Name(), required=True, help="The stream that has its messages.")
 @click.option(
     "--filter",
@@ -102,7 +102,7 @@ def _name(_ctx: click.Context, _param: click.Parameter, name: str) -> str:
 @json_option
 def add(
     name: str,
-    store: Store,
+    db: Path,
     broker: BrokerOptions,
     stream: str,
     filters: tuple[tuple[str, ...], ...],
@@ -124,15 +124,30 @@ def add(
     """
     if ack_wait > _LONGEST_ACK_WAIT_S:
         raise click.UsageError("--ack-wait is more than the most, 365d")
-    conn, _ = open_store(store)
+    _refuse_follower()
+    conn, _ = open_store(Store(db))
     spec = Spec(name, stream, sum(filters, ()), max_deliver, round(ack_wait * 1000), not no_resend)
-    member = _member(store.home)
+    member = _member(db)
     added, changed = asyncio.run(_add(conn, broker, spec, member, from_start, events_mib * 2**20))
     if as_json:
         print_json({**_settings(added), "added": changed})
     else:
         state = "added" if changed else "is already there"
         say(f"Channel {name} {state}: {', '.join(added.patterns)} on stream {stream}.")
+
+
+def _refuse_follower() -> None:
+    """A relay with a state file reads its channels there, and would never see this one."""
+    if os.environ.get("RELAY_STATE"):
+        where = "RELAY_STATE"
+    elif "state" in click.get_current_context().meta.get("relay.config", {}):
+        where = "the config file"
+    else:
+        return
+    raise ConfigError(
+        f"{where} names a state file, and a relay that has one tracks no deliveries; give the"
+        " service an ordinary JetStream consumer, or relay this database without a state file"
+    )
 
 
 def _member(path: Path) -> str:
@@ -195,10 +210,10 @@ def _in_steps(conn: apsw.Connection, step: Callable[[apsw.Connection], bool]) ->
 
 
 @channel.command("list")
-@with_store
+@with_db
 @with_broker
 @json_option
-def list_channels(store: Store, broker: BrokerOptions, as_json: bool) -> None:
+def list_channels(db: Path, broker: BrokerOptions, as_json: bool) -> None:
     """List the channels, with each one's lag, unacknowledged messages and errors.
 
     Lag and unacknowledged come from the broker, and are left out when it cannot be reached.
@@ -207,7 +222,7 @@ def list_channels(store: Store, broker: BrokerOptions, as_json: bool) -> None:
     Example:
       relay channel list --db app.db --nats nats://127.0.0.1:4222
     """
-    conn, _ = open_store(store)
+    conn, _ = open_store(Store(db))
     known = registry.channels(conn)
     try:
         surveys = asyncio.run(_survey_all(broker, known)) if known else {}
@@ -247,7 +262,7 @@ def _report(conn: apsw.Connection, one: Channel, seen: Survey | None) -> dict[st
 
 @channel.command()
 @click.argument("name", callback=_name)
-@with_store
+@with_db
 @click.option("--force", is_flag=True, help="Delete the consumer although other databases use it.")
 @click.option("--local", is_flag=True, help="Change this database alone, and need no broker.")
 @with_broker
@@ -256,7 +271,7 @@ def _report(conn: apsw.Connection, one: Channel, seen: Survey | None) -> dict[st
 @json_option
 def remove(
     name: str,
-    store: Store,
+    db: Path,
     broker: BrokerOptions,
     force: bool,
     local: bool,
@@ -274,7 +289,7 @@ def remove(
     """
     if force and local:
         raise click.UsageError("--force changes the broker and --local does not; give one")
-    conn, _ = open_store(store)
+    conn, _ = open_store(Store(db))
     known = registry.require(conn, name)
     closed = count_created(conn, name) + count_errors(conn, name)
     others = None if local else asyncio.run(_other_users(broker, known))

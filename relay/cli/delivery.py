@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 import apsw
@@ -24,7 +25,7 @@ from relay.cli.output import (
     yes_option,
 )
 from relay.cli.progress import total_of
-from relay.cli.settings import open_store, with_store
+from relay.cli.settings import open_store, with_db
 from relay.cli.values import Instant
 from relay.db.transaction import transaction
 from relay.errors import IllegalTransition, NotFound
@@ -52,7 +53,7 @@ def _with_filter(statuses: Sequence[str], default: Sequence[str]) -> Callable[[C
     delivery_id = click.IntRange(1, END)
     options: list[Callable[[Command], Command]] = [
         click.argument("ids", nargs=-1, type=delivery_id, metavar="[ID]..."),
-        with_store,
+        with_db,
         click.option(
             "--id", "more_ids", multiple=True, type=delivery_id, metavar="ID", hidden=True
         ),
@@ -95,14 +96,14 @@ def _check_channel(conn: apsw.Connection, chosen: Filter) -> None:
 @click.option("--limit", type=click.IntRange(1, 10**6), default=100, help="At most (default 100).")
 @click.option("--newest", is_flag=True, help="The newest deliveries, and not the oldest.")
 @json_option
-def list_deliveries(store: Store, chosen: Filter, limit: int, newest: bool, as_json: bool) -> None:
+def list_deliveries(db: Path, chosen: Filter, limit: int, newest: bool, as_json: bool) -> None:
     """List deliveries by channel, status, message and execution.
 
     \b
     Example:
       relay delivery list --db app.db --channel billing --message order-42
     """
-    conn, _ = open_store(store)
+    conn, _ = open_store(Store(db))
     _check_channel(conn, chosen)
     found = chosen.report(conn, limit + 1, newest)
     shown = found[-limit:] if newest else found[:limit]
@@ -208,10 +209,8 @@ def _require_filter(chosen: Filter) -> None:
         )
 
 
-def _change(
-    verb: _Verb, store: Store, chosen: Filter, dry_run: bool, yes: bool, as_json: bool
-) -> None:
-    conn, _ = open_store(store)
+def _change(verb: _Verb, db: Path, chosen: Filter, dry_run: bool, yes: bool, as_json: bool) -> None:
+    conn, _ = open_store(Store(db))
     _check_channel(conn, chosen)
     total = chosen.count(conn)
     if not total and (chosen.ids or chosen.message_id is not None):
@@ -225,7 +224,7 @@ def _change(
         print_json({verb.done: total, "dry_run": dry_run})
         return
     say(f"{f'Would {verb.do.lower()}' if dry_run else verb.done.capitalize()} {_counted(total)}.")
-    if verb is _RESEND and total and not dry_run and not store.lock().is_held():
+    if verb is _RESEND and total and not dry_run and not Store(db).lock().is_held():
         note("No relay is running; `relay run` will do the sending.")
 
 

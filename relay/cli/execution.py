@@ -5,6 +5,7 @@ import json
 import os
 from collections import deque
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import apsw
@@ -12,7 +13,7 @@ import click
 
 from relay import executions, frames
 from relay.cli.output import instant, json_option, note, print_fields, print_json, print_table, say
-from relay.cli.settings import open_store, with_store
+from relay.cli.settings import open_store, with_db
 from relay.db.transaction import snapshot, transaction
 from relay.executions import Event, State
 from relay.executions.checks import MAX_LIMIT
@@ -39,7 +40,7 @@ def execution() -> None:
 
 
 @execution.command("list")
-@with_store
+@with_db
 @click.option("--lane", metavar="NAME", help="Only this lane.")
 @click.option("--namespace", metavar="NAME", help="Only this namespace.")
 @click.option("--state", type=click.Choice([s.value for s in State]), help="Only this state.")
@@ -48,7 +49,7 @@ def execution() -> None:
 )
 @json_option
 def list_executions(
-    store: Store,
+    db: Path,
     lane: str | None,
     namespace: str | None,
     state: str | None,
@@ -61,7 +62,7 @@ def list_executions(
     Example:
       relay execution list --db app.db --lane emails --state failed
     """
-    conn, _ = open_store(store)
+    conn, _ = open_store(Store(db))
     found = newest(conn, lane=lane, namespace=namespace, state=state, limit=limit + 1)
     shown = found[:limit]
     if as_json:
@@ -100,16 +101,16 @@ def _detail(one: Overview) -> str | None:
 
 @execution.command()
 @_id_argument
-@with_store
+@with_db
 @json_option
-def show(execution_id: str, store: Store, as_json: bool) -> None:
+def show(execution_id: str, db: Path, as_json: bool) -> None:
     """Show one execution, with its summary and its latest events.
 
     \b
     Example:
       relay execution show receipt-42 --db app.db
     """
-    conn, _ = open_store(store)
+    conn, _ = open_store(Store(db))
     with snapshot(conn):
         found = executions.get(conn, execution_id)
         summary = frames.summary(conn, execution_id, found.attempt)
@@ -200,17 +201,17 @@ def _as_json(name: str, data: bytes | None) -> dict[str, str | None]:
 
 @execution.command()
 @_id_argument
-@with_store
+@with_db
 @click.option("--reason", help="Why, for the event.")
 @json_option
-def cancel(execution_id: str, store: Store, reason: str | None, as_json: bool) -> None:
+def cancel(execution_id: str, db: Path, reason: str | None, as_json: bool) -> None:
     """End an execution that has not ended. Its worker loses the lease.
 
     \b
     Example:
       relay execution cancel receipt-42 --db app.db --reason 'order withdrawn'
     """
-    conn, _ = open_store(store)
+    conn, _ = open_store(Store(db))
     with transaction(conn):
         executions.cancel(conn, execution_id, reason)
         outcome = _outcome(conn, execution_id)
@@ -220,7 +221,7 @@ def cancel(execution_id: str, store: Store, reason: str | None, as_json: bool) -
 @execution.command()
 @_id_argument
 @click.argument("waitpoint")
-@with_store
+@with_db
 @click.option("--payload", help="What the worker gets with the signal.")
 @click.option("--signal-id", metavar="ID", help="A signal whose id came before is ignored.")
 @click.option("--source", metavar="NAME", default="cli", help="Who sends it (default cli).")
@@ -228,7 +229,7 @@ def cancel(execution_id: str, store: Store, reason: str | None, as_json: bool) -
 def signal(
     execution_id: str,
     waitpoint: str,
-    store: Store,
+    db: Path,
     payload: str | None,
     signal_id: str | None,
     source: str,
@@ -240,7 +241,7 @@ def signal(
     Example:
       relay execution signal refund-42 approval --db app.db --payload '{"ok": true}'
     """
-    conn, _ = open_store(store)
+    conn, _ = open_store(Store(db))
     body = None if payload is None else os.fsencode(payload)
     with transaction(conn):
         waited_there = executions.get(conn, execution_id).waitpoint == waitpoint
@@ -260,16 +261,16 @@ def signal(
 
 @execution.command()
 @_id_argument
-@with_store
+@with_db
 @json_option
-def replay(execution_id: str, store: Store, as_json: bool) -> None:
+def replay(execution_id: str, db: Path, as_json: bool) -> None:
     """Run an execution that has ended once more, as a new attempt.
 
     \b
     Example:
       relay execution replay receipt-42 --db app.db
     """
-    conn, _ = open_store(store)
+    conn, _ = open_store(Store(db))
     with transaction(conn):
         executions.replay(conn, execution_id)
         outcome = _outcome(conn, execution_id)
@@ -284,7 +285,7 @@ def _outcome(conn: apsw.Connection, execution_id: str) -> dict[str, Any]:
 
 @execution.command()
 @_id_argument
-@with_store
+@with_db
 @click.option("--attempt", type=click.IntRange(min=0), metavar="N", help="By default, the latest.")
 @click.option("--after", metavar="FRAME", help="Start after this frame id.")
 @click.option("--best-effort/--no-best-effort", default=True, help="Show best-effort frames too.")
@@ -292,7 +293,7 @@ def _outcome(conn: apsw.Connection, execution_id: str) -> dict[str, Any]:
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each frame.")
 def tail(
     execution_id: str,
-    store: Store,
+    db: Path,
     attempt: int | None,
     after: str | None,
     best_effort: bool,
@@ -305,7 +306,7 @@ def tail(
     Example:
       relay execution tail receipt-42 --db app.db
     """
-    conn, _ = open_store(store)
+    conn, _ = open_store(Store(db))
     if attempt is None:
         attempt = executions.get(conn, execution_id).attempt
     while True:

@@ -56,6 +56,22 @@ def test_bad_input_gets_one_line_and_leaves_nothing(site, broker):
     assert site.channels() == {}
 
 
+def test_follower_can_add_no_channel_and_sees_those_of_the_database(site, broker, tmp_path):
+    site.add("billing")
+    site.send("a")
+    site.once()
+    config, before = tmp_path / "relay.toml", broker_state(broker)
+    config.write_text('state = "follower.db"\n')
+    for env, cause in [
+        ({"RELAY_CONFIG": config}, "the config file names a state file"),
+        ({"RELAY_STATE": tmp_path / "follower.db"}, "RELAY_STATE names a state file"),
+    ]:
+        assert cause in site.add("mail", env=env, expect=78).stderr
+        assert "billing" in site.channel("list", env=env).stdout
+        assert [one["message_id"] for one in site.delivery("list", env=env)] == ["a"]
+    assert broker_state(broker) == before
+
+
 def test_server_without_several_filters_is_named(make_site, server, client, nats_version):
     client.add_stream(STREAM, ["orders.>"])
     site, too_old = make_site("shop", server.url), nats_version < (2, 10)

@@ -26,6 +26,18 @@ def test_list_filters_and_says_what_each_execution_waits_for(db, conn, lease):
     assert "more than these 1" in table.stderr
 
 
+def test_state_file_of_a_follower_is_left_alone(db, lease, tmp_path):
+    config = tmp_path / "relay.toml"
+    config.write_text(f'db = "{db}"\nstate = "follower.db"\n')
+    for arguments, env in (
+        (["--config", config], {}),
+        (["--db", db], {"RELAY_STATE": "follower.db"}),
+    ):
+        listed = cli_json("execution", "list", *arguments, env=env, cwd=tmp_path)
+        assert [one["id"] for one in listed] == ["job"]
+    assert not (tmp_path / "follower.db").exists()
+
+
 def test_show_gives_state_progress_summary_and_history(db, conn, lease):
     executions.progress(conn, lease, 50, ESCAPE)
     frames.append(conn, lease, {"pages": 2}, "summary")

@@ -3,6 +3,7 @@
 import re
 import shlex
 import subprocess
+from collections import Counter
 
 import click
 import pytest
@@ -35,6 +36,13 @@ def test_every_command_has_an_example_that_it_would_accept(path):
         command = COMMANDS[named]
         # The parser alone refuses an unknown flag, and opens none of the example's files.
         command.make_parser(click.Context(command)).parse_args(words[len(named) :])
+
+
+@pytest.mark.parametrize("path", COMMANDS, ids=lambda path: " ".join(path) or "relay")
+def test_no_command_has_a_flag_twice(path):
+    params = COMMANDS[path].get_params(click.Context(COMMANDS[path]))
+    flags = Counter(flag for param in params for flag in (*param.opts, *param.secondary_opts))
+    assert [flag for flag, times in flags.items() if times > 1] == []
 
 
 def test_version():
