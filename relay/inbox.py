@@ -1,6 +1,5 @@
 """The consumer's half of exactly-once effects. Importing it loads no NATS code."""
 
-import re
 from typing import Any, NoReturn
 
 from relay.channels.handling import Handler, Message, Reject, applying
@@ -8,6 +7,7 @@ from relay.channels.inbox import KEEP_S, check_seconds, first_time
 from relay.channels.model import check_name
 from relay.db.handle import Connection
 from relay.errors import InvalidArgument
+from relay.outbox.subjects import check_stream_name
 
 __all__ = ["Message", "Reject", "consume", "first_time"]
 
@@ -33,8 +33,7 @@ async def consume(
     check_name(channel)
     check_seconds(retry_delay, "retry_delay")
     check_seconds(keep, "keep")
-    if not isinstance(stream, str) or not re.fullmatch(r"[^\s\x00-\x1f.*>/\\]{1,255}", stream):
-        raise InvalidArgument(f"{str(stream)[:80]!r} is not a stream's name; pass the channel's")
+    check_stream_name(stream)
     if not callable(handler):
         raise InvalidArgument("handler is not callable; pass a function of (conn, message)")
     async with applying(conn, channel, handler, keep) as apply:

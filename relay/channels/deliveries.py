@@ -8,7 +8,7 @@ from typing import Any
 import apsw
 
 from relay.channels.holds import UNSETTLED
-from relay.channels.model import STATUSES
+from relay.channels.model import STATUSES, UNSETTLED_STATUSES
 from relay.outbox.source import IN_IDS, id_list
 
 _STEP_ROWS = 500
@@ -93,7 +93,7 @@ class Filter:
         chosen = [status for status in STATUSES if status in self.statuses]
         terms = ["status IN ('{}')".format("', '".join(chosen))]
         values: dict[str, Any] = {}
-        if set(chosen) <= {"created", "error"}:
+        if set(chosen) <= set(UNSETTLED_STATUSES):
             terms.append(UNSETTLED)
         if self.ids:
             terms.append(f"id {IN_IDS}")

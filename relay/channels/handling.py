@@ -10,13 +10,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from relay.channels.inbox import first_time, no_inbox
-from relay.db.handle import Connection, handle, is_django, is_sqlalchemy
+from relay.channels.inbox import first_time
+from relay.db.handle import (
+    Connection,
+    explain_missing_table,
+    handle,
+    is_django,
+    is_sqlalchemy,
+    session_of,
+)
 from relay.db.transaction import transaction
 from relay.errors import ConfigError, InvalidArgument
 from relay.outbox.tracing import continued_trace
 
-_HAS_INBOX = "SELECT 1 FROM sqlite_master WHERE name = 'relay_inbox'"
+_TRY_INBOX = "SELECT 1 FROM relay_inbox LIMIT 0"
 
 
 @dataclass(frozen=True)
@@ -103,15 +110,18 @@ def _once(conn: Connection, channel: str, keep: float, message: Message) -> Iter
 
 def _check(conn: Connection) -> None:
     _check_no_transaction(conn)
-    with transaction(conn) as db:
-        if not db.execute(_HAS_INBOX):
-            raise no_inbox()
+    try:
+        with transaction(conn) as db:
+            db.execute(_TRY_INBOX)
+    except Exception as error:
+        explain_missing_table(error)
+        raise
 
 
 def _check_no_transaction(conn: Connection) -> None:
     """Inside somebody's transaction ours would be a savepoint, and be acked before its commit."""
     if is_sqlalchemy(conn):
-        is_open = (conn if hasattr(conn, "in_transaction") else conn()).in_transaction()
+        is_open = session_of(conn).in_transaction()
     else:
         is_open = handle(conn).in_transaction
     if is_open:

@@ -4,8 +4,8 @@ import math
 
 from relay import clock
 from relay.channels.model import check_name
-from relay.db.handle import Connection, handle
-from relay.errors import ConfigError, InvalidArgument
+from relay.db.handle import Connection, explain_missing_table, handle
+from relay.errors import InvalidArgument
 
 #: Longer than the outbox keeps a row by default, and so than most resends come.
 KEEP_S = 30 * 86400.0
@@ -41,8 +41,7 @@ def first_time(conn: Connection, channel: str, message_id: str, *, keep: float =
     except UnicodeEncodeError:
         raise InvalidArgument("message_id is not valid Unicode; pass it as it was sent") from None
     except Exception as error:
-        if "no such table: relay_inbox" in str(error):
-            raise no_inbox() from None
+        explain_missing_table(error)
         raise
     if is_new and (expired := db.execute(_EXPIRED, (now_ms,))):
         db.executemany(_FORGET, expired)
@@ -52,7 +51,3 @@ def first_time(conn: Connection, channel: str, message_id: str, *, keep: float =
 def check_seconds(seconds: float, name: str) -> None:
     if type(seconds) not in (int, float) or not 0 < seconds <= MAX_KEEP_S:
         raise InvalidArgument(f"{name} must be a number of seconds above 0, at most {MAX_KEEP_S:g}")
-
-
-def no_inbox() -> ConfigError:
-    return ConfigError("the database has no inbox; call relay.migrate(conn) or run `relay init`")

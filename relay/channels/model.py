@@ -8,6 +8,7 @@ from relay.errors import InvalidArgument
 from relay.outbox.subjects import RESEND_PREFIX
 
 STATUSES = ("created", "acked", "error", "closed")
+UNSETTLED_STATUSES = ("created", "error")
 
 REDO_PREFIX = f"{RESEND_PREFIX}redo."
 ORIGINAL_SUBJECT_HEADER = "Relay-Original-Subject"

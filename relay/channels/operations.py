@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import apsw
 
-from relay.channels.model import ORIGINAL_SUBJECT_HEADER, REDO_PREFIX, Why
+from relay.channels.model import ORIGINAL_SUBJECT_HEADER, REDO_PREFIX, UNSETTLED_STATUSES, Why
 from relay.clock import now_ms
 from relay.outbox.control import announce_change
 from relay.outbox.source import IN_IDS, id_list
@@ -55,8 +55,6 @@ FROM (SELECT id AS row_id, resend_of FROM relay_outbox WHERE id > :top) AS resen
 WHERE id = resend.resend_of
 """
 
-_UNSETTLED = ("created", "error")
-
 
 def ack(conn: apsw.Connection, ids: list[int], statuses: Sequence[str]) -> int:
     return _settle(conn, _take(conn, ids, statuses), "acked", Why.BY_HAND)
@@ -65,7 +63,7 @@ def ack(conn: apsw.Connection, ids: list[int], statuses: Sequence[str]) -> int:
 def close(
     conn: apsw.Connection,
     ids: list[int],
-    statuses: Sequence[str] = _UNSETTLED,
+    statuses: Sequence[str] = UNSETTLED_STATUSES,
     why: Why = Why.BY_HAND,
 ) -> int:
     return _settle(conn, _take(conn, ids, statuses), "closed", why)

@@ -12,7 +12,7 @@ import apsw
 
 from relay.channels import operations, sweeping
 from relay.channels.deliveries import Filter
-from relay.channels.model import Channel, Why
+from relay.channels.model import UNSETTLED_STATUSES, Channel, Why
 from relay.errors import NotFound
 from relay.outbox.control import announce_change
 
@@ -74,7 +74,7 @@ def renumber_step(conn: apsw.Connection, old: Channel, new: Channel, until_ms: i
 
 
 def remove_step(conn: apsw.Connection, name: str) -> bool:
-    ids = Filter(("created", "error"), channel=name).any_ids(conn, sweeping.STEP_ROWS)
+    ids = Filter(UNSETTLED_STATUSES, channel=name).any_ids(conn, sweeping.STEP_ROWS)
     operations.close(conn, ids, why=Why.REMOVED)
     if len(ids) == sweeping.STEP_ROWS:
         return False

@@ -12,7 +12,7 @@ import click
 
 from relay.channels import operations, registry
 from relay.channels.deliveries import Filter
-from relay.channels.model import STATUSES
+from relay.channels.model import STATUSES, UNSETTLED_STATUSES
 from relay.cli.output import (
     confirm,
     dry_run_option,
@@ -34,7 +34,6 @@ from relay.outbox.store import Store
 
 Command = Callable[..., Any]
 
-_UNSETTLED = ("created", "error")
 _MOST_SHOWN = 1000
 
 
@@ -143,7 +142,7 @@ def _bulk(statuses: Sequence[str], default: Sequence[str]) -> Callable[[Command]
     return add
 
 
-@_bulk((*_UNSETTLED, "closed"), _UNSETTLED)
+@_bulk((*UNSETTLED_STATUSES, "closed"), UNSETTLED_STATUSES)
 def ack(**arguments: Any) -> None:
     """Record deliveries as done. The broker is not told, and may still deliver them.
 
@@ -155,7 +154,7 @@ def ack(**arguments: Any) -> None:
     _change(_Verb("Ack", "acked", operations.ack), **arguments)
 
 
-@_bulk((*_UNSETTLED, "closed"), _UNSETTLED)
+@_bulk((*UNSETTLED_STATUSES, "closed"), UNSETTLED_STATUSES)
 def retry(**arguments: Any) -> None:
     """Resend deliveries now, each to its own channel alone. A closed one needs --status closed.
 
@@ -190,7 +189,7 @@ def clear(**arguments: Any) -> None:
     _change(_Verb("Clear", "cleared", operations.clear), **arguments)
 
 
-@_bulk(_UNSETTLED, _UNSETTLED)
+@_bulk(UNSETTLED_STATUSES, UNSETTLED_STATUSES)
 def close(**arguments: Any) -> None:
     """End deliveries that no longer matter, and keep them in the ledger.
 

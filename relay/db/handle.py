@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import apsw
 
-from relay.errors import InvalidArgument
+from relay.errors import ConfigError, InvalidArgument
 
 #: An apsw, sqlite3 or Django connection, or a SQLAlchemy connection or session.
 Connection = Any
@@ -94,6 +94,21 @@ def is_django(conn: Connection) -> bool:
 def is_sqlalchemy(conn: Connection) -> bool:
     """A synchronous connection or session. The asynchronous ones have `run_sync`."""
     return hasattr(conn, "begin_nested") and not hasattr(conn, "run_sync")
+
+
+def session_of(conn: Connection) -> Connection:
+    """A SQLAlchemy connection or session itself, or the session behind a scoped one."""
+    # A scoped session forwards most calls to its session, but not this one.
+    return conn if hasattr(conn, "in_transaction") else conn()
+
+
+def explain_missing_table(error: Exception) -> None:
+    """Raise the remedy if the error says that one of the relay's tables is missing."""
+    # Each library has an exception of its own, and they share only SQLite's words.
+    if "no such table: relay_" in str(error):
+        raise ConfigError(
+            "the database has no relay tables; call relay.migrate(conn) or run `relay init`"
+        ) from None
 
 
 def handle(conn: Connection) -> Handle:

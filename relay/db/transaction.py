@@ -6,7 +6,7 @@ from types import TracebackType
 
 import apsw
 
-from relay.db.handle import Connection, Handle, handle, is_django, is_sqlalchemy
+from relay.db.handle import Connection, Handle, handle, is_django, is_sqlalchemy, session_of
 
 
 def transaction(conn: Connection) -> AbstractContextManager[Handle]:
@@ -89,8 +89,7 @@ def _in_django(conn: Connection) -> Iterator[Handle]:
 
 @contextmanager
 def _in_sqlalchemy(conn: Connection) -> Iterator[Handle]:
-    # A scoped session forwards most calls to its session, but not this one.
-    session = conn if hasattr(conn, "in_transaction") else conn()
+    session = session_of(conn)
     with ExitStack() as stack:
         outermost = not session.in_transaction()
         if outermost:

@@ -4,9 +4,15 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from relay import clock
-from relay.db.handle import Connection, Handle, handle, is_sqlalchemy
+from relay.db.handle import (
+    Connection,
+    Handle,
+    explain_missing_table,
+    handle,
+    is_sqlalchemy,
+    session_of,
+)
 from relay.db.transaction import transaction
-from relay.errors import ConfigError
 
 # A caller's deferred transaction waits for another writer only if its first statement is a write.
 _TAKE_WRITE_LOCK = "UPDATE relay_lanes SET executions = 0 WHERE 0"
@@ -20,7 +26,7 @@ def writing(conn: Connection) -> Iterator[tuple[Handle, int]]:
             db.execute(_TAKE_WRITE_LOCK)
             yield db, clock.now_ms()
     except Exception as error:
-        _explain_missing_tables(error)
+        explain_missing_table(error)
         raise
 
 
@@ -34,7 +40,7 @@ def reading(conn: Connection) -> Iterator[Handle]:
         try:
             yield db
         except Exception as error:
-            _explain_missing_tables(error)
+            explain_missing_table(error)
             raise
         finally:
             if ours and db.in_transaction:
@@ -53,11 +59,6 @@ def borrowed(conn: Connection) -> Iterator[Handle]:
         yield handle(conn)
 
 
-def session_of(conn: Connection) -> Connection:
-    """A SQLAlchemy connection or session itself, or the session behind a scoped one."""
-    return conn if hasattr(conn, "in_transaction") else conn()
-
-
 def has_open_transaction(conn: Connection) -> bool:
     if is_sqlalchemy(conn) and not session_of(conn).in_transaction():
         return False
@@ -68,11 +69,3 @@ def database_file(conn: Connection) -> str:
     """Empty for a database in memory."""
     with borrowed(conn) as db:
         return str(db.execute("PRAGMA database_list")[0][2])
-
-
-def _explain_missing_tables(error: Exception) -> None:
-    if "no such table: relay_" in str(error):
-        raise ConfigError(
-            "the database has no tables for executions;"
-            " call relay.migrate(conn) or run `relay init`"
-        ) from None

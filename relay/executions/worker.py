@@ -9,10 +9,10 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from relay.db.handle import Connection, handle, is_sqlalchemy
+from relay.db.handle import Connection, handle, is_sqlalchemy, session_of
 from relay.errors import InvalidArgument, LeaseLost
 from relay.executions import checks, leases, rows
-from relay.executions.access import has_open_transaction, reading, session_of
+from relay.executions.access import has_open_transaction, reading
 from relay.executions.blocking import Waiter
 from relay.executions.claiming import Claimant
 from relay.executions.model import Lease, State

@@ -7,9 +7,9 @@ from datetime import datetime
 from functools import lru_cache
 
 from relay.clock import to_ms
-from relay.db.handle import Connection, handle
+from relay.db.handle import Connection, explain_missing_table, handle
 from relay.db.transaction import transaction
-from relay.errors import ConfigError, InvalidMessage, NotInTransaction
+from relay.errors import InvalidMessage, NotInTransaction
 from relay.outbox import wire
 from relay.outbox.subjects import check_subject
 from relay.outbox.tracing import with_trace_context
@@ -70,7 +70,7 @@ def enqueue(
     try:
         db.execute(_INSERT, values)
     except Exception as error:
-        _explain_missing_table(error)
+        explain_missing_table(error)
         raise
     return values[0]
 
@@ -111,15 +111,8 @@ def _insert_all(conn: Connection, rows: list[_Values]) -> None:
         with transaction(conn) as db:
             db.executemany(_INSERT, rows)
     except Exception as error:
-        _explain_missing_table(error)
+        explain_missing_table(error)
         raise
-
-
-def _explain_missing_table(error: Exception) -> None:
-    if "no such table: relay_outbox" in str(error):
-        raise ConfigError(
-            "the database has no relay tables; call relay.migrate(conn) or run `relay init`"
-        ) from None
 
 
 def _values(
