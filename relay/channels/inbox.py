@@ -5,7 +5,7 @@ import math
 from relay import clock
 from relay.channels.model import check_name
 from relay.db.handle import Connection, explain_missing_table, handle
-from relay.errors import InvalidArgument
+from relay.errors import InvalidArgument, NotInTransaction
 
 #: Longer than the outbox keeps a row by default, and so than most resends come.
 KEEP_S = 30 * 86400.0
@@ -36,6 +36,11 @@ def first_time(conn: Connection, channel: str, message_id: str, *, keep: float =
             f"message_id must be text of 1 to {MAX_ID_CHARS} characters; pass the Nats-Msg-Id"
         )
     db, now_ms = handle(conn), clock.now_ms()
+    if db.commits_each_write:
+        raise NotInTransaction(
+            "no transaction is open, so the record would commit apart from the message's effect;"
+            " put both in `with relay.transaction(conn):`"
+        )
     try:
         is_new = bool(db.execute(_RECORD, (channel, message_id, now_ms + math.ceil(keep * 1000))))
     except UnicodeEncodeError:

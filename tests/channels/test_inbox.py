@@ -4,6 +4,7 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing, suppress
+from functools import partial
 
 import pytest
 import sqlalchemy
@@ -46,7 +47,22 @@ def test_record_joins_the_transaction_that_sqlite3_opens_by_itself(tmp_path):
         assert inbox.first_time(conn, "billing", "a")
 
 
+@pytest.mark.parametrize(
+    "connect",
+    [relay.connect, partial(sqlite3.connect, isolation_level=None)],
+    ids=["apsw", "sqlite3"],
+)
+def test_record_that_would_commit_by_itself_is_refused(connect, tmp_path):
+    with closing(connect(tmp_path / "service.db")) as conn:
+        relay.migrate(conn)
+        with pytest.raises(relay.NotInTransaction, match=r"relay\.transaction"):
+            inbox.first_time(conn, "billing", "a")
+        with relay.transaction(conn):
+            assert inbox.first_time(conn, "billing", "a")
+
+
 def test_old_ids_are_pruned_by_later_calls(conn, monkeypatch):
+    conn.execute("BEGIN")
     for n in range(10):
         inbox.first_time(conn, "billing", f"old-{n}", keep=60)
     inbox.first_time(conn, "billing", "kept")
@@ -65,11 +81,11 @@ def test_call_does_no_more_work_with_many_ids_than_with_few(conn):
         conn.set_progress_handler(None)
         return len(steps)
 
-    with_few = steps_for("a")
     with relay.transaction(conn):
+        with_few = steps_for("a")
         for n in range(2000):
             inbox.first_time(conn, "billing", str(n))
-    assert 0 < steps_for("b") < 2 * with_few
+        assert 0 < steps_for("b") < 2 * with_few
 
 
 @pytest.mark.parametrize(
@@ -87,14 +103,14 @@ def test_call_does_no_more_work_with_many_ids_than_with_few(conn):
     ids=lambda value: ascii(value)[:12],
 )
 def test_bad_argument_records_nothing(conn, channel, message_id, keep):
-    with pytest.raises(relay.InvalidArgument):
+    with relay.transaction(conn), pytest.raises(relay.InvalidArgument):
         inbox.first_time(conn, channel, message_id, keep=keep)
     assert conn.execute("SELECT count(*) FROM relay_inbox").get == 0
 
 
 def test_database_without_the_table_is_explained(tmp_path):
     conn = relay.connect(tmp_path / "bare.db")
-    with closing(conn), pytest.raises(relay.ConfigError, match="migrate"):
+    with closing(conn), relay.transaction(conn), pytest.raises(relay.ConfigError, match="migrate"):
         inbox.first_time(conn, "billing", "a")
 
 
