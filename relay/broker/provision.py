@@ -90,6 +90,18 @@ async def providing(
         undo.pop_all()
 
 
+async def require_consumer(link: Link, channel: Channel) -> None:
+    """Raise unless this broker has the very consumer that the database tracks."""
+    consumer = await consumer_info(link, channel.stream, channel.name)
+    if consumer is None or consumer.identity != channel.consumer:
+        has = "no" if consumer is None else "another"
+        raise NotFound(
+            f"this broker has {has} consumer {channel.name} on stream {channel.stream}; give the"
+            " channel's broker with --nats or, if its consumer is gone, use --local to change this"
+            " database alone"
+        )
+
+
 async def other_users(link: Link, channel: Channel) -> int:
     """How many other databases have added the channel."""
     return len(await _marks_of(link, channel) - {_mark(channel.name, channel.member)})
@@ -97,16 +109,19 @@ async def other_users(link: Link, channel: Channel) -> int:
 
 async def withdraw(link: Link, channel: Channel, force: bool) -> bool:
     """Leave the channel, and delete it if nobody else uses it. Says whether it is deleted."""
+    await require_consumer(link, channel)
     events_name = events_stream(channel.stream)
     await _delete_consumer(link, events_name, _mark(channel.name, channel.member))
     if not force and await other_users(link, channel):
         return False
-    await _delete_consumer(link, channel.stream, channel.name)
-    if channel.resends and await stream_info(link, channel.stream):
+    if channel.resends:
         await _set_redo_subject(link, channel, False)
     for mark in await _marks_of(link, channel):
         await _delete_consumer(link, events_name, mark)
     await _drop_events_stream_if_unused(link, events_name)
+    # It goes last: a removal that is killed earlier can be repeated, and one that is killed later
+    # has left nothing on the broker.
+    await _delete_consumer(link, channel.stream, channel.name)
     return True
 
 

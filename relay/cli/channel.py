@@ -281,7 +281,8 @@ def remove(
 ) -> None:
     """Stop tracking a channel, and close its unsettled deliveries.
 
-    Its consumer is deleted too, unless another database has added the same channel.
+    Its consumer is deleted too, unless another database has added the same channel. If the
+    broker does not have that consumer, nothing changes: check --nats, or use --local.
 
     \b
     Example:
@@ -315,6 +316,7 @@ def _effects(closed: int, deleted: bool, others: int | None) -> str:
 
 async def _other_users(broker: BrokerOptions, known: Channel) -> int:
     async with Dialer(broker).connect() as link:
+        await provision.require_consumer(link, known)
         return await provision.other_users(link, known)
 
 

@@ -5,7 +5,9 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from click.testing import CliRunner
 
+from relay.broker.link import Link
 from relay.cli.channel import channel
 from relay.cli.delivery import delivery
 from tests.channels.helpers import EVENTS, STREAM, broker_state, consumer, serve, take
@@ -131,6 +133,54 @@ def test_forced_removal_shows_in_the_other_database(site, other_site, new_server
     other_site.channel("remove", "billing", expect=1)
     other_site.channel("remove", "billing", "--local")
     assert other_site.channels() == {}
+
+
+def test_remove_refuses_a_broker_without_the_channels_consumer(site, make_site, tmp_path, cleanup):
+    site.add("billing")
+    wrong = cleanup.enter_context(NatsServer(tmp_path / "wrong"))
+    client = cleanup.enter_context(Client(wrong.url))
+
+    def refusal(*more):
+        before = broker_state(client)
+        line = make_site("shop", wrong.url).channel("remove", "billing", *more, expect=1).stderr
+        assert "--nats" in line and "--local" in line
+        assert broker_state(client) == before
+        return line
+
+    assert "no consumer billing" in refusal()
+    assert "no consumer billing" in refusal("--dry-run")
+    client.add_stream(STREAM, ["orders.>"])
+    make_site("other", wrong.url).add("billing")
+    assert "another consumer billing" in refusal("--force")
+    assert site.channels()["billing"]["problem"] is None
+
+
+@pytest.mark.parametrize(
+    ("last_request", "way_through"),
+    [
+        (f"CONSUMER.DELETE.{EVENTS}.", []),
+        (f"STREAM.UPDATE.{STREAM}", []),
+        (f"STREAM.DELETE.{EVENTS}", []),
+        (f"CONSUMER.DELETE.{STREAM}.", ["--local"]),
+    ],
+)
+def test_removal_that_was_killed_can_be_finished(
+    site, broker, monkeypatch, last_request, way_through
+):
+    before, api = broker_state(broker), Link.api
+    site.add("billing")
+
+    async def dying(link, request, *more):
+        reply = await api(link, request, *more)
+        if request.startswith(last_request):
+            raise SystemExit(137)
+        return reply
+
+    monkeypatch.setattr(Link, "api", dying)
+    arguments = ["remove", "billing", "--db", str(site.db), "--nats", site.url]
+    assert CliRunner().invoke(channel, arguments).exit_code == 137
+    site.channel("remove", "billing", *way_through)
+    assert (site.channels(), broker_state(broker)) == ({}, before)
 
 
 def _documented_permissions(who):
