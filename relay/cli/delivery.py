@@ -54,11 +54,16 @@ def _with_filter(statuses: Sequence[str], default: Sequence[str]) -> Callable[[C
         click.argument("ids", nargs=-1, type=delivery_id, metavar="[ID]..."),
         with_db,
         click.option(
-            "--id", "more_ids", multiple=True, type=delivery_id, metavar="ID", hidden=True
+            "--id",
+            "more_ids",
+            multiple=True,
+            type=delivery_id,
+            metavar="ID",
+            help="Only this delivery.",
         ),
         click.option("--channel", metavar="NAME", help="Only this channel."),
         click.option("--status", multiple=True, type=click.Choice(statuses), help="Only these."),
-        click.option("--message", metavar="ID", help="Only this message id."),
+        click.option("--message", metavar="ID", help="Only this message id, from `relay show`."),
         click.option("--execution", metavar="ID", help="Only this execution's events and frames."),
         click.option("--since", type=Instant(), help="Events since: 2h, or 2026-01-31T09:00."),
     ]
@@ -100,7 +105,7 @@ def list_deliveries(db: Path, chosen: Filter, limit: int, newest: bool, as_json:
 
     \b
     Example:
-      relay delivery list --db app.db --channel billing --message order-42
+      relay delivery list --db app.db --channel billing --since 2h
     """
     conn, _ = open_store(Store(db))
     _check_channel(conn, chosen)
@@ -161,7 +166,7 @@ def retry(**arguments: Any) -> None:
     \b
     Example:
       relay delivery retry 17 --db app.db
-      relay delivery retry --db app.db --channel billing --message order-42
+      relay delivery retry --db app.db --channel billing --status error --since 2h
     """
     _require_filter(arguments["chosen"])
     _change(_RESEND, **arguments)

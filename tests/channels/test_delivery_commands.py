@@ -46,6 +46,11 @@ def test_changes_need_only_the_database(failed, new_server):
         assert words in cli("delivery", *arguments, "--db", failed.db, expect=status).stderr
 
 
+def test_id_flag_is_in_the_help_and_adds_to_the_bare_ids(failed):
+    assert "--id ID" in cli("delivery", "list", "--help").stdout
+    assert [d["id"] for d in failed.delivery("list", 1, "--id", 3)] == [1, 3]
+
+
 def test_terminal_is_asked_first(failed):
     ours, theirs = pty.openpty()
     os.write(ours, b"n\n")
