@@ -2,14 +2,14 @@
 
 from typing import Any, NoReturn
 
-from relay.channels.handling import Handler, Message, Reject, applying
+from relay.channels.handling import Handler, Received, Reject, Unusable, applying
 from relay.channels.inbox import KEEP_S, check_seconds, first_time
 from relay.channels.model import check_name
 from relay.db.handle import Connection
 from relay.errors import InvalidArgument
 from relay.outbox.subjects import check_stream_name
 
-__all__ = ["Message", "Reject", "consume", "first_time"]
+__all__ = ["Received", "Reject", "Unusable", "consume", "first_time"]
 
 
 async def consume(

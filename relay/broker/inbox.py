@@ -17,7 +17,7 @@ from relay.backoff import Backoff
 from relay.broker.link import TIMEOUT_S, Dialer, LinkLost
 from relay.broker.options import BrokerOptions, parse_servers
 from relay.broker.pull import Puller
-from relay.channels.handling import Apply, Message, Reject, Unusable
+from relay.channels.handling import Apply, Received, Reject, Unusable
 from relay.channels.model import MAX_REASON_CHARS, ORIGINAL_SUBJECT_HEADER, REDO_PREFIX
 from relay.errors import BrokerError, ConfigError, InvalidArgument, NotFound
 from relay.outbox.wire import MESSAGE_ID_HEADER, ORIGINAL_ID_HEADER
@@ -125,7 +125,7 @@ class Consuming:
             # A handler need not await anything, and the answer leaves only when the loop turns.
             await asyncio.sleep(0)
 
-    async def _answer_to(self, nc: Client, message: Message) -> str:
+    async def _answer_to(self, nc: Client, message: Received) -> str:
         try:
             await self._apply(message)
         except Unusable:
@@ -159,7 +159,7 @@ class Consuming:
                 await nc.flush(1)
 
 
-def restored(delivered: Msg) -> Message:
+def restored(delivered: Msg) -> Received:
     headers, metadata = dict(delivered.headers or {}), delivered.metadata
     subject, message_id = delivered.subject, headers.get(MESSAGE_ID_HEADER)
     resent = subject.startswith(REDO_PREFIX) and bool(
@@ -170,7 +170,7 @@ def restored(delivered: Msg) -> Message:
         message_id = headers[MESSAGE_ID_HEADER] = headers.pop(ORIGINAL_ID_HEADER)
     # The time tells it from the message with the same sequence in a stream that is made again.
     place = f"{metadata.stream}:{metadata.sequence.stream}:{metadata.timestamp.timestamp():.3f}"
-    return Message(
+    return Received(
         message_id or place, subject, delivered.data, headers, metadata.num_delivered, resent
     )
 

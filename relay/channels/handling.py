@@ -27,7 +27,7 @@ _TRY_INBOX = "SELECT 1 FROM relay_inbox LIMIT 0"
 
 
 @dataclass(frozen=True)
-class Message:
+class Received:
     """A message as it was first published, also when it comes as a resend."""
 
     id: str
@@ -51,8 +51,8 @@ class Unusable(ConfigError):
     """The connection is in a state in which no message can be applied."""
 
 
-Handler = Callable[[Connection, Message], object]
-Apply = Callable[[Message], Awaitable[None]]
+Handler = Callable[[Connection, Received], object]
+Apply = Callable[[Received], Awaitable[None]]
 
 
 @asynccontextmanager
@@ -75,7 +75,7 @@ async def applying(
         async def in_thread(work: Callable[[Connection], object]) -> None:
             await asyncio.wrap_future(thread.submit(lambda: work(connections[alias])))
 
-        def apply(message: Message) -> Awaitable[None]:
+        def apply(message: Received) -> Awaitable[None]:
             return in_thread(lambda own: _apply_plainly(own, channel, handler, keep, message))
 
         try:
@@ -86,7 +86,7 @@ async def applying(
 
 
 async def _apply(
-    conn: Connection, channel: str, handler: Handler, keep: float, message: Message
+    conn: Connection, channel: str, handler: Handler, keep: float, message: Received
 ) -> None:
     with _once(conn, channel, keep, message) as is_new:
         if is_new and inspect.isawaitable(result := handler(conn, message)):
@@ -94,7 +94,7 @@ async def _apply(
 
 
 def _apply_plainly(
-    conn: Connection, channel: str, handler: Handler, keep: float, message: Message
+    conn: Connection, channel: str, handler: Handler, keep: float, message: Received
 ) -> None:
     with _once(conn, channel, keep, message) as is_new:
         if is_new and inspect.isawaitable(handler(conn, message)):
@@ -102,7 +102,7 @@ def _apply_plainly(
 
 
 @contextmanager
-def _once(conn: Connection, channel: str, keep: float, message: Message) -> Iterator[bool]:
+def _once(conn: Connection, channel: str, keep: float, message: Received) -> Iterator[bool]:
     _check_no_transaction(conn)
     with continued_trace(f"process {channel}", message.headers), transaction(conn):
         yield first_time(conn, channel, message.id, keep=keep)

@@ -30,6 +30,7 @@ def effects(conn):
 
 
 def record(conn, message):
+    assert isinstance(message, inbox.Received)
     conn.execute("INSERT INTO effects VALUES (?)", (message.id,))
 
 
@@ -216,7 +217,7 @@ def test_mistakes_are_raised_and_not_retried(site, service, tmp_path):
             consume(**mistake)
     with pytest.raises(relay.NotFound, match="channel add"):
         consume(channel="biling")
-    with relay.transaction(service), pytest.raises(relay.ConfigError, match="transaction open"):
+    with relay.transaction(service), pytest.raises(inbox.Unusable, match="transaction open"):
         consume()
     bare = relay.connect(tmp_path / "bare.db")
     with closing(bare), pytest.raises(relay.ConfigError, match="migrate"):
