@@ -1,5 +1,6 @@
 """An application's connection, set up for an outbox."""
 
+import math
 import os
 import time
 
@@ -8,6 +9,8 @@ import apsw
 from relay.errors import ConfigError, InvalidArgument
 
 _SYNCHRONOUS = ("OFF", "NORMAL", "FULL", "EXTRA")
+#: SQLite counts the milliseconds in 32 bits, which is over 24 days.
+_LONGEST_BUSY_TIMEOUT_S = (2**31 - 1) // 1000
 
 
 def connect(
@@ -20,6 +23,10 @@ def connect(
     """
     if str(synchronous).upper() not in _SYNCHRONOUS:
         raise InvalidArgument(f"synchronous must be one of {', '.join(_SYNCHRONOUS)}")
+    is_number = isinstance(busy_timeout, int | float) and not isinstance(busy_timeout, bool)
+    if not is_number or not 0 <= busy_timeout < math.inf:
+        raise InvalidArgument("busy_timeout must be a finite number of seconds, at least 0")
+    busy_timeout = min(busy_timeout, _LONGEST_BUSY_TIMEOUT_S)
     try:
         conn = apsw.Connection(os.fspath(path))
     except apsw.CantOpenError:

@@ -157,3 +157,17 @@ def test_the_library_loads_none_of_the_daemons_dependencies():
     loaded = python("import sys; from relay import executions, frames; print(*sys.modules)")
     assert "relay.frames" in loaded
     assert not {"nats", "click", "rich", "structlog", "prometheus_client"} & set(loaded)
+
+
+@pytest.mark.parametrize("seconds", [None, "5", True, -1, float("nan"), float("inf")])
+def test_bad_busy_timeout_is_refused_before_a_file_is_made(tmp_path, seconds):
+    with pytest.raises(relay.InvalidArgument, match="busy_timeout"):
+        relay.connect(tmp_path / "new.db", busy_timeout=seconds)
+    assert not (tmp_path / "new.db").exists()
+
+
+@pytest.mark.parametrize(("seconds", "ms"), [(0, 0), (0.25, 250), (1e12, 2_147_483_000)])
+def test_busy_timeout_is_kept_as_far_as_sqlite_counts(tmp_path, cleanup, seconds, ms):
+    conn = relay.connect(tmp_path / "new.db", busy_timeout=seconds)
+    cleanup.callback(conn.close)
+    assert conn.pragma("busy_timeout") == ms
