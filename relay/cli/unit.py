@@ -60,8 +60,17 @@ def unit(db: Path, user: str | None, nats_user: str | None, **given: Any) -> Non
         code=[Path(sys.executable).resolve(), Path(__file__).resolve()],
     )
     click.echo(unit_file.render(service), nl=False)
+    if left_out := _left_out(nats_user):
+        note(f"Left out of the unit: {', '.join(left_out)}. Put those settings in --config.")
     if not os.path.exists(db):
         note(f"{db} does not exist yet; create it with `relay init` before you start the service.")
+
+
+def _left_out(nats_user: str | None) -> list[str]:
+    """The environment's settings that the service will not have. A value may be a secret."""
+    carried = {"db", *_PASSED_ON, *_SECRET_FILES, *(["user"] if nats_user else [])}
+    variables = (f"RELAY_{name.upper()}" for name in ALL if name not in carried)
+    return sorted(variable for variable in variables if os.environ.get(variable))
 
 
 def _program() -> list[str]:

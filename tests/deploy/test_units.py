@@ -187,3 +187,12 @@ def test_what_a_unit_cannot_hold_is_refused(arguments, remedy, db):
 def test_a_user_who_does_not_own_the_database_is_pointed_out(db):
     assert f"belongs to {ME}" in cli("unit", "--db", db, "--user", "nobody").stderr
     assert "no user absent-user" in cli("unit", "--db", db, "--user", "absent-user").stderr
+
+
+def test_settings_that_the_unit_leaves_out_are_named_without_their_values(db):
+    carried = {"RELAY_DB": db, "RELAY_LISTEN": "off", "RELAY_TOKEN_FILE": db.parent / "token"}
+    others = {"RELAY_PASSWORD": "hunter2", "RELAY_RETENTION": "3d", "RELAY_USER": "shop"}
+    done = cli("unit", env=carried | others)
+    assert re.findall(r"RELAY_\w+", done.stderr) == list(others)
+    assert "hunter2" not in done.stdout + done.stderr
+    assert "RELAY_USER" not in cli("unit", "--nats-user", "shop", env=carried | others).stderr
