@@ -143,7 +143,8 @@ def test_remove_refuses_a_broker_without_the_channels_consumer(site, make_site, 
     def refusal(*more):
         before = broker_state(client)
         line = make_site("shop", wrong.url).channel("remove", "billing", *more, expect=1).stderr
-        assert "--nats" in line and "--local" in line
+        assert "--nats" in line
+        assert "--local" in line
         assert broker_state(client) == before
         return line
 
