@@ -18,7 +18,7 @@ from relay.db.handle import handle
 from relay.db.schema import FORMAT_VERSION, format_version, migrate, require_utf8
 from relay.errors import ConfigError, DatabaseError
 
-_BUSY_TIMEOUT_MS = 30_000
+BUSY_TIMEOUT_MS = 30_000
 
 
 def beside(path: Path, suffix: str) -> Path:
@@ -101,7 +101,7 @@ def _open(path: Path, *, writable: bool) -> apsw.Connection:
     flags = apsw.SQLITE_OPEN_READWRITE if writable else apsw.SQLITE_OPEN_READONLY
     try:
         conn = apsw.Connection(path.resolve().as_uri(), flags=flags | apsw.SQLITE_OPEN_URI)
-        conn.set_busy_timeout(_BUSY_TIMEOUT_MS)
+        conn.set_busy_timeout(BUSY_TIMEOUT_MS)
         conn.execute("SELECT count(*) FROM sqlite_master").fetchall()
     except (apsw.NotADBError, apsw.CorruptError):
         raise ConfigError(
@@ -131,8 +131,8 @@ def _check_access(path: Path, *, writable: bool) -> None:
     companions = [beside(path, "-wal"), beside(path, "-shm")]
     if writable:
         # SQLite opens a file that it cannot write as read-only, and says nothing.
-        for file in (path, *filter(os.path.exists, companions)):
-            if not os.access(file, os.W_OK, effective_ids=True) or not file.stat().st_mode & 0o222:
+        for file in (path, *companions):
+            if _is_read_only(file):
                 raise ConfigError(
                     f"{file} is read-only for {user_name(os.geteuid())}; make it writable,"
                     f" or run as the database's owner, {owner}"
@@ -144,6 +144,16 @@ def _check_access(path: Path, *, writable: bool) -> None:
             f"{path} belongs to {owner}, who could not write the -wal and -shm files that"
             f" opening it would create; run as that user: sudo -u {shlex.quote(owner)} relay ..."
         )
+
+
+def _is_read_only(path: Path) -> bool:
+    # The last connection to close deletes the -wal and -shm files, which may happen at any moment.
+    try:
+        mode = path.stat().st_mode
+    except FileNotFoundError:
+        return False
+    denied = not os.access(path, os.W_OK, effective_ids=True) and path.exists()
+    return not mode & 0o222 or (denied and not os.access(path, os.W_OK, effective_ids=True))
 
 
 def _is_shared(path: Path, info: os.stat_result) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import apsw
 
-from relay.db.files import beside, initialise, open_database, open_outbox
+from relay.db.files import BUSY_TIMEOUT_MS, beside, initialise, open_database, open_outbox
 from relay.db.lock import ActiveLock
 from relay.db.schema import format_version, migrate
 from relay.db.transaction import transaction
@@ -106,6 +106,7 @@ class Store:
         stands_in = self._awaits_tables()
         if stands_in:
             conn = apsw.Connection("", flags=apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_URI)
+            conn.set_busy_timeout(BUSY_TIMEOUT_MS)
             migrate(conn)
         else:
             conn = open_outbox(self.home)

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import apsw
@@ -13,6 +14,7 @@ import pytest
 
 import relay
 from relay.daemon.recorder import MAX_UNRECORDED
+from relay.db.files import open_outbox
 from tests.support import outbox
 from tests.support.nats_server import ROOT, newest
 from tests.support.processes import Daemon, cli, environment
@@ -222,3 +224,13 @@ def test_command_run_as_another_user_leaves_the_application_able_to_write(server
             assert {path.stat().st_uid for path in Path(folder).iterdir()} == {owner}
             done = as_user(owner, f"relay.enqueue(relay.connect({db!r}), 'a', '', standalone=True)")
             assert done.returncode == 0, done.stderr
+
+
+def test_wal_that_comes_and_goes_is_not_taken_for_read_only(db):
+    def open_and_close():
+        for _ in range(1000):
+            open_outbox(db).close()
+
+    with ThreadPoolExecutor() as pool:
+        for opening in [pool.submit(open_and_close) for _ in range(2)]:
+            assert opening.exception() is None
