@@ -21,16 +21,8 @@ from relay.broker.survey import Survey, survey
 from relay.channels import registry
 from relay.channels.deliveries import count_created, count_errors
 from relay.channels.model import DEFAULT_MAX_DELIVER, Channel, Spec, check_name
-from relay.cli.output import (
-    confirm,
-    dry_run_option,
-    json_option,
-    note,
-    print_json,
-    print_table,
-    say,
-    yes_option,
-)
+from relay.cli.bulk import bulk_options, confirm
+from relay.cli.output import json_option, note, print_json, print_table, say
 from relay.cli.settings import open_store, with_broker, with_db
 from relay.cli.values import Duration, Name, Patterns
 from relay.clock import now_ms
@@ -266,9 +258,7 @@ def _report(conn: apsw.Connection, one: Channel, seen: Survey | None) -> dict[st
 @click.option("--force", is_flag=True, help="Delete the consumer although other databases use it.")
 @click.option("--local", is_flag=True, help="Change this database alone, and need no broker.")
 @with_broker
-@dry_run_option
-@yes_option
-@json_option
+@bulk_options
 def remove(
     name: str,
     db: Path,

@@ -27,4 +27,6 @@ def read_config(path: Path) -> dict[str, Any]:
     except RecursionError:
         raise ConfigError(f"{path} is nested too deeply; settings are flat") from None
     except ValueError as error:
+        if "\N{NO-BREAK SPACE}" in text:
+            raise ConfigError(f"{path} is not TOML: {error}; retype its no-break spaces") from None
         raise ConfigError(f'{path} is not TOML: {error}; write lines like db = "app.db"') from None

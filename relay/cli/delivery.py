@@ -1,6 +1,5 @@
 """`relay delivery`. These commands need only the database: the daemon does any sending."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import wraps
@@ -13,26 +12,15 @@ import click
 from relay.channels import operations, registry
 from relay.channels.deliveries import Filter
 from relay.channels.model import STATUSES, UNSETTLED_STATUSES
-from relay.cli.output import (
-    confirm,
-    dry_run_option,
-    instant,
-    json_option,
-    note,
-    print_json,
-    print_table,
-    say,
-    yes_option,
-)
+from relay.cli.bulk import Command, bulk_options, confirm, report, require_filter, stacked
+from relay.cli.output import instant, json_option, note, print_json, print_table, say
 from relay.cli.progress import total_of
 from relay.cli.settings import open_store, with_db
 from relay.cli.values import Instant
-from relay.db.transaction import transaction
+from relay.db.transaction import considerate_transaction
 from relay.errors import IllegalTransition, NotFound
 from relay.outbox.source import END
 from relay.outbox.store import Store
-
-Command = Callable[..., Any]
 
 _MOST_SHOWN = 1000
 
@@ -78,10 +66,7 @@ def _with_filter(statuses: Sequence[str], default: Sequence[str]) -> Callable[[C
             )
             return command(chosen=chosen, **others)
 
-        added: Command = gathered
-        for option in reversed(options):
-            added = option(added)
-        return added
+        return stacked(options, gathered)
 
     return add
 
@@ -141,7 +126,7 @@ _RESEND = _Verb("Resend", "resent", operations.resend)
 
 def _bulk(statuses: Sequence[str], default: Sequence[str]) -> Callable[[Command], click.Command]:
     def add(command: Command) -> click.Command:
-        command = dry_run_option(yes_option(json_option(command)))
+        command = bulk_options(command)
         return delivery.command()(_with_filter(statuses, default)(command))
 
     return add
@@ -207,10 +192,8 @@ def close(**arguments: Any) -> None:
 
 
 def _require_filter(chosen: Filter) -> None:
-    if chosen.is_everything and not click.get_current_context().params["status"]:
-        raise click.UsageError(
-            "say which deliveries, with ids, --channel, --message, --execution, --since or --status"
-        )
+    hint = "deliveries, with ids, --channel, --message, --execution, --since or --status"
+    require_filter(chosen.is_everything, hint)
 
 
 def _change(verb: _Verb, db: Path, chosen: Filter, dry_run: bool, yes: bool, as_json: bool) -> None:
@@ -224,21 +207,15 @@ def _change(verb: _Verb, db: Path, chosen: Filter, dry_run: bool, yes: bool, as_
     if total and not dry_run:
         confirm(f"{verb.do} {_counted(total)}?", yes=yes)
         total = total_of(_steps(conn, verb, chosen), verb.do, total)
-    if as_json:
-        print_json({verb.done: total, "dry_run": dry_run})
-        return
-    say(f"{f'Would {verb.do.lower()}' if dry_run else verb.done.capitalize()} {_counted(total)}.")
+    report(verb.do, verb.done, total, _counted(total), dry_run, as_json)
     if verb is _RESEND and total and not dry_run and not Store(db).lock().is_held():
         note("No relay is running; `relay run` will do the sending.")
 
 
 def _steps(conn: apsw.Connection, verb: _Verb, chosen: Filter) -> Iterator[int]:
     for ids in chosen.in_steps(conn):
-        with transaction(conn):
-            locked_at_s = time.monotonic()
+        with considerate_transaction(conn):
             changed = verb.change(conn, ids, chosen.statuses)
-        # A waiting application gets as long a turn.
-        time.sleep(time.monotonic() - locked_at_s)
         yield changed
 
 

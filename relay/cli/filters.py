@@ -7,12 +7,11 @@ from typing import Any
 
 import click
 
+from relay.cli.bulk import Command, stacked
 from relay.cli.values import Instant, Pattern
 from relay.errors import NotFound
 from relay.outbox.selection import Selection
 from relay.outbox.source import Source
-
-Command = Callable[..., Any]
 
 source_option = click.option(
     "--source", "source_name", metavar="NAME", help="Only this source, where there are several."
@@ -54,10 +53,7 @@ def with_selection(statuses: Sequence[str], default: Sequence[str]) -> Callable[
             )
             return command(selection=selection, **others)
 
-        added: Command = gathered
-        for option in reversed(options):
-            added = option(added)
-        return added
+        return stacked(options, gathered)
 
     return add
 

@@ -57,13 +57,3 @@ def instant(unix_ms: object) -> str | None:
         return f"{from_ms(unix_ms):%Y-%m-%d %H:%M:%S} UTC"  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
         return None if unix_ms is None else str(unix_ms)
-
-
-def confirm(question: str, *, yes: bool) -> None:
-    """Ask on a terminal, and go ahead without one."""
-    if not yes and sys.stdin.isatty():
-        click.confirm(printable(question), abort=True, err=True)
-
-
-yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
-dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would change, and stop.")

@@ -12,8 +12,9 @@ from relay.broker.catalog import Catalog, Stream, unix_ms
 from relay.broker.link import Dialer
 from relay.broker.options import BrokerOptions
 from relay.broker.scan import message_ids
+from relay.cli.bulk import bulk_options, confirm
 from relay.cli.filters import chosen, with_selection
-from relay.cli.output import confirm, dry_run_option, json_option, print_json, say, yes_option
+from relay.cli.output import print_json, say
 from relay.cli.progress import progress, total_of
 from relay.cli.settings import open_store, with_broker, with_store
 from relay.clock import now_ms
@@ -31,9 +32,7 @@ from relay.text import counted
 @with_store
 @with_broker
 @with_selection(["published"], ["published"])
-@dry_run_option
-@yes_option
-@json_option
+@bulk_options
 def reconcile(
     store: Store,
     broker: BrokerOptions,

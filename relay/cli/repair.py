@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
+from relay.cli.bulk import bulk_options, confirm, report, require_filter
 from relay.cli.filters import chosen, with_selection
-from relay.cli.output import confirm, dry_run_option, json_option, print_json, say, yes_option
+from relay.cli.output import json_option, print_json, say
 from relay.cli.progress import total_of
 from relay.cli.settings import open_store, settings, with_store
 from relay.clock import now_ms
@@ -32,7 +33,7 @@ class _Verb:
 
 def _bulk(statuses: Sequence[str], default: Sequence[str]) -> Callable[[Any], click.Command]:
     def add(command: Any) -> click.Command:
-        command = dry_run_option(yes_option(json_option(command)))
+        command = bulk_options(command)
         return click.command()(with_store(with_selection(statuses, default)(command)))
 
     return add
@@ -80,8 +81,9 @@ def replay(**arguments: Any) -> None:
 
 
 def _require_filter(selection: Selection) -> None:
-    if selection.is_everything and not click.get_current_context().params["status"]:
-        raise click.UsageError("say which rows, with --id, --subject, --key, --since or --status")
+    require_filter(
+        selection.is_everything, "rows, with --id, --subject, --key, --since or --status"
+    )
 
 
 def _change(
@@ -107,23 +109,14 @@ def _change(
         # Copies go into the relay's own table, so that is read before anything is added to it.
         steps = (repair.apply(conn, s, in_steps(conn, s, selection), verb.change) for s in sources)
         total = total_of(chain.from_iterable(steps), verb.do, total)
-    _report(verb.do, verb.done, total, dry_run, as_json)
-
-
-def _report(do: str, done: str, total: int, dry_run: bool, as_json: bool) -> None:
-    if as_json:
-        print_json({done: total, "dry_run": dry_run})
-    else:
-        say(f"{f'Would {do.lower()}' if dry_run else done.capitalize()} {counted(total, 'row')}.")
+    report(verb.do, verb.done, total, counted(total, "row"), dry_run, as_json)
 
 
 @click.command()
 @with_store
 @with_selection(["published", "discarded"], ["published", "discarded"])
 @settings("retention")
-@dry_run_option
-@yes_option
-@json_option
+@bulk_options
 def prune(
     store: Store,
     selection: Selection,
@@ -149,7 +142,6 @@ def prune(
         older_than = now_ms() - round(retention * 1000)
     conn, sources = open_store(store, to_write=not dry_run)
     sources = chosen(sources, source_name)
-
     others = replace(selection, before_ms=None)
 
     def steps(dry: bool) -> "chain[int]":
@@ -159,7 +151,7 @@ def prune(
     if total and not dry_run:
         confirm(f"Remove {counted(total, 'row')}?", yes=yes)
         total = total_of(steps(False), "Prune", total)
-    _report("Prune", "pruned", total, dry_run, as_json)
+    report("Prune", "pruned", total, counted(total, "row"), dry_run, as_json)
 
 
 @click.command()

@@ -1,12 +1,10 @@
 """An operator's changes to rows. Each is made in small transactions, and reports as it goes."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 
 import apsw
 
-from relay.db.transaction import transaction
+from relay.db.transaction import considerate_transaction
 from relay.outbox.control import announce_change
 from relay.outbox.selection import Selection
 from relay.outbox.source import END, IN_IDS, START, Source, id_list
@@ -53,7 +51,7 @@ def apply(
 ) -> Iterator[int]:
     """Yields how many rows each step changed."""
     for ids in steps:
-        with _gently(conn):
+        with considerate_transaction(conn):
             change(conn, source, ids)
         yield len(ids)
 
@@ -70,15 +68,6 @@ def prune(
             ids = sorted(set(ids) & {id_ for (id_,) in chosen})
         removed = len(ids)
         if ids and not dry_run:
-            with _gently(conn):
+            with considerate_transaction(conn):
                 removed = source.remove(conn, ids, before_ms)
         yield removed
-
-
-@contextmanager
-def _gently(conn: apsw.Connection) -> Iterator[None]:
-    """One transaction, and then as long a rest, in which a waiting application gets its turn."""
-    with transaction(conn):
-        started_s = time.monotonic()
-        yield
-    time.sleep(time.monotonic() - started_s)

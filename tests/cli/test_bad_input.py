@@ -120,6 +120,7 @@ def test_missing_database_setting(refused):
         ('core = "yes"', "true or false"),
         ("db = true", "a string"),
         ("db = app.db", "line 1"),
+        ('db =\N{NO-BREAK SPACE}"app.db"', "no-break space"),
         ("a = " + "[" * 5000, "nested"),
     ],
 )

@@ -110,9 +110,11 @@ def test_a_stale_snapshot_left_open_fails_the_attempt_and_not_the_worker(db, con
 
 def test_the_lease_is_renewed_while_the_handler_runs(db, conn, clock, job):
     def outlast_the_first_lease(lease):
-        while clock.ms <= lease.expires_at_ms:
-            clock.advance(0.04)
-            until(lambda: history(conn)[-1].occurred_at_ms == clock.ms)
+        # This runs in the worker's thread, while the test's own thread is using `conn`.
+        with closing(relay.connect(db)) as own:
+            while clock.ms <= lease.expires_at_ms:
+                clock.advance(0.04)
+                until(lambda: history(own)[-1].occurred_at_ms == clock.ms)
 
     with working(db, outlast_the_first_lease, ttl=0.1):
         until(lambda: state(conn) == "completed")
