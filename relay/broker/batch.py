@@ -5,6 +5,7 @@ one key can have many rows in flight. Only the ack that closes the batch proves 
 """
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 
 import nats.errors
@@ -17,7 +18,7 @@ from relay.outbox.row import Row
 
 #: Messages for each flow ack. The server may ask for fewer.
 _FLOW = 500
-_FLOW_ACKS_AHEAD = 2
+_FLOW_ACKS_AHEAD = 3
 # Nothing leaves until the loop turns, so it turns often enough to keep the server at work.
 _CHUNK = 250
 _START, _APPEND, _COMMIT = 0, 1, 2
@@ -28,7 +29,10 @@ _AFTER_ERROR_S = 0.25
 class Batch:
     """Two or more rows, all for a stream that is known to have reached `after_seq`."""
 
-    def __init__(self, link: Link, stream: str, rows: list[Row], after_seq: int) -> None:
+    def __init__(
+        self, link: Link, stream: str, rows: list[Row], after_seq: int, on_wait: Callable[[], None]
+    ) -> None:
+        self._on_wait = on_wait
         #: At least so many were dropped as repeats. Other publishers' messages can hide more.
         self.duplicates = 0
         self._after_seq = after_seq
@@ -43,6 +47,11 @@ class Batch:
         self._broken = False
         self._first_refused = len(rows) + 1
         self._closing: replies.Reply | None = None
+
+    @property
+    def can_send(self) -> bool:
+        """Whether it has work for the loop. If not, it waits for the server, and has said so."""
+        return self._sent < min(self._allowed, len(self.rows)) and not self._broken
 
     async def send(self) -> int:
         """Return how many of the rows the stream surely has, and fill in their acks."""
@@ -67,7 +76,7 @@ class Batch:
 
     async def _exchange(self) -> None:
         while self._closing is None and not self._broken:
-            if self._sent < min(self._allowed, len(self.rows)):
+            if self.can_send:
                 await self._publish_some()
                 await asyncio.sleep(0)
             elif not await self._hear(self._link.timeout_s):
@@ -89,6 +98,7 @@ class Batch:
         self._sent = last
 
     async def _hear(self, timeout_s: float) -> bool:
+        self._on_wait()
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 await self._news.wait()

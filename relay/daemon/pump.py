@@ -24,7 +24,7 @@ from relay.outbox.source import Source
 
 _WINDOW_ROWS = 8192
 _WINDOW_BYTES = 16 * 1024 * 1024
-_PAGE_ROWS = 512
+_PAGE_ROWS = 256
 _SINGLES_IN_FLIGHT = 1024
 # A batch costs two round trips and its rows' sequences, so only a backlog is worth one.
 _SMALLEST_BATCH = 200
@@ -130,6 +130,8 @@ class Pump:
             schedule.loaded + _PAGE_ROWS <= _WINDOW_ROWS
             and room_bytes > 0
             and not self._must_wait_for_recorder()
+            # Sending comes first, so that reading fills the time in which the server is at work.
+            and not (self._batch and self._batch[0].can_send)
         )
         page_bytes = min(room_bytes, _WINDOW_BYTES // 4)
         recalled = has_room and schedule.wants_rows
@@ -164,7 +166,9 @@ class Pump:
         if rows := self.schedule.take_batch(route, _SMALLEST_BATCH, limit):
             stream = route(rows[0].subject)
             assert stream is not None
-            batch = Batch(self._link, stream, rows, self._catalog.last_seqs.get(stream, 0))
+            batch = Batch(
+                self._link, stream, rows, self._catalog.last_seqs.get(stream, 0), self._wake.set
+            )
             self._batch = batch, self._tasks.create_task(batch.send())
             self._batch[1].add_done_callback(lambda _: self._wake.set())
 

@@ -7,8 +7,9 @@ from tests.support.nats_server import binaries, newest
 from tests.support.processes import cli
 from tests.support.waiting import until
 
-COUNT = 500
-PLACES = [1, 2, 300, COUNT - 1, COUNT]
+#: Few enough to be read at once, and so to be one batch.
+COUNT = 250
+PLACES = [1, 2, 120, COUNT - 1, COUNT]
 
 
 @pytest.fixture(params=[(newest(), True), (newest(), False), (min(binaries()), False)], ids=str)
