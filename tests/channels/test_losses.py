@@ -147,24 +147,14 @@ def test_batch_in_flight_when_the_channel_is_added_is_tracked(site, broker):
     site.add("billing")
     for id_ in "after-1", "a stranger's", "after-2":
         publish(id_)
+    landed = {"stream": STREAM, "batch_seq": 4}
     batch = [
-        Row(
-            n,
-            id_.encode(),
-            None,
-            "orders.created",
-            id_,
-            None,
-            b"",
-            0,
-            0,
-            stream=STREAM,
-            batch_seq=4,
-        )
+        Row(n, id_.encode(), None, "orders.created", id_, None, b"", 0, 0, **landed)
         for n, id_ in enumerate(ids, 1)
     ]
+    [write] = own_table().prepare(batch, [])
     with transaction(site.conn):
-        own_table().prepare(batch, [])(site.conn)
+        write(site.conn)
     serve(broker, "billing", 2)
     site.start()
     site.reaches({"after-1": "acked", "after-2": "created"})
