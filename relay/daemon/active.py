@@ -60,10 +60,9 @@ class ActiveRelay:
         sources = store.sources(database.conn, own_table())
         self.runtime = Runtime(settings, vitals, metrics, database, wakeup, sources)
         self._feeds = [Feed(self.runtime, source) for source in sources]
-        for warning in (
-            warning for source in sources for warning in source.warnings(database.conn)
-        ):
-            log.warning("a source looks wrong", cause=warning)
+        for source in sources:
+            for warning in source.warnings(database.conn):
+                log.warning("a source looks wrong", cause=warning)
         self._dialer = Dialer(settings.broker, settings.ack_timeout_s)
         self.streams = StreamWatch(self.runtime, self._feeds)
         self.executions = Executions(self.runtime)

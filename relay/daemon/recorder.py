@@ -54,7 +54,6 @@ class Recorder:
         self.turn = 0
         #: Rows that have been written dead.
         self.deaths = 0
-        self.failed_tries = 0
         self.on_written: Callable[[], None] = lambda: None
 
     @property
@@ -138,7 +137,6 @@ class Recorder:
 
     def _report(self, setback: Setback) -> None:
         failure = setback.failure
-        self.failed_tries += 1
         self._runtime.metrics.failures[failure.reason] += 1
         if failure.reason is not Reason.OUTAGE:
             trouble = self._troubles[setback.retry_at_ms is None][failure.reason]

@@ -8,6 +8,7 @@ from contextlib import closing
 
 import apsw
 
+from relay.db.transaction import snapshot
 from relay.outbox.row import COLUMNS, MESSAGE_ID, Row, decode, decode_page, total_size
 from relay.outbox.source import END, IN_IDS, START, Source, id_list
 
@@ -56,8 +57,7 @@ class Reader:
     def read(self, limit: int, max_bytes: int) -> list[Row]:
         """The next rows. With a limit of 0 it only checks the table, and raises `Stale`."""
         conn = self._conn
-        conn.execute("BEGIN")
-        try:
+        with snapshot(conn):
             self._check_head()
             if not limit or not self.has_more:
                 return []
@@ -69,9 +69,6 @@ class Reader:
                     conn.execute(self._token_sql(), {"cursor": self.cursor}).get
                 )
             return rows
-        finally:
-            if conn.in_transaction:
-                conn.execute("COMMIT")
 
     def fetch(self, ids: list[int], max_bytes: int) -> list[Row]:
         """Rows that were read before, in the order given: all, or as many as the bytes allow."""

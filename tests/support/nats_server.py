@@ -8,6 +8,7 @@ import subprocess
 from functools import cache
 from pathlib import Path
 
+from tests.support.child import Child
 from tests.support.waiting import free_port, until
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -34,7 +35,7 @@ def newest():
     return max(binaries())
 
 
-class NatsServer:
+class NatsServer(Child):
     """`config` is added to a configuration with a port and, unless turned off, JetStream."""
 
     def __init__(self, folder, version=None, config="", jetstream=True):
@@ -47,13 +48,6 @@ class NatsServer:
         self.log = self.folder / "server.log"
         self.config = config
         self.jetstream = jetstream
-        self.process = None
-
-    def __enter__(self):
-        return self.start()
-
-    def __exit__(self, *_):
-        self.kill()
 
     def _write_config(self):
         store = f'jetstream {{ store_dir: "{self.store}" }}' if self.jetstream else ""
@@ -83,17 +77,6 @@ class NatsServer:
     def stop(self):
         self.process.send_signal(signal.SIGINT)
         self.process.wait()
-
-    def kill(self):
-        if self.process is not None:
-            self.process.kill()
-            self.process.wait()
-
-    def freeze(self):
-        self.process.send_signal(signal.SIGSTOP)
-
-    def thaw(self):
-        self.process.send_signal(signal.SIGCONT)
 
 
 class Cluster:

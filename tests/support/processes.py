@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import urllib.error
@@ -12,6 +11,7 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.support.child import Child
 from tests.support.nats_server import ROOT
 from tests.support.waiting import free_port, until
 
@@ -46,7 +46,7 @@ def cli_json(*arguments, **options):
     return json.loads(cli(*arguments, "--json", **options).stdout)
 
 
-class Daemon:
+class Daemon(Child):
     """`relay run` with these arguments, listening on a port of its own."""
 
     def __init__(self, folder, *arguments, env=None, port=None, **options):
@@ -55,13 +55,6 @@ class Daemon:
         listen = ["--listen", f"127.0.0.1:{self.port}"]
         self._command = [*RELAY, "run", *map(str, arguments), *listen]
         self._options = {"env": environment(**(env or {})), **options}
-        self.process = None
-
-    def __enter__(self):
-        return self.start()
-
-    def __exit__(self, *_):
-        self.kill()
 
     def start(self):
         with self.log.open("ab") as log:
@@ -81,17 +74,6 @@ class Daemon:
         """Send SIGTERM, and return the exit status."""
         self.process.terminate()
         return self.process.wait(60)
-
-    def kill(self):
-        if self.process is not None:
-            self.process.kill()
-            self.process.wait()
-
-    def freeze(self):
-        self.process.send_signal(signal.SIGSTOP)
-
-    def thaw(self):
-        self.process.send_signal(signal.SIGCONT)
 
     def get(self, path):
         """The HTTP status and text: (None, "") while nothing listens."""

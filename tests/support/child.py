@@ -1,0 +1,26 @@
+"""A process that a test starts, and may kill or freeze."""
+
+import signal
+
+
+class Child:
+    """A subclass's `start` sets `process`, and returns the child."""
+
+    process = None
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def kill(self):
+        if self.process is not None:
+            self.process.kill()
+            self.process.wait()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
