@@ -97,18 +97,25 @@ class Client:
 
     def scan(self, stream, visit):
         """Call `visit` with each stored message, in order, holding few in memory."""
-        state = self.info(stream)["state"]
-        if not state["messages"]:
-            return
+        if self.info(stream)["state"]["messages"]:
+            made = until(lambda: self._whole_reader(stream))
+            self.run(self._pull(stream, made["name"], made["num_pending"], visit))
+            self.api(f"CONSUMER.DELETE.{stream}.{made['name']}")
+
+    def _whole_reader(self, stream):
+        """A consumer, or None if a cluster has put it on a replica that is still catching up."""
+        info = self.info(stream)
         config = {"ack_policy": "explicit", "inactive_threshold": 30 * 10**9, "max_ack_pending": -1}
         config |= {"ack_wait": 3600 * 10**9, "mem_storage": True, "num_replicas": 1}
-        if self.info(stream)["config"]["retention"] == "limits":
+        if info["config"]["retention"] == "limits":
             config["ack_policy"] = "none"
             del config["max_ack_pending"]
         made = self.api(f"CONSUMER.CREATE.{stream}", {"stream_name": stream, "config": config})
         assert "error" not in made, made
-        self.run(self._pull(stream, made["name"], made["num_pending"], visit))
+        if info["config"]["num_replicas"] == 1 or made["num_pending"] >= info["state"]["messages"]:
+            return made
         self.api(f"CONSUMER.DELETE.{stream}.{made['name']}")
+        return None
 
     async def _pull(self, stream, consumer, count, visit):
         inbox = self.nc.new_inbox()
