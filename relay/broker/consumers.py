@@ -1,10 +1,7 @@
 """A channel's consumer and its messages, as the broker has them."""
 
-import asyncio
-import base64
 import re
 import secrets
-from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
@@ -13,13 +10,9 @@ import msgspec
 from relay.broker.catalog import STREAM_NOT_FOUND
 from relay.broker.link import ApiError, Link
 from relay.channels.model import Spec
-from relay.outbox.wire import MESSAGE_ID_HEADER
 
 CONSUMER_NOT_FOUND = 10014
 
-_NO_MESSAGE = 10037
-_LOOKUPS_AT_ONCE = 16
-_ID_IN_HEADERS = re.compile(f"^{MESSAGE_ID_HEADER}: *(.*?)\r$", re.MULTILINE)
 _IDENTITY = re.compile(r"relay channel ([0-9a-f]{16})")
 
 
@@ -99,25 +92,3 @@ async def consumer_info(link: Link, stream: str, name: str) -> Consumer | None:
         if error.code in (CONSUMER_NOT_FOUND, STREAM_NOT_FOUND):
             return None
         raise
-
-
-async def stored_ids(link: Link, stream: str, seqs: Sequence[int]) -> dict[int, str]:
-    """The message id at each of those sequences that the stream still holds."""
-    found: dict[int, str] = {}
-
-    async def look_up(seq: int) -> None:
-        try:
-            message = (await link.api(f"STREAM.MSG.GET.{stream}", {"seq": seq}))["message"]
-        except ApiError as error:
-            if error.code != _NO_MESSAGE:
-                raise
-        else:
-            headers = base64.b64decode(message.get("hdrs", "")).decode(errors="replace")
-            found[seq] = line[1] if (line := _ID_IN_HEADERS.search(headers)) else ""
-
-    for start in range(0, len(seqs), _LOOKUPS_AT_ONCE):
-        lookups = map(look_up, seqs[start : start + _LOOKUPS_AT_ONCE])
-        for outcome in await asyncio.gather(*lookups, return_exceptions=True):
-            if outcome is not None:
-                raise outcome
-    return found

@@ -43,6 +43,10 @@ class NoJetStream(BrokerError):
     """Nothing serves the JetStream API."""
 
 
+class NoAnswer(BrokerError):
+    """JetStream did not answer a request, although the connection is alive."""
+
+
 class ApiError(BrokerError):
     """JetStream answered with an error."""
 
@@ -203,7 +207,7 @@ class Link:
         except (nats.errors.Error, ValueError):
             if self._lost.is_set() or not self.nc.is_connected:
                 raise self.lost() from None
-            raise BrokerError(
+            raise NoAnswer(
                 f"JetStream did not answer {subject} in {self.timeout_s:g} s; check its health"
             ) from None
         finally:

@@ -8,8 +8,8 @@ from functools import partial
 import apsw
 
 from relay.broker.catalog import StreamState
-from relay.broker.consumers import stored_ids
 from relay.broker.link import Link
+from relay.broker.scan import stored_ids
 from relay.broker.survey import Survey
 from relay.channels import ledger, registry, sweeping
 from relay.channels.model import Channel, Why
