@@ -1,7 +1,6 @@
 """Three services on the same events, two of them the programs on the page."""
 
 import json
-import re
 import shutil
 import subprocess
 import sys
@@ -12,11 +11,9 @@ import pytest
 
 import relay
 from tests.channels.helpers import EVENTS, answer, consumer, serve, take
-from tests.support.nats_server import ROOT
+from tests.support.docs import code_block
 from tests.support.processes import environment
 from tests.support.waiting import until
-
-PAGE = (ROOT / "docs" / "fan-out.md").read_text()
 
 
 @pytest.fixture(scope="session")
@@ -31,8 +28,7 @@ def node_folder(tmp_path_factory):
 @pytest.fixture
 def run_from_page(new_server, cleanup):
     def run(program, folder, name):
-        [code] = re.findall(rf"```\w+\n((?:#|//) {re.escape(name)}\n.*?)```", PAGE, re.DOTALL)
-        (folder / name).write_text(code)
+        (folder / name).write_text(code_block("docs/fan-out.md", f" {name}\n"))
         output = folder / f"{name}.out"
         with output.open("w") as stdout:
             env = environment(NATS_URL=new_server.url)

@@ -1,17 +1,13 @@
 """The manual's examples run as printed, and the benchmark behind its figures still works."""
 
-import re
 import subprocess
 import sys
+from functools import partial
 
-from tests.support.nats_server import ROOT
+from tests.support.docs import code_blocks
 from tests.support.processes import environment
 
-PAGE = (ROOT / "docs" / "executions.md").read_text("utf-8")
-
-
-def blocks(language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
+blocks = partial(code_blocks, "docs/executions.md")
 
 
 def run(code, folder):

@@ -1,7 +1,6 @@
 """The recipes of docs/producing.md. Each commits one order and rolls another back."""
 
 import json
-import re
 import shutil
 import subprocess
 from contextlib import closing
@@ -11,6 +10,7 @@ import apsw
 import pytest
 
 import relay
+from tests.support.docs import code_block
 from tests.support.nats_server import ROOT
 from tests.support.processes import cli, environment
 from tests.support.tools import tool
@@ -87,20 +87,14 @@ def test_the_manual_shows_the_recipe_as_it_is_run(name):
     assert (APPS / name).read_text() in MANUAL.read_text()
 
 
-def example(language, containing):
-    blocks = re.findall(rf"```{language}\n(.*?)```", MANUAL.read_text(), re.DOTALL)
-    [block] = [block for block in blocks if containing in block]
-    return block
-
-
 def test_the_manuals_plain_sql(conn, relayed):
     conn.execute("CREATE TABLE orders (id, total)")
-    conn.execute(example("sql", "relay_outbox"))
+    conn.execute(code_block(MANUAL, "relay_outbox", "sql"))
     [message] = relayed()
     assert (message.data, message.headers["Content-Type"]) == (b'{"id":1}', "application/json")
 
 
 def test_the_manuals_cloud_event(conn, relayed):
-    exec(example("python", "cloudevents"), {"relay": relay, "conn": conn})
+    exec(code_block(MANUAL, "cloudevents", "python"), {"relay": relay, "conn": conn})
     [message] = relayed()
     assert (message.data, message.headers["ce-source"]) == (b'{"id":1}', "/shop")
