@@ -15,7 +15,7 @@ from relay.clock import now_ms
 from relay.daemon.channels import Channels
 from relay.daemon.database import Database
 from relay.daemon.executions import Executions
-from relay.daemon.feed import Feed
+from relay.daemon.feed import Feed, flush
 from relay.daemon.logs import log
 from relay.daemon.metrics import Metrics
 from relay.daemon.retention import Retention
@@ -86,7 +86,7 @@ class ActiveRelay:
             # Even past the deadline, a moment to write down the acks at hand saves repeating them.
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(max(deadline, asyncio.get_running_loop().time() + 1)):
-                    await self._flush()
+                    await flush(self._feeds)
         if unrecorded := sum(feed.recorder.unrecorded for feed in self._feeds):
             log.warning("stopped with outcomes unwritten; those rows will repeat", rows=unrecorded)
 
@@ -102,9 +102,9 @@ class ActiveRelay:
                 async with self._dialer.connect() as link, alongside(link.watch()):
                     await self._send_once(link, tops)
             except LinkLost as lost:
-                await self._flush()
+                await flush(self._feeds)
                 await self._note_outage(str(lost), 0)
-                await self._flush()
+                await flush(self._feeds)
                 raise
         if cause := self.streams.cannot_create.cause:
             raise BrokerError(
@@ -126,7 +126,7 @@ class ActiveRelay:
             await self.streams.begin(link, catalog)
         for feed, top in zip(self._feeds, tops, strict=True):
             await feed.pump(link, catalog, top)
-        await self._flush()
+        await flush(self._feeds)
         if jetstream:
             await self.streams.check(link, catalog)
         for duty in self._duties:
@@ -177,10 +177,6 @@ class ActiveRelay:
             feed.stop()
         while self.runtime.vitals.connected_to is not None:
             await asyncio.sleep(0.005)
-
-    async def _flush(self) -> None:
-        for feed in self._feeds:
-            await feed.recorder.flush()
 
     async def _keep_checking_files(self) -> None:
         while True:

@@ -1,4 +1,4 @@
-"""The daemon's part in executions: their timers, their retention, live frames and the counts."""
+"""The daemon's part in executions: their timers, live frames and the counts."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ from relay.clock import now_ms
 from relay.daemon.logs import Trouble
 from relay.daemon.runtime import Duty, Runtime
 from relay.db.handle import handle
-from relay.executions import retention, timers
+from relay.executions import timers
 from relay.executions.frames import live
 from relay.executions.queries import counts
 from relay.outbox.control import is_paused
@@ -25,7 +25,6 @@ _TIMERS_GAP_S = 0.05
 _COUNTS_GAP_S = 0.5
 #: A step of the wall clock is no commit, so no wait for a stored time is longer than this.
 _LONGEST_WAIT_S = 1.0
-_LONGEST_PRUNE_PAUSE_S = 60.0
 _SWEEP_BUDGET_S = 0.005
 #: A publish only queues, so past this the daemon waits for the server to have read it all.
 _MOST_UNREAD_BYTES = 2 * 1024 * 1024
@@ -38,7 +37,6 @@ class Executions(Duty):
         super().__init__(runtime)
         self._database = runtime.database
         self.counts = counts(self._database.conn)
-        self._pruned = 0
         # Frames from before this relay was active are no longer live.
         self._live_position = live.newest_position(self._database.conn)
         self._live_outcomes = {"published": 0, "too_large": 0}
@@ -49,7 +47,6 @@ class Executions(Duty):
         jobs = [
             asyncio.create_task(self._after_commits(self._end_timers, _TIMERS_GAP_S)),
             asyncio.create_task(self._after_commits(self._count, _COUNTS_GAP_S)),
-            asyncio.create_task(self._keep_pruning()),
         ]
         try:
             await asyncio.gather(*jobs)
@@ -63,8 +60,6 @@ class Executions(Duty):
 
     async def run_once(self, link: Link) -> None:
         await self._end_timers()
-        if (retention_s := self.runtime.settings.retention_s) is not None:
-            await self._prune(retention_s)
 
     def collect(self) -> Iterator[Metric]:
         stored = GaugeMetricFamily(
@@ -74,9 +69,6 @@ class Executions(Duty):
             for state, count in states.items():
                 stored.add_metric([lane, state.value], count)
         yield stored
-        yield CounterMetricFamily(
-            "relay_executions_pruned", "Executions removed by retention.", self._pruned
-        )
         frames = CounterMetricFamily("relay_live_frames", "Best-effort frames.", labels=["outcome"])
         for outcome, count in self._live_outcomes.items():
             frames.add_metric([outcome], count)
@@ -101,29 +93,13 @@ class Executions(Duty):
         while (at_ms := timers.next_sweep_ms(db, now_ms())) is not None:
             if at_ms > now_ms():
                 return min(_LONGEST_WAIT_S, (at_ms - now_ms()) / 1000)
-            await self._step(_sweep)
+            started_s = time.monotonic()
+            await self._database.write(_sweep)
+            await asyncio.sleep(min(0.1, (time.monotonic() - started_s) * _REST_PER_STEP))
         return None
 
     async def _count(self) -> None:
         self.counts = await self._database.read(counts)
-
-    async def _keep_pruning(self) -> None:
-        while (retention_s := self.runtime.settings.retention_s) is not None:
-            await self._prune(retention_s)
-            await asyncio.sleep(min(_LONGEST_PRUNE_PAUSE_S, max(1.0, retention_s / 2)))
-
-    async def _prune(self, retention_s: float) -> None:
-        step = retention.Step(now_ms() - round(retention_s * 1000))
-        while planned := await self._database.read(partial(retention.plan, previous=step)):
-            step = planned
-            if step.has_work:
-                self._pruned += await self._step(partial(retention.take, step=step))
-
-    async def _step(self, work: Callable[[apsw.Connection], int]) -> int:
-        started_s = time.monotonic()
-        done = await self._database.write(work)
-        await asyncio.sleep(min(0.1, (time.monotonic() - started_s) * _REST_PER_STEP))
-        return done
 
     async def _publish_live(self, link: Link) -> float | None:
         conn = self._database.conn

@@ -140,3 +140,9 @@ class Feed:
             return stored >= delayed and stored_first_at_ms >= first_at_ms
 
         return audit
+
+
+async def flush(feeds: list[Feed]) -> None:
+    """Return when the tables have every outcome so far."""
+    for feed in feeds:
+        await feed.recorder.flush()

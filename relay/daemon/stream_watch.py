@@ -10,7 +10,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from relay.broker.catalog import Catalog, Stream, ensure_stream
 from relay.broker.link import Link, LinkLost
 from relay.clock import now_ms
-from relay.daemon.feed import Feed
+from relay.daemon.feed import Feed, flush
 from relay.daemon.logs import Trouble, log
 from relay.daemon.runtime import Runtime
 from relay.errors import BrokerError
@@ -33,7 +33,7 @@ class StreamWatch:
 
     async def begin(self, link: Link, catalog: Catalog) -> None:
         """Look before the first publish, whose ack could hide that a stream has gone backwards."""
-        await self._flush()
+        await flush(self._feeds)
         self._wanted = self._runtime.settings.stream
         self._at_connect = dict(streams.known(self._runtime.database.conn))
         await self.check(link, catalog)
@@ -106,10 +106,6 @@ class StreamWatch:
         )
         self._at_connect.pop(name, None)
         # An ack from before the loss, written after it, would look like another.
-        await self._flush()
+        await flush(self._feeds)
         now = Known(stream.created, last_seq)
         await self._runtime.database.write(partial(streams.note_loss, loss=loss, now=now))
-
-    async def _flush(self) -> None:
-        for feed in self._feeds:
-            await feed.recorder.flush()
