@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Generic, TypeVar
 
 from relay.backoff import Backoff
+from relay.outbox.row import Row
 
 T = TypeVar("T")
 
@@ -28,9 +29,11 @@ class Retries(Generic[T]):
         self._budget = float(_BUDGET_BURST)
         self._budget_at_s: float | None = None
 
-    def add(self, id_: int, kept: T, now_s: float) -> float:
+    def add(self, row: Row, kept: T, now_s: float) -> float:
         """Count a failure, and return the seconds until the next try."""
-        failures = self.failures[id_] = self.failures.get(id_, 0) + 1
+        id_ = row.id
+        # Refusals under an earlier pump count, or each reconnect would start the backoff again.
+        failures = self.failures[id_] = max(self.failures.get(id_, 0), row.refusals) + 1
         delay_s = _BACKOFF.delay_s(failures)
         heapq.heappush(self._first if failures == 1 else self._later, (now_s + delay_s, id_, kept))
         return delay_s

@@ -238,7 +238,7 @@ class Schedule:
             self._kill(row, failure, now_ms)
             self._drop(row)
             return
-        delay_s = self._retries.add(row.id, self._park(row), now_s)
+        delay_s = self._retries.add(row, self._park(row), now_s)
         self.setbacks.append(Setback(row, failure, now_ms, now_ms + round(delay_s * 1000)))
 
     # Lanes.

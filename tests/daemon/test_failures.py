@@ -64,6 +64,13 @@ def test_max_attempts_counts_refusals(conn, relay_to_orders):
     assert [outbox.row(conn, id_)["refusals"] for id_ in (1, 2)] == [2, 2]
 
 
+def test_backoff_goes_on_where_an_earlier_relay_left_it(conn, relay_to_orders):
+    outbox.insert(conn, "homeless", attempts=10, refusals=10)
+    relay_to_orders()
+    tried = until(lambda: (row := outbox.row(conn, 1))["attempts"] > 10 and row)
+    assert tried["retry_at_ms"] - tried["failed_at_ms"] >= 15_000
+
+
 @pytest.mark.parametrize("on_dead", ["hold", "skip"])
 def test_dead_row_holds_its_key_unless_told_to_skip(db, conn, server, client, on_dead):
     client.add_stream("ORDERS", ["orders.>"])
