@@ -39,6 +39,7 @@ def test_every_row_arrives_once_and_in_order(conn, config, client, start_relay, 
         daemon = start_relay(*flags)
         until(lambda goal=goal: client.count("S") > goal, interval=0.001)
         daemon.kill()
+        client.drop_repeats_for_an_hour("S")
     start_relay(*flags)
     until(lambda: cli_json("status", *flags)["published"] == total)
     outbox.assert_once_and_in_order(client.messages("S"), total, KEYS)

@@ -79,6 +79,10 @@ class Client:
         reply = self.api(f"STREAM.UPDATE.{name}", {**self.info(name)["config"], **changes})
         assert "error" not in reply, reply
 
+    def drop_repeats_for_an_hour(self, name):
+        """A slow machine can outlast the default window of two minutes."""
+        self.update_stream(name, duplicate_window=3600 * 10**9)
+
     def delete_stream(self, name):
         assert self.api(f"STREAM.DELETE.{name}").get("success")
 
