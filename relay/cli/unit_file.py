@@ -30,6 +30,7 @@ class Service:
 def render(service: Service) -> str:
     folders = " ".join(_word(str(folder)) for folder in service.folders)
     needed = [f"{path}/" for path in (*service.command, *service.folders, *service.code)]
+    shares_tmp = any(path.startswith(_TEMPORARY) for path in needed)
     values = {
         "RequiresMountsFor": folders,
         "User": service.user,
@@ -37,7 +38,7 @@ def render(service: Service) -> str:
         "ReadWritePaths": folders,
         # At their strictest, these two would hide files that the relay needs.
         "ProtectHome": "read-only" if any(path.startswith(_HOMES) for path in needed) else "yes",
-        "PrivateTmp": "no" if any(path.startswith(_TEMPORARY) for path in needed) else "yes",
+        "PrivateTmp": "no" if shares_tmp else "yes",
     }
     lines = ["# Printed by `relay unit`. Save it as /etc/systemd/system/relay.service."]
     for line in _template().splitlines()[1:]:
@@ -46,6 +47,9 @@ def render(service: Service) -> str:
             lines += _credentials(service.secrets) or _NO_SECRET
         elif key != "Environment":
             lines.append(f"{key}={values[key]}" if key in values else line)
+        if key == "PrivateTmp" and shares_tmp:
+            lines.append("# The host's /tmp is read-only here, and a large sort needs a file.")
+            lines.append("Environment=" + _word(f"SQLITE_TMPDIR={service.folders[-1]}"))
     return "\n".join(lines) + "\n"
 
 

@@ -127,6 +127,13 @@ def test_the_sandbox_hides_nothing_that_the_relay_needs(folder, code, home, priv
     assert exposure(unit) <= 2.0
 
 
+@pytest.mark.parametrize("folder", ["/tmp/shop", "/var/tmp/my 100% $shop"])
+def test_without_a_private_tmp_sqlite_has_a_folder_for_its_temporary_files(folder, tmp_path):
+    service = unit_file.Service("shop", ["/bin/true"], [Path(folder)], {}, [])
+    read = as_read(saved(tmp_path, unit_file.render(service)))
+    assert read["Environment"] == f"SQLITE_TMPDIR={read['ReadWritePaths']}"
+
+
 def test_the_printed_command_publishes_with_the_credential_that_it_loads(db, conn, tmp_path):
     users = 'authorization { user: relay, password: "open sesame" }'
     with NatsServer(tmp_path / "nats", config=users) as server:
