@@ -23,6 +23,7 @@ _PASSED_ON = (
     *("nats", "tls_ca", "tls_cert", "stream", "subjects", "replicas", "listen"),
 )
 _GIVEN_HERE = (click.core.ParameterSource.COMMANDLINE, click.core.ParameterSource.ENVIRONMENT)
+_BOTH_ENDS_OF_A_LINK = (os.path.abspath, os.path.realpath)
 
 
 @click.command()
@@ -52,12 +53,13 @@ def unit(db: Path, user: str | None, nats_user: str | None, **given: Any) -> Non
         if ctx.get_parameter_source(name) in _GIVEN_HERE:
             arguments += _as_flag(name, given[name])
     written = [db, *(value for name in STORE if isinstance(value := given.get(name), Path))]
+    read = [sys.executable, __file__, config, given["tls_ca"], given["tls_cert"]]
     service = unit_file.Service(
         user=_service_user(db, user),
         command=arguments,
         folders=list(dict.fromkeys(path.resolve().parent for path in written)),
         secrets={name: Path(os.path.abspath(given[name])) for name in _SECRET_FILES if given[name]},
-        code=[Path(sys.executable).resolve(), Path(__file__).resolve()],
+        read=[Path(form(path)) for path in read if path for form in _BOTH_ENDS_OF_A_LINK],
     )
     click.echo(unit_file.render(service), nl=False)
     if left_out := _left_out(nats_user):

@@ -23,13 +23,13 @@ class Service:
     folders: Sequence[Path]
     #: By the name of the setting, the file that systemd loads for it.
     secrets: Mapping[str, Path]
-    #: Where the interpreter and the package really are.
-    code: Sequence[Path]
+    #: What it only reads: the interpreter, the package, the config file and certificates.
+    read: Sequence[Path]
 
 
 def render(service: Service) -> str:
     folders = " ".join(_word(str(folder)) for folder in service.folders)
-    needed = [f"{path}/" for path in (*service.command, *service.folders, *service.code)]
+    needed = [f"{path}/" for path in (*service.command, *service.folders, *service.read)]
     shares_tmp = any(path.startswith(_TEMPORARY) for path in needed)
     values = {
         "RequiresMountsFor": folders,

@@ -9,8 +9,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 from relay.cli import unit_file
+from relay.cli.unit import unit as unit_command
 from tests.support import outbox
 from tests.support.nats_server import ROOT, NatsServer
 from tests.support.processes import cli, environment
@@ -132,6 +134,23 @@ def test_without_a_private_tmp_sqlite_has_a_folder_for_its_temporary_files(folde
     service = unit_file.Service("shop", ["/bin/true"], [Path(folder)], {}, [])
     read = as_read(saved(tmp_path, unit_file.render(service)))
     assert read["Environment"] == f"SQLITE_TMPDIR={read['ReadWritePaths']}"
+
+
+@pytest.mark.parametrize("setting", ["tls_ca", "tls_cert", "config"])
+def test_the_sandbox_shows_a_file_that_the_command_does_not_name(setting, tmp_path, monkeypatch):
+    # This checkout and its Python may well lie in a real home folder.
+    home = tmp_path.resolve() / "home"
+    home.mkdir()
+    monkeypatch.setattr(unit_file, "_HOMES", (f"{home}/",))
+    config = tmp_path / "relay.toml"
+    if setting == "config":
+        config.symlink_to(home / "relay.toml")
+        config.write_text("")
+    else:
+        config.write_text(f'{setting} = "home/a.pem"')
+    arguments = ["--config", str(config), "--db", "/srv/app.db", "--user", ME]
+    text = CliRunner().invoke(unit_command, arguments).stdout
+    assert directives(text, "ProtectHome") == ["read-only"]
 
 
 def test_the_printed_command_publishes_with_the_credential_that_it_loads(db, conn, tmp_path):
