@@ -66,6 +66,17 @@ def unit(db: Path, user: str | None, nats_user: str | None, **given: Any) -> Non
         note(f"Left out of the unit: {', '.join(left_out)}. Put those settings in --config.")
     if not os.path.exists(db):
         note(f"{db} does not exist yet; create it with `relay init` before you start the service.")
+    for path in filter(_is_missing, (*service.folders, *service.secrets.values())):
+        note(f"{path} does not exist; systemd cannot start the service without it.")
+
+
+def _is_missing(path: Path) -> bool:
+    try:
+        path.stat()
+    except OSError as error:
+        # A secret may lie in a folder that only root can enter.
+        return not isinstance(error, PermissionError)
+    return False
 
 
 def _left_out(nats_user: str | None) -> list[str]:

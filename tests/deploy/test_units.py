@@ -215,6 +215,18 @@ def test_a_user_who_does_not_own_the_database_is_pointed_out(db):
     assert "no user absent-user" in cli("unit", "--db", db, "--user", "absent-user").stderr
 
 
+def test_a_missing_folder_or_secret_is_pointed_out(db, tmp_path):
+    folder, secret = tmp_path.resolve() / "state", tmp_path / "token"
+    arguments = ["unit", "--db", db, "--follow", "events", "--state", folder / "state.db"]
+    arguments += ["--token-file", secret]
+    said = " ".join(cli(*arguments).stderr.split())
+    assert f"{folder} does not exist" in said
+    assert f"{secret} does not exist" in said
+    folder.mkdir()
+    secret.touch()
+    assert cli(*arguments).stderr == ""
+
+
 def test_settings_that_the_unit_leaves_out_are_named_without_their_values(db):
     carried = {"RELAY_DB": db, "RELAY_LISTEN": "off", "RELAY_TOKEN_FILE": db.parent / "token"}
     others = {"RELAY_PASSWORD": "hunter2", "RELAY_RETENTION": "3d", "RELAY_USER": "shop"}
