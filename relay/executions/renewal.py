@@ -88,4 +88,6 @@ def _connect_like(conn: Connection, busy_timeout_s: float) -> Connection:
         return twin
     import sqlite3
 
-    return sqlite3.connect(file, busy_timeout_s, isolation_level=None, check_same_thread=False)
+    return sqlite3.connect(
+        file, timeout=busy_timeout_s, isolation_level=None, check_same_thread=False
+    )
