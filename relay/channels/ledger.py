@@ -140,7 +140,11 @@ def save_position(
     conn: apsw.Connection, stream: str, events_created: str, before: Position, after: Position
 ) -> None:
     """Call it in the transaction that applies the events between the two positions."""
-    values = {"stream": stream, "created": events_created, "passed_before": before.passed_seq}
+    values: dict[str, Any] = {
+        "stream": stream,
+        "created": events_created,
+        "passed_before": before.passed_seq,
+    }
     conn.execute(_SAVE, values | after._asdict())
 
 

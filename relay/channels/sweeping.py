@@ -89,13 +89,18 @@ def not_resent(conn: apsw.Connection, channel: str) -> Found:
 def end(conn: apsw.Connection, found: Found, why: Why) -> None:
     """Only a dropped message is closed. One of unknown fate is an error, which can be redone."""
     status = "closed" if why is Why.DROPPED else "error"
-    values = {"status": status, "reason": why, "now_ms": now_ms(), "found": json.dumps(found)}
+    values: dict[str, Any] = {
+        "status": status,
+        "reason": why,
+        "now_ms": now_ms(),
+        "found": json.dumps(found),
+    }
     conn.execute(_END, values)
 
 
 def void_step(conn: apsw.Connection, channel: str, survived_seq: int, until_ms: int | None) -> bool:
     """Take away sequences that may now name other messages. Says whether that was all of them."""
-    values = {"channel": channel, "survived": survived_seq, "until_ms": until_ms}
+    values: dict[str, Any] = {"channel": channel, "survived": survived_seq, "until_ms": until_ms}
     conn.execute(_VOID, {**values, "reason": Why.LOST, "now_ms": now_ms()})
     return conn.changes() < STEP_ROWS
 

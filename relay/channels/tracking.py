@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from functools import lru_cache
+from typing import Any
 
 import apsw
 
@@ -74,7 +75,7 @@ def track(conn: apsw.Connection, sent: list[Row]) -> None:
     known = channels(conn)
     for stream in {channel.stream for channel in known}:
         rows = [row for row in sent if row.stream == stream]
-        values = {"stream": stream, "now_ms": now_ms()}
+        values: dict[str, Any] = {"stream": stream, "now_ms": now_ms()}
         groups = _grouped(tuple(c for c in known if c.stream == stream), rows)
         for (duplicate, routes), ids in sorted(groups.items()):
             group = {"routes": routes, "duplicate": duplicate, "ids": json.dumps(ids)}

@@ -5,6 +5,7 @@ reader says so, and the pump starts again from the first pending row.
 """
 
 from contextlib import closing
+from typing import Any
 
 import apsw
 
@@ -73,7 +74,7 @@ class Reader:
     def fetch(self, ids: list[int], max_bytes: int) -> list[Row]:
         """Rows that were read before, in the order given: all, or as many as the bytes allow."""
         ids = self._within(ids, max_bytes)
-        values = {**id_list(ids), "max_payload": self._max_payload}
+        values: dict[str, Any] = {**id_list(ids), "max_payload": self._max_payload}
         found = {
             stored[0]: decode(stored, self._max_payload)
             for part in self._source.pending

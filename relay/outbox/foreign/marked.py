@@ -122,7 +122,10 @@ class MarkedTable(ForeignSource):
 
     def _mark(self, conn: apsw.Connection, rows: list[Row]) -> None:
         changes = self._set(status=self._spelt("published"), published_at=":at_ms")
-        values = {**id_list([row.id for row in rows]), "at_ms": rows[-1].acked_at_ms}
+        values: dict[str, Any] = {
+            **id_list([row.id for row in rows]),
+            "at_ms": rows[-1].acked_at_ms,
+        }
         conn.execute(f"UPDATE {self._table} SET {changes} WHERE {self._id} {IN_IDS}", values)
 
     def _set_back(self, conn: apsw.Connection, setbacks: list[Setback]) -> None:

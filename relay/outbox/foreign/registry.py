@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import apsw
 import msgspec
@@ -83,7 +84,7 @@ def register(conn: apsw.Connection, projection: Projection, database: Path, serv
     """Record the mapping. Says whether rows have other digests from now on, or their first."""
     known = registrations(conn).get(projection.mapping.name)
     new = fitted(known, projection)
-    values = {
+    values: dict[str, Any] = {
         "name": new.mapping.name,
         "mapping": msgspec.json.encode(new.mapping).decode(),
         "database": os.fsencode(database),
