@@ -5,6 +5,7 @@ one key can have many rows in flight. Only the ack that closes the batch proves 
 """
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -14,10 +15,13 @@ from nats.aio.msg import Msg
 from relay.broker import replies
 from relay.broker.headers import headers_of
 from relay.broker.link import Link
+from relay.broker.pace import Pace
 from relay.outbox.row import Row
 
-#: Messages for each flow ack. The server may ask for fewer.
-_FLOW = 500
+# A batch costs two round trips and its rows' sequences, so only a backlog is worth one.
+SMALLEST_BATCH = 200
+#: So many flow acks come in a batch of full size. The server may choose to send more.
+_FLOW_ACKS = 8
 _FLOW_ACKS_AHEAD = 3
 # Nothing leaves until the loop turns, so it turns often enough to keep the server at work.
 _CHUNK = 250
@@ -26,13 +30,25 @@ _START, _APPEND, _COMMIT = 0, 1, 2
 _AFTER_ERROR_S = 0.25
 
 
+def batch_pace(link: Link) -> Pace:
+    return Pace(link.timeout_s, least=SMALLEST_BATCH, first=2 * SMALLEST_BATCH, most=4096)
+
+
 class Batch:
     """Two or more rows, all for a stream that is known to have reached `after_seq`."""
 
     def __init__(
-        self, link: Link, stream: str, rows: list[Row], after_seq: int, on_wait: Callable[[], None]
+        self,
+        link: Link,
+        stream: str,
+        rows: list[Row],
+        after_seq: int,
+        pace: Pace,
+        on_wait: Callable[[], None],
     ) -> None:
         self._on_wait = on_wait
+        self._pace = pace
+        self._flow = pace.rows // _FLOW_ACKS
         #: At least so many were dropped as repeats. Other publishers' messages can hide more.
         self.duplicates = 0
         self._after_seq = after_seq
@@ -55,6 +71,7 @@ class Batch:
 
     async def send(self) -> int:
         """Return how many of the rows the stream surely has, and fill in their acks."""
+        started_s = time.perf_counter()
         self._link.on_denied.append(self._on_denied)
         try:
             async with self._link.subscribed(f"{self._inbox}.>", self._on_reply):
@@ -63,10 +80,13 @@ class Batch:
             raise self._link.lost() from None
         finally:
             self._link.on_denied.remove(self._on_denied)
-        if self._closing is None:
-            return 0
-        stored = min(self._closing.count, self._first_refused - 1, self._sent)
-        stream, seq = self.stream, self._closing.seq
+        stored = self._acknowledge(self._closing) if self._closing else 0
+        self._pace.learn(stored, time.perf_counter() - started_s)
+        return stored
+
+    def _acknowledge(self, closing: replies.Reply) -> int:
+        stored = min(closing.count, self._first_refused - 1, self._sent)
+        stream, seq = self.stream, closing.seq
         for row in self.rows[:stored]:
             # A duplicate or another publisher's message may lie anywhere in the batch.
             row.stream, row.batch_seq = stream, seq
@@ -90,7 +110,7 @@ class Batch:
         publish = self._link.nc.publish
         total = len(self.rows)
         first, last = self._sent + 1, min(self._allowed, total, self._sent + _CHUNK)
-        head, tail = f"{self._inbox}.{_FLOW}.fail.", f".{_APPEND}.$FI"
+        head, tail = f"{self._inbox}.{self._flow}.fail.", f".{_APPEND}.$FI"
         special = {1: f".{_START}.$FI", total: f".{_COMMIT}.$FI"}.get
         for number, row in enumerate(self.rows[first - 1 : last], first):
             reply = f"{head}{number}{special(number, tail)}"

@@ -15,10 +15,12 @@ from relay.broker import replies
 from relay.broker.catalog import Catalog
 from relay.broker.headers import headers_of
 from relay.broker.link import Link
+from relay.broker.pace import Pace
 from relay.outbox.row import Failure, Reason, Row
 
 # The server reads a message a moment before its stream answers.
 _GRACE_S = 0.2
+_MOST_IN_FLIGHT = 1024
 
 
 class Publisher(ABC):
@@ -31,6 +33,11 @@ class Publisher(ABC):
         self._failed: list[tuple[Row, Failure]] = []
         #: Rows sent and not yet collected.
         self.in_flight = 0
+
+    @property
+    def room(self) -> int:
+        """How many more it can take now."""
+        return _MOST_IN_FLIGHT - self.in_flight
 
     def collect(self) -> tuple[list[Row], list[tuple[Row, Failure]]]:
         acked, failed = self._acked, self._failed
@@ -75,12 +82,23 @@ class JetStreamPublisher(Publisher):
         self._sends: deque[tuple[float, int]] = deque()
         self._unrouted: list[Row] = []
         self._has_unrouted = asyncio.Event()
+        self._pace = Pace(link.timeout_s, least=16, first=128, most=_MOST_IN_FLIGHT)
+        #: For the last row of recent sends, by reply subject: its place in line, and when it left.
+        #: Only an ack, however late, sets the pace: a subject that nothing takes is silent too.
+        self._timed: dict[str, tuple[int, float]] = {}
+
+    @property
+    def room(self) -> int:
+        return max(0, self._pace.rows - self.in_flight)
 
     async def send(self, rows: list[Row]) -> None:
         publish, waiting, inbox = self._link.nc.publish, self._waiting, self._inbox
         self.in_flight += len(rows)
         first, self._sent = self._sent + 1, self._sent + len(rows)
         self._sends.append((time.monotonic(), self._sent))
+        self._timed[f"{inbox}.{self._sent}"] = self.in_flight, time.perf_counter()
+        if len(self._timed) > _MOST_IN_FLIGHT:
+            del self._timed[next(iter(self._timed))]
         try:
             for number, row in enumerate(rows, first):
                 reply = f"{inbox}.{number}"
@@ -98,6 +116,8 @@ class JetStreamPublisher(Publisher):
             return
         reply = replies.parse(message.data)
         if reply.is_ack:
+            if timed := self._timed.pop(message.subject, None):
+                self._pace.learn(timed[0], time.perf_counter() - timed[1])
             if row := self._waiting.pop(message.subject, None):
                 row.stream, row.stream_seq, row.duplicate = reply.stream, reply.seq, reply.duplicate
                 if not self._acked:

@@ -78,7 +78,11 @@ def track(conn: apsw.Connection, sent: list[Row]) -> None:
         values: dict[str, Any] = {"stream": stream, "now_ms": now_ms()}
         groups = _grouped(tuple(c for c in known if c.stream == stream), rows)
         for (duplicate, routes), ids in sorted(groups.items()):
-            group = {"routes": routes, "duplicate": duplicate, "ids": json.dumps(ids)}
+            group: dict[str, Any] = {
+                "routes": routes,
+                "duplicate": duplicate,
+                "ids": json.dumps(ids),
+            }
             conn.execute(_CREATE, values | group)
         if resends := [row.id for row in rows if row.subject.startswith(REDO_PREFIX)]:
             conn.execute(_PLACE_RESENDS, {**values, "ids": json.dumps(resends)})

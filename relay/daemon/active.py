@@ -80,9 +80,11 @@ class ActiveRelay:
             async with alongside(self._stay_connected()):
                 await stop.wait()
                 deadline = asyncio.get_running_loop().time() + self.runtime.settings.drain_timeout_s
-                with suppress(TimeoutError):
+                try:
                     async with asyncio.timeout_at(deadline):
                         await self._drain()
+                except TimeoutError:
+                    log.warning("stopped before the broker had answered; some rows may repeat")
             # Even past the deadline, a moment to write down the acks at hand saves repeating them.
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(max(deadline, asyncio.get_running_loop().time() + 1)):

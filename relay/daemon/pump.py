@@ -8,7 +8,7 @@ import asyncio
 import time
 from functools import partial
 
-from relay.broker.batch import Batch
+from relay.broker.batch import SMALLEST_BATCH, Batch, batch_pace
 from relay.broker.catalog import Catalog
 from relay.broker.link import Link
 from relay.broker.publisher import CorePublisher, JetStreamPublisher, Publisher
@@ -25,10 +25,6 @@ from relay.outbox.source import Source
 _WINDOW_ROWS = 8192
 _WINDOW_BYTES = 16 * 1024 * 1024
 _PAGE_ROWS = 256
-_SINGLES_IN_FLIGHT = 1024
-# A batch costs two round trips and its rows' sequences, so only a backlog is worth one.
-_SMALLEST_BATCH = 200
-_LARGEST_BATCH = 4096
 _LONGEST_SLEEP_S = 1.0
 _PATIENCE_WHEN_STALE_S = 0.5
 
@@ -59,6 +55,7 @@ class Pump:
         self._stopping = False
         self._stale: Stale | None = None
         self._batch: tuple[Batch, asyncio.Task[int]] | None = None
+        self._pace = batch_pace(link)
         self._publisher: Publisher
         if runtime.settings.core:
             self._publisher = CorePublisher(link, self._wake.set)
@@ -155,20 +152,19 @@ class Pump:
         """Send what may go. Says if that has made room to read, or left rows to recall."""
         schedule, loaded = self.schedule, self.schedule.loaded
         room = MAX_UNRECORDED - self._recorder.unrecorded - self._in_flight
-        if self._batches and room >= _SMALLEST_BATCH:
-            self._start_batch(min(room, _LARGEST_BATCH))
-        if rows := schedule.take(min(room, _SINGLES_IN_FLIGHT - self._publisher.in_flight)):
+        if self._batches and room >= SMALLEST_BATCH:
+            self._start_batch(min(room, self._pace.rows))
+        if rows := schedule.take(min(room, self._publisher.room)):
             await self._publisher.send(rows)
         return schedule.loaded < loaded
 
     def _start_batch(self, limit: int) -> None:
         route = self._untracked_route if self._tracked else self._catalog.batch_route
-        if rows := self.schedule.take_batch(route, _SMALLEST_BATCH, limit):
+        if rows := self.schedule.take_batch(route, SMALLEST_BATCH, limit):
             stream = route(rows[0].subject)
             assert stream is not None
-            batch = Batch(
-                self._link, stream, rows, self._catalog.last_seqs.get(stream, 0), self._wake.set
-            )
+            after_seq = self._catalog.last_seqs.get(stream, 0)
+            batch = Batch(self._link, stream, rows, after_seq, self._pace, self._wake.set)
             self._batch = batch, self._tasks.create_task(batch.send())
             self._batch[1].add_done_callback(lambda _: self._wake.set())
 

@@ -41,6 +41,7 @@ def test_sigterm_gives_up_on_a_frozen_broker_at_its_deadline(conn, server, relay
     until(lambda: daemon.metric("relay_pending_messages") == 100)
     assert daemon.stop() == 0
     assert outbox.count(conn, "pending") == 100
+    assert daemon.events("stopped before the broker had answered; some rows may repeat")
 
 
 def test_systemd_hears_ready_status_watchdog_and_stopping(db, tmp_path, nowhere, start_relay):
