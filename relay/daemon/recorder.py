@@ -38,6 +38,8 @@ class Recorder:
         self._setbacks: list[Setback] = []
         self._bytes = 0
         self._group_rows = _GROUP_ROWS
+        #: So many outcomes are to be written without a pause, in however many groups.
+        self._hurried = 0
         self._highest_seqs: dict[str, int] = {}
         self._news = asyncio.Event()
         self._due = asyncio.Event()
@@ -85,7 +87,8 @@ class Recorder:
 
     def hurry(self) -> None:
         """No more is coming for now, so there is nothing to gather."""
-        if self.unrecorded:
+        self._hurried = self.unrecorded
+        if self._hurried:
             self._due.set()
 
     async def flush(self) -> None:
@@ -106,7 +109,7 @@ class Recorder:
             if not self.unrecorded:
                 self._news.clear()
                 self._empty.set()
-            elif self._has_full_group():
+            elif self._hurried or self._has_full_group():
                 self._due.set()
 
     def _has_full_group(self) -> bool:
@@ -129,6 +132,7 @@ class Recorder:
             fitting = (self._group_rows + round(rows * _LOCK_S / took_s)) // 2
             self._group_rows = max(_FEWEST_GROUP_ROWS, min(_GROUP_ROWS, fitting))
         del self._sent[: len(sent)], self._setbacks[: len(setbacks)]
+        self._hurried = max(0, self._hurried - rows)
         self._bytes -= total_size(sent)
         self.deaths += sum(setback.retry_at_ms is None for setback in setbacks)
         self.turn += 1

@@ -9,7 +9,7 @@ from relay.clock import now_ms
 from tests.support import outbox
 from tests.support.client import Client
 from tests.support.nats_server import NatsServer
-from tests.support.processes import cli, cli_json
+from tests.support.processes import cli, cli_json, environment
 from tests.support.waiting import until
 
 PRODUCER = r"""
@@ -131,6 +131,24 @@ def test_core_needs_no_jetstream(db, conn, tmp_path, nats_version):
         until(lambda: len(heard) == 500)
     outbox.assert_once_and_in_order(heard, 500, 3)
     assert (outbox.count(conn, "published"), outbox.row(conn, 1)["stream_seq"]) == (500, None)
+
+
+GATHERING_FOR_AN_HOUR = """
+import runpy
+from relay.daemon import recorder
+recorder._GATHER_S = 3600
+runpy.run_module("relay", run_name="__main__")
+"""
+
+
+def test_end_of_a_backlog_is_marked_without_waiting_for_more(db, conn, new_server, new_client):
+    new_client.add_stream("ORDERS", ["orders.>"])
+    # Large rows fill a group of marks early, so that the last acks make several groups.
+    outbox.fill(conn, 101, size=100_000)
+    once = ("run", "--db", db, "--nats", new_server.url, "--once")
+    command = [sys.executable, "-c", GATHERING_FOR_AN_HOUR, *once]
+    subprocess.run(command, env=environment(), check=True, timeout=120)
+    assert outbox.count(conn, "published") == 101
 
 
 def test_once_sends_what_is_due_and_says_whether_all_went(db, conn, server, client):
