@@ -103,6 +103,7 @@ def variations(rounds):
             {"version": oldest, "count": 20_000},
             {"keys": 1},
         ),
+        "sync_interval: always": ({"synced": True, "count": 20_000}, {}),
         "a mapped table": ({}, {"mode": "mark"}),
         "a followed table": ({}, {"mode": "follow"}),
         "three replicas": ({"replicas": 3}, {}),

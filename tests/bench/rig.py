@@ -60,12 +60,12 @@ class Rig:
 
 
 @contextmanager
-def rig(version=None, replicas=1):
+def rig(replicas=1, **server):
     """A new server or cluster, with the stream that `--stream` makes."""
     with tempfile.TemporaryDirectory() as temporary, ExitStack() as stack:
         folder = Path(temporary)
         broker = stack.enter_context(
-            (Cluster if replicas > 1 else NatsServer)(folder / "n", version)
+            (Cluster if replicas > 1 else NatsServer)(folder / "n", **server)
         )
         made = Rig(folder, broker.url, stack.enter_context(Client(broker.url)), stack)
         made.flags = ["--nats", broker.url, "--stream", STREAM, "--subjects", "orders.>"]

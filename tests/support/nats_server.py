@@ -36,9 +36,12 @@ def newest():
 
 
 class NatsServer(Child):
-    """`config` is added to a configuration with a port and, unless turned off, JetStream."""
+    """`config` is added to a configuration with a port and, unless turned off, JetStream.
 
-    def __init__(self, folder, version=None, config="", jetstream=True):
+    `synced` makes it sync each message to the disk before its ack.
+    """
+
+    def __init__(self, folder, version=None, config="", jetstream=True, synced=False):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.version = version or newest()
@@ -48,9 +51,11 @@ class NatsServer(Child):
         self.log = self.folder / "server.log"
         self.config = config
         self.jetstream = jetstream
+        self.synced = synced
 
     def _write_config(self):
-        store = f'jetstream {{ store_dir: "{self.store}" }}' if self.jetstream else ""
+        sync = ", sync_interval: always" if self.synced else ""
+        store = f'jetstream {{ store_dir: "{self.store}"{sync} }}' if self.jetstream else ""
         path = self.folder / "server.conf"
         path.write_text(f"listen: 127.0.0.1:{self.port}\n{store}\n{self.config}\n")
         return path
