@@ -60,6 +60,7 @@ class Batch:
         self._news = asyncio.Event()
         self._sent = 0
         self._allowed = 1
+        self._work_s = 0.0
         self._broken = False
         self._first_refused = len(rows) + 1
         self._closing: replies.Reply | None = None
@@ -71,7 +72,6 @@ class Batch:
 
     async def send(self) -> int:
         """Return how many of the rows the stream surely has, and fill in their acks."""
-        started_s = time.perf_counter()
         self._link.on_denied.append(self._on_denied)
         try:
             async with self._link.subscribed(f"{self._inbox}.>", self._on_reply):
@@ -81,7 +81,7 @@ class Batch:
         finally:
             self._link.on_denied.remove(self._on_denied)
         stored = self._acknowledge(self._closing) if self._closing else 0
-        self._pace.learn(stored, time.perf_counter() - started_s)
+        self._pace.learn(stored, self._work_s)
         return stored
 
     def _acknowledge(self, closing: replies.Reply) -> int:
@@ -119,9 +119,11 @@ class Batch:
 
     async def _hear(self, timeout_s: float) -> bool:
         self._on_wait()
+        started_s = time.perf_counter()
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 await self._news.wait()
+        self._work_s += self._link.work_since(started_s)
         heard = self._news.is_set()
         self._news.clear()
         return heard

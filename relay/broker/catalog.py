@@ -96,6 +96,8 @@ class Catalog:
         self.first_new_seqs: dict[str, int] = {}
         #: The stream that takes a subject in ordered batches, if there is one.
         self.batch_route = lru_cache(maxsize=4096)(self._batch_route)
+        #: Whether the list is whole, and no stream in it takes a subject.
+        self.lacks_stream = lru_cache(maxsize=4096)(self._lacks_stream)
 
     async def refresh(self) -> None:
         # Asking again would only fill the server's log.
@@ -109,6 +111,7 @@ class Catalog:
             self.streams, self.doubt = {}, error
         self.last_seqs = {name: stream.state.last_seq for name, stream in self.streams.items()}
         self.batch_route.cache_clear()
+        self.lacks_stream.cache_clear()
 
     def note_acks(self, sent: list[Row]) -> dict[str, int]:
         """Returns each stream's highest sequence among them."""
@@ -141,6 +144,9 @@ class Catalog:
     def _batch_route(self, subject: str) -> str | None:
         stream = self.stream_for(subject)
         return stream.name if stream and stream.config.keeps_batches_in_order else None
+
+    def _lacks_stream(self, subject: str) -> bool:
+        return self.doubt is None and self.stream_for(subject) is None
 
     def explain_no_responder(self, subject: str) -> Failure:
         """A stream that is electing a leader looks just like none, until the list is consulted."""

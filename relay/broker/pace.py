@@ -14,7 +14,11 @@ class Pace:
         self._most = most
         self.rows = first
 
-    def learn(self, rows: int, took_s: float) -> None:
-        fitting = max(self._least, min(self._most, int(rows * self._aim_s / took_s)))
-        # A quick answer to a few rows is mostly the round trip, and no reason to send fewer.
-        self.rows = fitting if took_s > self._aim_s else max(fitting, self.rows)
+    def learn(self, rows: int, work_s: float) -> None:
+        """The broker stored that many in that time, not counting the way there and back."""
+        fitting = int(rows * self._aim_s / work_s) if work_s > 0 else self._most
+        if work_s > self._aim_s:
+            self.rows = max(self._least, min(self.rows, fitting))
+        else:
+            # A quick answer to a few rows is no reason to send fewer, and little proof for more.
+            self.rows = max(self.rows, min(fitting, 2 * rows, self._most))

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
 from itertools import takewhile
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import nats.errors
 from nats.aio.msg import Msg
@@ -21,6 +21,14 @@ from relay.outbox.row import Failure, Reason, Row
 # The server reads a message a moment before its stream answers.
 _GRACE_S = 0.2
 _MOST_IN_FLIGHT = 1024
+
+
+class _Timed(NamedTuple):
+    """The last row of one `send`."""
+
+    sent_s: float
+    #: The rows that streams had yet to answer then, itself included.
+    in_line: int
 
 
 class Publisher(ABC):
@@ -83,20 +91,38 @@ class JetStreamPublisher(Publisher):
         self._unrouted: list[Row] = []
         self._has_unrouted = asyncio.Event()
         self._pace = Pace(link.timeout_s, least=16, first=128, most=_MOST_IN_FLIGHT)
-        #: For the last row of recent sends, by reply subject: its place in line, and when it left.
-        #: Only an ack, however late, sets the pace: a subject that nothing takes is silent too.
-        self._timed: dict[str, tuple[int, float]] = {}
+        #: The ids in flight that no stream takes. They are no load, and may never be answered.
+        self._streamless: set[int] = set()
+        #: By reply subject, for recent sends.
+        self._timed: dict[str, _Timed] = {}
+        #: In this round of answers: the broker's longest time, and the rows that were in line.
+        self._slowest = (0.0, 0)
+        self._round_began_s = 0.0
 
     @property
     def room(self) -> int:
-        return max(0, self._pace.rows - self.in_flight)
+        return max(0, min(super().room, self._pace.rows - self._in_line))
+
+    @property
+    def _in_line(self) -> int:
+        return self.in_flight - len(self._streamless)
+
+    def collect(self) -> tuple[list[Row], list[tuple[Row, Failure]]]:
+        acked, failed = super().collect()
+        if self._streamless:
+            self._streamless -= {row.id for row in acked} | {row.id for row, _ in failed}
+        return acked, failed
 
     async def send(self, rows: list[Row]) -> None:
         publish, waiting, inbox = self._link.nc.publish, self._waiting, self._inbox
         self.in_flight += len(rows)
         first, self._sent = self._sent + 1, self._sent + len(rows)
         self._sends.append((time.monotonic(), self._sent))
-        self._timed[f"{inbox}.{self._sent}"] = self.in_flight, time.perf_counter()
+        if streamless := [row.id for row in rows if self._catalog.lacks_stream(row.subject)]:
+            self._streamless.update(streamless)
+            # They leave room for more.
+            self._on_outcome()
+        self._timed[f"{inbox}.{self._sent}"] = _Timed(time.perf_counter(), self._in_line)
         if len(self._timed) > _MOST_IN_FLIGHT:
             del self._timed[next(iter(self._timed))]
         try:
@@ -117,7 +143,7 @@ class JetStreamPublisher(Publisher):
         reply = replies.parse(message.data)
         if reply.is_ack:
             if timed := self._timed.pop(message.subject, None):
-                self._pace.learn(timed[0], time.perf_counter() - timed[1])
+                self._time(timed)
             if row := self._waiting.pop(message.subject, None):
                 row.stream, row.stream_seq, row.duplicate = reply.stream, reply.seq, reply.duplicate
                 if not self._acked:
@@ -125,6 +151,16 @@ class JetStreamPublisher(Publisher):
                 self._acked.append(row)
         elif reply.error and reply.stream and (row := self._waiting.pop(message.subject, None)):
             self._fail(row, replies.refusal(reply.error))
+
+    def _time(self, timed: _Timed) -> None:
+        """Only an ack, however late, sets the pace: silence may be about one subject alone."""
+        # Acks come in bursts, and a row sent in the middle of one is not as far back in line as it
+        # seems. So the slowest answer of a whole round counts.
+        self._slowest = max(self._slowest, (self._link.work_since(timed.sent_s), timed.in_line))
+        if timed.sent_s > self._round_began_s:
+            work_s, rows = self._slowest
+            self._pace.learn(rows, work_s)
+            self._slowest, self._round_began_s = (0.0, 0), time.perf_counter()
 
     def _on_denied(self, subject: str) -> None:
         # The server answers in order, and subjects that differ in case look alike here. A wrong

@@ -8,36 +8,60 @@ from tests.support.processes import cli
 from tests.support.slow_stream import SlowStream
 from tests.support.waiting import until
 
+STREAM = ("--stream", "ORDERS", "--subjects", "orders.>")
+
 
 @pytest.mark.parametrize("way", ["--batches", "--no-batches"])
-def test_slow_disk_fails_no_row(db, conn, new_server, new_client, way):
-    outbox.fill(conn, 1300, keys=1000)
-    with SlowStream(new_server, per_second=120) as slow:
-        stream = ("--stream", "ORDERS", "--subjects", "orders.>")
-        cli("run", "--db", db, "--nats", slow.url, *stream, way, "--once")
-    outbox.assert_once_and_in_order(new_client.messages("ORDERS"), 1300, 1000)
+def test_slow_disk_fails_no_row(db, conn, new_server, new_client, start_relay, way):
+    # A few quick acks say nothing of what a backlog will meet.
+    new_client.add_stream("QUICK", ["quick"])
+    outbox.fill(conn, 20, subject="quick")
+    with SlowStream(new_server, per_second=60) as slow:
+        daemon = start_relay("--db", db, "--nats", slow.url, *STREAM, way)
+        until(lambda: outbox.count(conn, "published") == 20)
+        outbox.fill(conn, 900, keys=900)
+        until(lambda: outbox.count(conn, "published") == 920, timeout=120)
+        daemon.stop()
+    outbox.assert_once_and_in_order(new_client.messages("ORDERS"), 900)
     attempts, batched = conn.execute("SELECT sum(attempts), count(batch_seq) FROM relay_outbox").get
     assert attempts == 0
     # A batch that times out leaves its rows to be sent one by one.
-    assert batched > 1000 if way == "--batches" else batched == 0
+    assert batched >= 600 if way == "--batches" else batched == 0
+
+
+def drain_from_afar(db, server, way):
+    """The way there and back takes more than the fifth of the timeout that the pace aims at."""
+    with SlowStream(server, per_second=10**6, away_s=0.45) as far:
+        cli("run", "--db", db, "--nats", far.url, *STREAM, way, "--ack-timeout", "2s", "--once")
+    return far
+
+
+def test_distance_does_not_keep_batches_small(db, conn, new_server):
+    outbox.fill(conn, 2500)
+    drain_from_afar(db, new_server, "--batches")
+    sizes = "SELECT count(*) AS size FROM relay_outbox WHERE batch_seq GROUP BY batch_seq"
+    assert conn.execute(f"SELECT max(size) FROM ({sizes})").get > 400
+
+
+def test_distance_does_not_keep_few_rows_in_flight(db, conn, new_server):
+    outbox.fill(conn, 1500)
+    assert drain_from_afar(db, new_server, "--no-batches").most_in_flight > 200
 
 
 def test_silent_subjects_do_not_crowd_out_other_rows(conn, new_server, new_client, db, start_relay):
     new_client.listen("unheard.>")
-    stream = ("--stream", "ORDERS", "--subjects", "orders.>")
-    start_relay("--db", db, "--nats", new_server.url, *stream, "--ack-timeout", "1h")
-    outbox.insert(conn)
-    until(lambda: outbox.count(conn, "published") == 1)
     for number in range(500):
         outbox.insert(conn, f"unheard.{number}")
     outbox.insert(conn)
-    until(lambda: outbox.count(conn, "published") == 2)
+    start_relay("--db", db, "--nats", new_server.url, *STREAM, "--ack-timeout", "1h")
+    until(lambda: outbox.count(conn, "published") == 1)
 
 
-def test_pace_follows_the_broker_down_and_up():
-    pace = Pace(timeout_s=5, least=10, first=100, most=1000)
+def test_pace_falls_at_once_and_rises_by_what_is_proven():
+    pace = Pace(timeout_s=5, least=10, first=100, most=300)
     sizes = []
-    for rows, took_s in [(1, 0.1), (100, 0.01), (1000, 20), (0, 5), (10, 0.05)]:
-        pace.learn(rows, took_s)
+    answers = [(1, 0.1), (100, 0.8), (125, 0), (250, 0.01), (300, 6), (0, 5), (10, 0.05)]
+    for rows, work_s in answers:
+        pace.learn(rows, work_s)
         sizes.append(pace.rows)
-    assert sizes == [100, 1000, 50, 10, 200]
+    assert sizes == [100, 125, 250, 300, 50, 10, 20]
