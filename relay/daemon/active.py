@@ -84,7 +84,8 @@ class ActiveRelay:
                     async with asyncio.timeout_at(deadline):
                         await self._drain()
                 except TimeoutError:
-                    log.warning("stopped before the broker had answered; some rows may repeat")
+                    if any(feed.in_flight for feed in self._feeds):
+                        log.warning("stopped before the broker had answered; some rows may repeat")
             # Even past the deadline, a moment to write down the acks at hand saves repeating them.
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(max(deadline, asyncio.get_running_loop().time() + 1)):

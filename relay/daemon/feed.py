@@ -37,6 +37,10 @@ class Feed:
         self._figures = runtime.metrics.sources[source.name] = SourceFigures()
         self._pump: Pump | None = None
 
+    @property
+    def in_flight(self) -> int:
+        return 0 if self._pump is None else self._pump.in_flight
+
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self.recorder.run())

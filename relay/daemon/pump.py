@@ -70,6 +70,10 @@ class Pump:
         #: The dead rows that it did not cause.
         self.inherited_dead = source.count(conn, "dead") - recorder.deaths
 
+    @property
+    def in_flight(self) -> int:
+        return self._publisher.in_flight + (len(self._batch[0].rows) if self._batch else 0)
+
     def stop(self) -> None:
         """Send no more, and end when what is in flight has been answered."""
         self._stopping = True
@@ -111,7 +115,7 @@ class Pump:
             moved = await self._read() | await self._send()
             if moved or schedule.setbacks:
                 await asyncio.sleep(0)
-            elif self._once and not self._in_flight and not self._must_wait_for_recorder():
+            elif self._once and not self.in_flight and not self._must_wait_for_recorder():
                 return
             else:
                 if self._had_backlog and not schedule.loaded:
@@ -151,7 +155,7 @@ class Pump:
     async def _send(self) -> bool:
         """Send what may go. Says if that has made room to read, or left rows to recall."""
         schedule, loaded = self.schedule, self.schedule.loaded
-        room = MAX_UNRECORDED - self._recorder.unrecorded - self._in_flight
+        room = MAX_UNRECORDED - self._recorder.unrecorded - self.in_flight
         if self._batches and room >= SMALLEST_BATCH:
             self._start_batch(min(room, self._pace.rows))
         if rows := schedule.take(min(room, self._publisher.room)):
@@ -202,7 +206,7 @@ class Pump:
     async def _finish(self, patience_s: float | None) -> None:
         """Wait for the answers that are on their way. A row that gets none is simply sent again."""
         started_s = time.monotonic()
-        while self._in_flight and (not patience_s or time.monotonic() - started_s < patience_s):
+        while self.in_flight and (not patience_s or time.monotonic() - started_s < patience_s):
             await self._sleep(_PATIENCE_WHEN_STALE_S / 4)
             self._wake.clear()
             self._settle()
@@ -213,10 +217,6 @@ class Pump:
             await self._wake.wait()
         finally:
             timer.cancel()
-
-    @property
-    def _in_flight(self) -> int:
-        return self._publisher.in_flight + (len(self._batch[0].rows) if self._batch else 0)
 
     def _must_wait_for_recorder(self) -> bool:
         return self._recorder.unrecorded + _PAGE_ROWS > MAX_UNRECORDED

@@ -44,6 +44,12 @@ def test_sigterm_gives_up_on_a_frozen_broker_at_its_deadline(conn, server, relay
     assert daemon.events("stopped before the broker had answered; some rows may repeat")
 
 
+def test_idle_relay_stops_without_a_warning_even_with_no_time_to_drain(relay_to_orders):
+    daemon = relay_to_orders("--drain-timeout", "0s").ready()
+    assert daemon.stop() == 0
+    assert [event for event in daemon.events() if event["level"] != "info"] == []
+
+
 def test_systemd_hears_ready_status_watchdog_and_stopping(db, tmp_path, nowhere, start_relay):
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         name = f"relay-test-{os.getpid()}"
