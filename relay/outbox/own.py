@@ -66,7 +66,8 @@ WHERE id {IN_IDS} AND status IN ('pending', 'dead')
 
 _RESEND = f"""
 UPDATE main.relay_outbox
-SET status = 'pending', published_at_ms = NULL, stream = NULL, stream_seq = NULL, batch_seq = NULL
+SET status = 'pending', refusals = 0, published_at_ms = NULL,
+    stream = NULL, stream_seq = NULL, batch_seq = NULL
 WHERE id {IN_IDS} AND status = 'published'
 """
 

@@ -98,6 +98,16 @@ def test_what_retention_removed_is_not_resent(conn, client, once, reconcile, lim
     assert (found["lost"], found["present"] + found["removed"]) == (0, 500)
 
 
+def test_resent_row_starts_with_no_refusals_against_it(conn, client, once, reconcile):
+    outbox.insert(conn, attempts=6, refusals=6)
+    once()
+    client.delete_stream("ORDERS")
+    client.add_stream("ORDERS", ["orders.>"])
+    assert reconcile()["resent"] == 1
+    resent = outbox.row(conn, 1)
+    assert (resent["status"], resent["attempts"], resent["refusals"]) == ("pending", 6, 0)
+
+
 def test_work_queue_is_compared_without_being_consumed(conn, client, once, reconcile):
     client.add_stream("ORDERS", ["orders.>"], retention="workqueue")
     outbox.fill(conn, 20)
