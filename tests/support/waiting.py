@@ -1,5 +1,6 @@
 """Waiting on a condition, so that no test depends on how fast the machine is."""
 
+import os
 import random
 import socket
 import time
@@ -24,10 +25,13 @@ _handed_out = set()
 def free_port():
     """A loopback port below the range that the kernel gives to outgoing connections.
 
-    A server that is stopped for a while can then have its port back.
+    A server that is stopped for a while can then have its port back. Test workers that run side by
+    side draw from different ports.
     """
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     while True:
-        port = _ports.randrange(10_000, 32_000)
+        port = _ports.randrange(10_000 + worker, 32_000, workers)
         if port not in _handed_out:
             with socket.socket() as probe:
                 try:
