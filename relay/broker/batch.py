@@ -20,18 +20,14 @@ from relay.outbox.row import Row
 
 # A batch costs two round trips and its rows' sequences, so only a backlog is worth one.
 SMALLEST_BATCH = 200
-#: So many flow acks come in a batch of full size. The server may choose to send more.
-_FLOW_ACKS = 8
-_FLOW_ACKS_AHEAD = 3
+LARGEST_BATCH = 6144
+# The server acks more often, and so allows fewer rows in flight, when others publish batches too.
+_FLOW_ACKS_AHEAD = 8
 # Nothing leaves until the loop turns, so it turns often enough to keep the server at work.
-_CHUNK = 250
+_CHUNK = 500
 _START, _APPEND, _COMMIT = 0, 1, 2
 # The closing ack follows an error at once, where it comes at all.
 _AFTER_ERROR_S = 0.25
-
-
-def batch_pace(link: Link) -> Pace:
-    return Pace(link.timeout_s, least=SMALLEST_BATCH, first=2 * SMALLEST_BATCH, most=4096)
 
 
 class Batch:
@@ -48,7 +44,7 @@ class Batch:
     ) -> None:
         self._on_wait = on_wait
         self._pace = pace
-        self._flow = pace.rows // _FLOW_ACKS
+        self._flow = pace.rows // _FLOW_ACKS_AHEAD
         #: At least so many were dropped as repeats. Other publishers' messages can hide more.
         self.duplicates = 0
         self._after_seq = after_seq
@@ -66,8 +62,12 @@ class Batch:
         self._closing: replies.Reply | None = None
 
     @property
-    def can_send(self) -> bool:
-        """Whether it has work for the loop. If not, it waits for the server, and has said so."""
+    def needs_loop(self) -> bool:
+        """Whether the server would idle if the loop did other work. It says when that ends."""
+        return self._can_send or (self._allowed == 1 and not self._broken)
+
+    @property
+    def _can_send(self) -> bool:
         return self._sent < min(self._allowed, len(self.rows)) and not self._broken
 
     async def send(self) -> int:
@@ -96,7 +96,7 @@ class Batch:
 
     async def _exchange(self) -> None:
         while self._closing is None and not self._broken:
-            if self.can_send:
+            if self._can_send:
                 await self._publish_some()
                 await asyncio.sleep(0)
             elif not await self._hear(self._link.timeout_s):

@@ -1,5 +1,8 @@
 """How many rows the broker can be given at once."""
 
+_FIRST_ROWS = 128
+_FEWEST_ROWS = 16
+
 
 class Pace:
     """Keeps what is in flight to what the broker gets through in a fifth of the timeout.
@@ -8,17 +11,16 @@ class Pace:
     each message to a slow disk takes a thousand times as long as one that does not.
     """
 
-    def __init__(self, timeout_s: float, *, least: int, first: int, most: int) -> None:
+    def __init__(self, timeout_s: float, most: int) -> None:
         self._aim_s = timeout_s / 5
-        self._least = least
         self._most = most
-        self.rows = first
+        self.rows = _FIRST_ROWS
 
     def learn(self, rows: int, work_s: float) -> None:
         """The broker stored that many in that time, not counting the way there and back."""
         fitting = int(rows * self._aim_s / work_s) if work_s > 0 else self._most
         if work_s > self._aim_s:
-            self.rows = max(self._least, min(self.rows, fitting))
+            self.rows = max(_FEWEST_ROWS, min(self.rows, fitting))
         else:
             # A quick answer to a few rows is no reason to send fewer, and little proof for more.
             self.rows = max(self.rows, min(fitting, 2 * rows, self._most))

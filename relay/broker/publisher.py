@@ -90,7 +90,7 @@ class JetStreamPublisher(Publisher):
         self._sends: deque[tuple[float, int]] = deque()
         self._unrouted: list[Row] = []
         self._has_unrouted = asyncio.Event()
-        self._pace = Pace(link.timeout_s, least=16, first=128, most=_MOST_IN_FLIGHT)
+        self._pace = Pace(link.timeout_s, _MOST_IN_FLIGHT)
         #: The ids in flight that no stream takes. They are no load, and may never be answered.
         self._streamless: set[int] = set()
         #: By reply subject, for recent sends.

@@ -8,9 +8,10 @@ import asyncio
 import time
 from functools import partial
 
-from relay.broker.batch import SMALLEST_BATCH, Batch, batch_pace
+from relay.broker.batch import LARGEST_BATCH, SMALLEST_BATCH, Batch
 from relay.broker.catalog import Catalog
 from relay.broker.link import Link
+from relay.broker.pace import Pace
 from relay.broker.publisher import CorePublisher, JetStreamPublisher, Publisher
 from relay.channels.tracking import tracked_streams
 from relay.clock import now_ms
@@ -22,9 +23,9 @@ from relay.outbox.reader import Reader, Stale
 from relay.outbox.row import Row
 from relay.outbox.source import Source
 
-_WINDOW_ROWS = 8192
+_WINDOW_ROWS = 12_288
 _WINDOW_BYTES = 16 * 1024 * 1024
-_PAGE_ROWS = 256
+_PAGE_ROWS = 512
 _LONGEST_SLEEP_S = 1.0
 _PATIENCE_WHEN_STALE_S = 0.5
 
@@ -55,7 +56,7 @@ class Pump:
         self._stopping = False
         self._stale: Stale | None = None
         self._batch: tuple[Batch, asyncio.Task[int]] | None = None
-        self._pace = batch_pace(link)
+        self._pace = Pace(link.timeout_s, LARGEST_BATCH)
         self._publisher: Publisher
         if runtime.settings.core:
             self._publisher = CorePublisher(link, self._wake.set)
@@ -132,7 +133,7 @@ class Pump:
             and room_bytes > 0
             and not self._must_wait_for_recorder()
             # Sending comes first, so that reading fills the time in which the server is at work.
-            and not (self._batch and self._batch[0].can_send)
+            and not (self._batch and self._batch[0].needs_loop)
         )
         page_bytes = min(room_bytes, _WINDOW_BYTES // 4)
         recalled = has_room and schedule.wants_rows
@@ -157,7 +158,7 @@ class Pump:
         schedule, loaded = self.schedule, self.schedule.loaded
         room = MAX_UNRECORDED - self._recorder.unrecorded - self.in_flight
         if self._batches and room >= SMALLEST_BATCH:
-            self._start_batch(min(room, self._pace.rows))
+            self._start_batch(min(room, max(SMALLEST_BATCH, self._pace.rows)))
         if rows := schedule.take(min(room, self._publisher.room)):
             await self._publisher.send(rows)
         return schedule.loaded < loaded

@@ -2,13 +2,14 @@
 
 import pytest
 
+from relay.broker.batch import LARGEST_BATCH, SMALLEST_BATCH
 from tests.support import outbox
 from tests.support.nats_server import binaries, newest
 from tests.support.processes import cli
 from tests.support.waiting import until
 
-#: Few enough to be read at once, and so to be one batch.
-COUNT = 250
+#: A relay's first batch is of this size.
+COUNT = SMALLEST_BATCH
 PLACES = [1, 2, 120, COUNT - 1, COUNT]
 
 
@@ -60,6 +61,17 @@ def test_row_too_large_for_the_stream_is_not_overtaken(db, conn, client, add_str
     cli("retry", "--db", db)
     once()
     assert numbers(client) == list(range(COUNT))
+
+
+@pytest.mark.parametrize("way", [(newest(), True)], ids=str)
+def test_refusal_stops_a_batch_with_thousands_of_rows_in_flight(conn, client, add_stream, once):
+    add_stream(max_msg_size=500)
+    outbox.fill(conn, 3 * LARGEST_BATCH, keys=1)
+    place = 2 * LARGEST_BATCH - 1000
+    conn.execute("UPDATE relay_outbox SET body = printf('%-600s', body) WHERE id = ?", (place,))
+    once(expect=1)
+    assert numbers(client) == list(range(place - 1))
+    assert (outbox.count(conn, "published"), outbox.count(conn, "dead")) == (place - 1, 1)
 
 
 @pytest.mark.parametrize("place", PLACES[1:])

@@ -58,10 +58,10 @@ def test_silent_subjects_do_not_crowd_out_other_rows(conn, new_server, new_clien
 
 
 def test_pace_falls_at_once_and_rises_by_what_is_proven():
-    pace = Pace(timeout_s=5, least=10, first=100, most=300)
+    pace = Pace(timeout_s=5, most=400)
     sizes = []
-    answers = [(1, 0.1), (100, 0.8), (125, 0), (250, 0.01), (300, 6), (0, 5), (10, 0.05)]
+    answers = [(1, 0.1), (128, 0.8), (160, 0), (320, 0.01), (400, 8), (0, 5), (16, 0.05)]
     for rows, work_s in answers:
         pace.learn(rows, work_s)
         sizes.append(pace.rows)
-    assert sizes == [100, 125, 250, 300, 50, 10, 20]
+    assert sizes == [128, 160, 320, 400, 50, 16, 32]
