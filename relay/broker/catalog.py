@@ -96,8 +96,7 @@ class Catalog:
         self.first_new_seqs: dict[str, int] = {}
         #: The stream that takes a subject in ordered batches, if there is one.
         self.batch_route = lru_cache(maxsize=4096)(self._batch_route)
-        #: Whether the list is whole, and no stream in it takes a subject.
-        self.lacks_stream = lru_cache(maxsize=4096)(self._lacks_stream)
+        self.stream_for = lru_cache(maxsize=4096)(self._stream_for)
 
     async def refresh(self) -> None:
         # Asking again would only fill the server's log.
@@ -111,7 +110,7 @@ class Catalog:
             self.streams, self.doubt = {}, error
         self.last_seqs = {name: stream.state.last_seq for name, stream in self.streams.items()}
         self.batch_route.cache_clear()
-        self.lacks_stream.cache_clear()
+        self.stream_for.cache_clear()
 
     def note_acks(self, sent: list[Row]) -> dict[str, int]:
         """Returns each stream's highest sequence among them."""
@@ -138,15 +137,12 @@ class Catalog:
                 silent = BrokerError(f"stream {missing[0]} has no leader") if missing else None
                 return streams, silent
 
-    def stream_for(self, subject: str) -> Stream | None:
+    def _stream_for(self, subject: str) -> Stream | None:
         return next((stream for stream in self.streams.values() if stream.takes(subject)), None)
 
     def _batch_route(self, subject: str) -> str | None:
         stream = self.stream_for(subject)
         return stream.name if stream and stream.config.keeps_batches_in_order else None
-
-    def _lacks_stream(self, subject: str) -> bool:
-        return self.doubt is None and self.stream_for(subject) is None
 
     def explain_no_responder(self, subject: str) -> Failure:
         """A stream that is electing a leader looks just like none, until the list is consulted."""

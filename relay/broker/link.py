@@ -70,8 +70,8 @@ class Link:
         self.nc: Client = _Client()
         #: Each is called with the lower-cased subject of a publish that the broker denied.
         self.on_denied: list[Callable[[str], None]] = []
-        #: The way to the server and back, as the last pings took it.
-        self.ping_s = 0.0
+        #: The way to the server and back. Slower pings waited behind what was published.
+        self._quickest_ping_s = timeout_s
         self._cause: str | None = None
         self._lost = asyncio.Event()
 
@@ -146,12 +146,13 @@ class Link:
     async def round_trip(self) -> None:
         """Return once the server has read all that was published before, or raise `LinkLost`."""
         # nats-py writes a ping ahead of what it still has queued, so only a second one is proof.
-        pings_s: list[float] = []
-        while len(pings_s) < 2:
+        pongs = 0
+        while pongs < 2:
             heard, sent_s = self.nc.stats["in_msgs"], time.perf_counter()
             try:
                 await self.nc.flush(self.timeout_s)  # type: ignore[arg-type]
-                pings_s.append(time.perf_counter() - sent_s)
+                self._quickest_ping_s = min(self._quickest_ping_s, time.perf_counter() - sent_s)
+                pongs += 1
             except TimeoutError:
                 if self.nc.stats["in_msgs"] == heard and self.nc.is_connected:
                     self._cause = f"it has not answered for {self.timeout_s:g} s"
@@ -160,11 +161,10 @@ class Link:
                 self._lost.set()
             if self._lost.is_set() or not self.nc.is_connected:
                 raise self.lost()
-        self.ping_s = min(pings_s)
 
     def work_since(self, sent_s: float) -> float:
         """The server's own share of the wait for an answer, by `time.perf_counter`."""
-        return max(0.0, time.perf_counter() - sent_s - self.ping_s)
+        return max(0.0, time.perf_counter() - sent_s - self._quickest_ping_s)
 
     async def publish(
         self, subject: str, body: bytes, headers: dict[str, str] | None = None, reply: str = ""

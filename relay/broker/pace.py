@@ -12,14 +12,14 @@ class Pace:
     """
 
     def __init__(self, timeout_s: float, most: int) -> None:
-        self._aim_s = timeout_s / 5
+        self.aim_s = timeout_s / 5
         self._most = most
         self.rows = _FIRST_ROWS
 
     def learn(self, rows: int, work_s: float) -> None:
         """The broker stored that many in that time, not counting the way there and back."""
-        fitting = int(rows * self._aim_s / work_s) if work_s > 0 else self._most
-        if work_s > self._aim_s:
+        fitting = int(rows * self.aim_s / work_s) if work_s > 0 else self._most
+        if work_s > self.aim_s:
             self.rows = max(_FEWEST_ROWS, min(self.rows, fitting))
         else:
             # A quick answer to a few rows is no reason to send fewer, and little proof for more.

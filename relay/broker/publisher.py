@@ -91,8 +91,9 @@ class JetStreamPublisher(Publisher):
         self._unrouted: list[Row] = []
         self._has_unrouted = asyncio.Event()
         self._pace = Pace(link.timeout_s, _MOST_IN_FLIGHT)
-        #: The ids in flight that no stream takes. They are no load, and may never be answered.
-        self._streamless: set[int] = set()
+        #: The ids in flight that do not count against the pace.
+        self._excused: set[int] = set()
+        self._excusing = True
         #: By reply subject, for recent sends.
         self._timed: dict[str, _Timed] = {}
         #: In this round of answers: the broker's longest time, and the rows that were in line.
@@ -105,12 +106,12 @@ class JetStreamPublisher(Publisher):
 
     @property
     def _in_line(self) -> int:
-        return self.in_flight - len(self._streamless)
+        return self.in_flight - len(self._excused)
 
     def collect(self) -> tuple[list[Row], list[tuple[Row, Failure]]]:
         acked, failed = super().collect()
-        if self._streamless:
-            self._streamless -= {row.id for row in acked} | {row.id for row, _ in failed}
+        if self._excused:
+            self._excused -= {row.id for row in acked} | {row.id for row, _ in failed}
         return acked, failed
 
     async def send(self, rows: list[Row]) -> None:
@@ -118,10 +119,6 @@ class JetStreamPublisher(Publisher):
         self.in_flight += len(rows)
         first, self._sent = self._sent + 1, self._sent + len(rows)
         self._sends.append((time.monotonic(), self._sent))
-        if streamless := [row.id for row in rows if self._catalog.lacks_stream(row.subject)]:
-            self._streamless.update(streamless)
-            # They leave room for more.
-            self._on_outcome()
         self._timed[f"{inbox}.{self._sent}"] = _Timed(time.perf_counter(), self._in_line)
         if len(self._timed) > _MOST_IN_FLIGHT:
             del self._timed[next(iter(self._timed))]
@@ -132,6 +129,15 @@ class JetStreamPublisher(Publisher):
                 await publish(row.subject, row.body, reply, headers_of(row))
         except nats.errors.Error:
             raise self._link.lost() from None
+        if self._excusing and not self.room and self.in_flight < _MOST_IN_FLIGHT:
+            self._excuse_unlisted()
+
+    def _excuse_unlisted(self) -> None:
+        """Rows that no listed stream takes may never be answered, and must not hold up others."""
+        stream_for = self._catalog.stream_for
+        self._excused |= {row.id for row in self._waiting.values() if not stream_for(row.subject)}
+        if self.room:
+            self._on_outcome()
 
     async def _on_reply(self, message: Msg) -> None:
         if not message.data:
@@ -143,7 +149,7 @@ class JetStreamPublisher(Publisher):
         reply = replies.parse(message.data)
         if reply.is_ack:
             if timed := self._timed.pop(message.subject, None):
-                self._time(timed)
+                self._time(timed, reply.stream)
             if row := self._waiting.pop(message.subject, None):
                 row.stream, row.stream_seq, row.duplicate = reply.stream, reply.seq, reply.duplicate
                 if not self._acked:
@@ -152,14 +158,18 @@ class JetStreamPublisher(Publisher):
         elif reply.error and reply.stream and (row := self._waiting.pop(message.subject, None)):
             self._fail(row, replies.refusal(reply.error))
 
-    def _time(self, timed: _Timed) -> None:
+    def _time(self, timed: _Timed, stream: str) -> None:
         """Only an ack, however late, sets the pace: silence may be about one subject alone."""
+        work_s = self._link.work_since(timed.sent_s)
+        if work_s > self._pace.aim_s and stream not in self._catalog.streams:
+            # A stream that this user cannot list, such as another account's, is slow.
+            self._excusing = False
         # Acks come in bursts, and a row sent in the middle of one is not as far back in line as it
         # seems. So the slowest answer of a whole round counts.
-        self._slowest = max(self._slowest, (self._link.work_since(timed.sent_s), timed.in_line))
+        self._slowest = max(self._slowest, (work_s, timed.in_line))
         if timed.sent_s > self._round_began_s:
-            work_s, rows = self._slowest
-            self._pace.learn(rows, work_s)
+            longest_s, rows = self._slowest
+            self._pace.learn(rows, longest_s)
             self._slowest, self._round_began_s = (0.0, 0), time.perf_counter()
 
     def _on_denied(self, subject: str) -> None:

@@ -4,11 +4,14 @@ import pytest
 
 from relay.broker.pace import Pace
 from tests.support import outbox
+from tests.support.client import Client
+from tests.support.nats_server import NatsServer
 from tests.support.processes import cli
 from tests.support.slow_stream import SlowStream
 from tests.support.waiting import until
 
 STREAM = ("--stream", "ORDERS", "--subjects", "orders.>")
+LOGIN = ("--user", "relay", "--password", "p")
 
 
 @pytest.mark.parametrize("way", ["--batches", "--no-batches"])
@@ -48,13 +51,44 @@ def test_distance_does_not_keep_few_rows_in_flight(db, conn, new_server):
     assert drain_from_afar(db, new_server, "--no-batches").most_in_flight > 200
 
 
-def test_silent_subjects_do_not_crowd_out_other_rows(conn, new_server, new_client, db, start_relay):
-    new_client.listen("unheard.>")
+@pytest.fixture
+def guarded(tmp_path, cleanup):
+    """Makes a server with the stream ORDERS, on which a subject is denied to the relay's user."""
+
+    def start(denied):
+        user = f'{{user: relay, password: p, permissions: {{publish: {{deny: ["{denied}"]}}}}}}'
+        users = f"authorization {{ users: [{user}, {{user: admin, password: p}}] }}"
+        server = cleanup.enter_context(NatsServer(tmp_path / "nats", config=users))
+        admin = cleanup.enter_context(Client(server.url, user="admin", password="p"))
+        admin.add_stream("ORDERS", ["orders.>"])
+        return server, admin
+
+    return start
+
+
+@pytest.mark.parametrize("denied", ["nothing", "$JS.API.>"])
+def test_silent_subjects_do_not_crowd_out_other_rows(db, conn, guarded, start_relay, denied):
+    server, admin = guarded(denied)
+    admin.listen("unheard.>")
     for number in range(500):
         outbox.insert(conn, f"unheard.{number}")
     outbox.insert(conn)
-    start_relay("--db", db, "--nats", new_server.url, *STREAM, "--ack-timeout", "1h")
+    start_relay("--db", db, "--nats", server.url, *LOGIN, "--ack-timeout", "1h")
     until(lambda: outbox.count(conn, "published") == 1)
+
+
+def test_stream_that_cannot_be_listed_is_paced_once_it_proves_slow(db, conn, guarded, start_relay):
+    server, admin = guarded("$JS.API.>")
+    with SlowStream(server, per_second=120) as slow:
+        daemon = start_relay("--db", db, "--nats", slow.url, *LOGIN)
+        outbox.fill(conn, 300)
+        until(lambda: outbox.count(conn, "published") == 300)
+        slow.most_in_flight = 0
+        outbox.fill(conn, 500, first=300)
+        until(lambda: outbox.count(conn, "published") == 800)
+        daemon.stop()
+    assert slow.most_in_flight < 400
+    outbox.assert_once_and_in_order(admin.messages("ORDERS"), 800)
 
 
 def test_pace_falls_at_once_and_rises_by_what_is_proven():
