@@ -141,7 +141,7 @@ class Catalog:
         return next((stream for stream in self.streams.values() if stream.takes(subject)), None)
 
     def _batch_route(self, subject: str) -> str | None:
-        stream = self.stream_for(subject)
+        stream = self._stream_for(subject)
         return stream.name if stream and stream.config.keeps_batches_in_order else None
 
     def explain_no_responder(self, subject: str) -> Failure:
