@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import outbox
 from tests.support.client import Client
-from tests.support.nats_server import NatsServer
+from tests.support.nats_server import NatsServer, permissions
 from tests.support.processes import cli
 from tests.support.waiting import until
 
@@ -122,12 +122,6 @@ def test_header_that_mentions_the_id_does_not_defeat_deduplication(conn, client,
     relay_to_orders()
     until(lambda: outbox.count(conn, "published") == 2)
     assert client.count("ORDERS") == 1
-
-
-def permissions(publish_deny='"nothing"', subscribe_deny='"nothing"'):
-    rules = f"publish: {{deny: [{publish_deny}]}}, subscribe: {{deny: [{subscribe_deny}]}}"
-    users = f"{{user: relay, password: p, permissions: {{{rules}}}}}, {{user: admin, password: p}}"
-    return f"authorization {{ users: [{users}] }}"
 
 
 @pytest.mark.parametrize("mode", [("--stream", "ORDERS", "--subjects", "orders.>"), ("--core",)])

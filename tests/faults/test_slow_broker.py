@@ -5,7 +5,7 @@ import pytest
 from relay.broker.pace import Pace
 from tests.support import outbox
 from tests.support.client import Client
-from tests.support.nats_server import NatsServer
+from tests.support.nats_server import NatsServer, permissions
 from tests.support.processes import cli
 from tests.support.slow_stream import SlowStream
 from tests.support.waiting import until
@@ -56,9 +56,8 @@ def guarded(tmp_path, cleanup):
     """Makes a server with the stream ORDERS, on which a subject is denied to the relay's user."""
 
     def start(denied):
-        user = f'{{user: relay, password: p, permissions: {{publish: {{deny: ["{denied}"]}}}}}}'
-        users = f"authorization {{ users: [{user}, {{user: admin, password: p}}] }}"
-        server = cleanup.enter_context(NatsServer(tmp_path / "nats", config=users))
+        config = permissions(f'"{denied}"')
+        server = cleanup.enter_context(NatsServer(tmp_path / "nats", config=config))
         admin = cleanup.enter_context(Client(server.url, user="admin", password="p"))
         admin.add_stream("ORDERS", ["orders.>"])
         return server, admin

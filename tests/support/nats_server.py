@@ -35,6 +35,13 @@ def newest():
     return max(binaries())
 
 
+def permissions(publish_deny='"nothing"', subscribe_deny='"nothing"'):
+    """A config with the users `admin` and `relay`, whose password is `p`."""
+    rules = f"publish: {{deny: [{publish_deny}]}}, subscribe: {{deny: [{subscribe_deny}]}}"
+    users = f"{{user: relay, password: p, permissions: {{{rules}}}}}, {{user: admin, password: p}}"
+    return f"authorization {{ users: [{users}] }}"
+
+
 class NatsServer(Child):
     """`config` is added to a configuration with a port and, unless turned off, JetStream.
 
