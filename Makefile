@@ -2,7 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test lint soak bench servers clean
+# Each of pytest's workers would otherwise compile every test again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup demo test test-slow lint soak bench servers tools clean
 
 setup: $(VENV)/.installed
 	@if [ -z "$$NATS_SERVER" ] && ! PATH="$$PATH:/usr/sbin" command -v nats-server >/dev/null; \
@@ -19,12 +22,18 @@ servers: .tools/nats-server-bookworm .tools/nats-server-forky
 .tools/nats-server-%:
 	@sh tests/support/install_nats.sh $* $@
 
+# Every program that a test needs. Installing some of them takes root.
+tools: servers
+	@sh tests/support/install_tools.sh
+
 demo: setup
 	@$(BIN)/python -m tests.demo
 
-test: setup
-	@sh tests/support/install_tools.sh
-	$(BIN)/python -m pytest -n 3 $(ARGS)
+test: MARKS = not slow
+test-slow: MARKS = slow
+test test-slow: $(VENV)/.installed
+	@$(MAKE) --no-print-directory setup || echo "Running the tests that need no nats-server."
+	$(BIN)/python -m pytest -n auto --dist worksteal -m "$(MARKS)" $(ARGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

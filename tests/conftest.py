@@ -4,12 +4,28 @@ import pytest
 from hypothesis import settings
 
 import relay
+from tests.support import processes
 from tests.support.client import Client
-from tests.support.nats_server import NatsServer, binaries
+from tests.support.fork_server import ForkServer
+from tests.support.nats_server import NatsServer, newest
 from tests.support.processes import Daemon
+from tests.support.selection import each_nats_version
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    with contextlib.closing(ForkServer(processes.environment())) as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def _start_relays_by_forking(request):
+    """Slow tests start fresh interpreters, which shows a fault that preloaded modules hide."""
+    fresh = any(map(request.node.get_closest_marker, ("slow", "no_fork")))
+    processes.fork_server = None if fresh else request.getfixturevalue("fork_server")
 
 
 @pytest.fixture
@@ -34,10 +50,10 @@ def conn(db):
         yield conn
 
 
-@pytest.fixture(params=binaries(), ids=lambda version: "nats-{}.{}".format(*version))
+@pytest.fixture(params=each_nats_version())
 def nats_version(request):
-    """Runs the test once for each nats-server at hand."""
-    return request.param
+    """Runs the test once for each nats-server at hand: the older ones in `make test-slow`."""
+    return request.param or newest()
 
 
 @pytest.fixture

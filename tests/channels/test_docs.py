@@ -40,6 +40,8 @@ def run_from_page(new_server, cleanup):
     return run
 
 
+@pytest.mark.slow
+@pytest.mark.needs("node", "npm")
 def test_failure_while_the_relay_is_stopped_is_redone_for_that_service_alone(
     site, broker, run_from_page, node_folder, tmp_path
 ):

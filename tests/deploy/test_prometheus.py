@@ -117,6 +117,7 @@ def test_every_alert_is_seen_to_fire_and_has_its_section_of_the_runbook():
         assert f"\n### {rule['alert']}\n" in (ROOT / page).read_text()
 
 
+@pytest.mark.needs("prometheus", "promtool")
 def test_a_running_relay_satisfies_the_linter_the_alerts_and_the_dashboard(watched):
     prometheus = watched.prometheus
     assert promtool("check", "metrics", input=watched.daemon.get("/metrics")[1]) == ""

@@ -42,6 +42,7 @@ def test_invalid_rows_beyond_any_window_do_not_hold_good_ones(conn, client, rela
 
 
 @pytest.mark.parametrize("cause", ["dead row", "refused row", "no stream", "delayed"])
+@pytest.mark.no_fork
 def test_many_blocked_rows_are_read_once(conn, client, relay_to_orders, cause):
     if cause.endswith("row"):
         outbox.insert(conn, "not valid" if cause == "dead row" else "homeless", key="key-0")
@@ -70,6 +71,7 @@ def test_subject_that_gains_its_stream_drains_in_order(conn, client, relay_to_or
     outbox.assert_once_and_in_order(client.messages("LATE"), 30_000, 100)
 
 
+@pytest.mark.no_fork
 def test_oversized_row_is_judged_without_loading_it(conn, client, relay_to_orders):
     conn.execute(
         "INSERT INTO relay_outbox (subject, body) VALUES ('orders.x', randomblob(200000000))"

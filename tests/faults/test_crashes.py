@@ -80,6 +80,7 @@ def test_broker_lost_under_load(conn, server, client, relay_to_orders, fault):
 
 
 @pytest.mark.parametrize("size", [10_000, 1_000_000])
+@pytest.mark.slow
 def test_frozen_broker_with_200_mb_pending(conn, server, client, relay_to_orders, size):
     count = 200_000_000 // size
     daemon = relay_to_orders("--ack-timeout", "1s").ready()

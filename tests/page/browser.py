@@ -17,8 +17,9 @@ _QUIET = [
 
 @contextmanager
 def chromium():
+    program = tool("chromium")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=tool("chromium"), args=_QUIET)
+        browser = playwright.chromium.launch(executable_path=program, args=_QUIET)
         try:
             yield browser
         finally:

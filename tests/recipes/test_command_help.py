@@ -58,6 +58,7 @@ def test_version():
         ("relay list --status d", ["dead", "discarded"]),
     ],
 )
+@pytest.mark.needs("bash")
 def test_bash_completes(typed, offered, tmp_path):
     program = tmp_path / "relay"
     program.write_text(f'#!/bin/sh\nexec {shlex.join(RELAY)} "$@"\n')

@@ -63,6 +63,8 @@ def test_django_can_run_the_printed_schema_as_a_migration(django, check, tmp_pat
     check(django("shell", "-c", "from shop.orders import demo; demo()"))
 
 
+@pytest.mark.slow
+@pytest.mark.needs("node", "npm", "g++")
 @pytest.mark.timeout(900)
 def test_node(node_modules, tmp_path, check):
     (tmp_path / "relay.sql").write_text(cli("schema").stdout)

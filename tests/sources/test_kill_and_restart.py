@@ -7,15 +7,15 @@ import pytest
 import relay
 from tests.support import outbox
 from tests.support.babelqueue import TABLE
-from tests.support.nats_server import binaries
 from tests.support.processes import cli_json
+from tests.support.selection import each_nats_version
 from tests.support.waiting import until
 
 KEYS = 40
 MAPPED = {"table": "babelqueue_outbox", "subject": "queue", "body": "body", "key": "last_error"}
 
 
-@pytest.mark.parametrize("nats_version", binaries(), ids=str)
+@pytest.mark.parametrize("nats_version", each_nats_version())
 @pytest.mark.parametrize(
     ("source", "settings"),
     [

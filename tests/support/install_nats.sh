@@ -12,7 +12,7 @@ give_up() {
     echo "Cannot unpack nats-server from Debian's $suite suite: $1." >&2
     case $(uname -s) in
         Darwin) echo "Install it with: brew install nats-server" >&2 ;;
-        *) echo "Install it with: go install github.com/nats-io/nats-server/v2@latest" >&2 ;;
+        *) echo "Download it from https://github.com/nats-io/nats-server/releases" >&2 ;;
     esac
     echo "Then put it on PATH, or name it in NATS_SERVER." >&2
     exit 1

@@ -9,9 +9,8 @@ from functools import cache
 from pathlib import Path
 
 from tests.support.child import Child
+from tests.support.tools import ROOT, Missing
 from tests.support.waiting import free_port, until
-
-ROOT = Path(__file__).resolve().parents[2]
 
 
 @cache
@@ -26,13 +25,17 @@ def binaries():
         banner = subprocess.run([path, "--version"], capture_output=True, text=True, check=True)
         version = tuple(map(int, re.search(r"(\d+)\.(\d+)", banner.stdout).groups()))
         found.setdefault(version, str(path))
-    if not found:
-        raise RuntimeError("no nats-server: run `make setup`, or name one in NATS_SERVER")
     return dict(sorted(found.items()))
 
 
 def newest():
+    if not binaries():
+        raise Missing("nats-server")
     return max(binaries())
+
+
+def dotted(version):
+    return ".".join(map(str, version))
 
 
 def permissions(publish_deny='"nothing"', subscribe_deny='"nothing"'):

@@ -8,6 +8,7 @@ import urllib.error
 import urllib.request
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -17,26 +18,41 @@ from tests.support.waiting import free_port, until
 
 RELAY = [sys.executable, "-m", "relay"]
 
+#: While this is a `ForkServer`, `cli` and `Daemon` start their processes through it.
+fork_server = None
+
+# With no cached byte code, each process would compile the whole package again.
+_NOT_INHERITED = ("RELAY_", "NOTIFY_", "PYTEST_CURRENT_TEST", "PYTHONDONTWRITEBYTECODE")
 _log_numbers = count()
 _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def environment(**extra):
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("RELAY_", "NOTIFY_"))}
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)}
     return {**inherited, "PYTHONPATH": str(ROOT), **{k: str(v) for k, v in extra.items()}}
 
 
-def cli(*arguments, expect=0, env=None, **options):
-    """Run a command to its end, and check its exit status."""
-    done = subprocess.run(
-        [*RELAY, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        stdin=None if "input" in options else subprocess.DEVNULL,
-        env=environment(**(env or {})),
-        timeout=120,
-        **options,
-    )
+def _start(arguments, streams, env=None, cwd=None):
+    """`streams` are the open files for stdin, stdout and stderr."""
+    arguments, env = list(map(str, arguments)), environment(**(env or {}))
+    if fork_server and fork_server.can_start(env):
+        return fork_server.start(arguments, env, cwd, streams)
+    stdin, stdout, stderr = streams
+    command = [*RELAY, *arguments]
+    return subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr, env=env, cwd=cwd)
+
+
+def cli(*arguments, expect=0, **options):
+    """Run a command to its end, and check its exit status. The options are `env` and `cwd`."""
+    with open(os.devnull) as nothing, TemporaryFile("w+") as out, TemporaryFile("w+") as err:
+        process = _start(arguments, (nothing, out, err), **options)
+        try:
+            status = process.wait(120)
+        finally:
+            process.kill()
+        out.seek(0)
+        err.seek(0)
+        done = subprocess.CompletedProcess(arguments, status, out.read(), err.read())
     assert "Traceback" not in done.stderr, done.stderr
     assert done.returncode == expect, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done
@@ -49,16 +65,15 @@ def cli_json(*arguments, **options):
 class Daemon(Child):
     """`relay run` with these arguments, listening on a port of its own."""
 
-    def __init__(self, folder, *arguments, env=None, port=None, **options):
+    def __init__(self, folder, *arguments, port=None, **options):
         self.port = port or free_port()
         self.log = Path(folder) / f"relay-{os.getpid()}-{next(_log_numbers)}.log"
-        listen = ["--listen", f"127.0.0.1:{self.port}"]
-        self._command = [*RELAY, "run", *map(str, arguments), *listen]
-        self._options = {"env": environment(**(env or {})), **options}
+        self._arguments = ["run", *arguments, "--listen", f"127.0.0.1:{self.port}"]
+        self._options = options
 
     def start(self):
-        with self.log.open("ab") as log:
-            self.process = subprocess.Popen(self._command, stderr=log, **self._options)
+        with open(os.devnull, "r+b") as nothing, self.log.open("ab") as log:
+            self.process = _start(self._arguments, (nothing, nothing, log), **self._options)
         return self
 
     def ready(self):
@@ -98,6 +113,7 @@ class Daemon(Child):
         return [record for record in records if event in (None, record["event"])]
 
     def peak_memory_mib(self):
+        assert isinstance(self.process, subprocess.Popen), "a fork counts less: mark it `no_fork`"
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return int(status.split("VmHWM:")[1].split()[0]) / 1024
 

@@ -7,6 +7,8 @@ import subprocess
 
 from nacl.signing import SigningKey
 
+from tests.support.tools import tool
+
 PREFIXES = {"operator": 14 << 3, "account": 0, "user": 20 << 3}
 SEED = 18 << 3
 
@@ -65,7 +67,7 @@ def certificates(folder):
 
     def make(name, *more):
         key = ("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-keyout", f"{name}.key")
-        command = ["openssl", "req", "-x509", "-nodes", "-subj", f"/CN={name}", *key, *more]
+        command = [tool("openssl"), "req", "-x509", "-nodes", "-subj", f"/CN={name}", *key, *more]
         subprocess.run(
             [*command, "-out", f"{name}.pem"], cwd=folder, check=True, capture_output=True
         )

@@ -1,12 +1,23 @@
-"""The programs that tests need beside nats-server. One that is missing fails the test."""
+"""The programs that tests need beside Python."""
 
 import os
 import shutil
+from pathlib import Path
+from unittest import SkipTest
 
-from tests.support.nats_server import ROOT
+ROOT = Path(__file__).resolve().parents[2]
 
 _UNPACKED = ROOT / ".tools" / "bin"
 _OTHER_NAMES = {"chromium": ["chromium-browser", "google-chrome"]}
+
+
+class Missing(SkipTest):
+    """pytest skips a test that raises this, and `selection.py` names the program at the end."""
+
+    PREFIX = "needs "
+
+    def __init__(self, program):
+        super().__init__(self.PREFIX + program)
 
 
 def tool(name):
@@ -15,4 +26,4 @@ def tool(name):
     for candidate in [name, *_OTHER_NAMES.get(name, [])]:
         if found := shutil.which(candidate, path=search):
             return found
-    raise RuntimeError(f"{name} is not installed; run `sh tests/support/install_tools.sh`")
+    raise Missing(name)
