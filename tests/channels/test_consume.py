@@ -67,6 +67,7 @@ def consume_during(steps, conn, handler, url, own_client=False):
     asyncio.run(main())
 
 
+@pytest.mark.slow
 def test_kills_between_commit_and_ack_apply_each_effect_once(
     site, broker, service, db, start_program
 ):

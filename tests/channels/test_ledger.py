@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from relay import executions, frames
 from relay.clock import now_ms
 from relay.executions import retention
@@ -156,6 +158,7 @@ def test_ledger_is_right_after_kills_under_load(site, broker):
     until(lambda: site.statuses() == {"acked": 6000}, interval=0.2)
 
 
+@pytest.mark.slow
 def test_ledger_follows_a_cluster_through_a_lost_node(make_site, tmp_path, cleanup):
     cluster = cleanup.enter_context(Cluster(tmp_path / "cluster"))
     client = cleanup.enter_context(Client(cluster.url))

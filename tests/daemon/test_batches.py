@@ -13,7 +13,14 @@ COUNT = SMALLEST_BATCH
 PLACES = [1, 2, 120, COUNT - 1, COUNT]
 
 
-@pytest.fixture(params=[(newest(), True), (newest(), False), (min(binaries()), False)], ids=str)
+@pytest.fixture(
+    params=[
+        pytest.param((newest(), True), marks=pytest.mark.min_nats(2, 14)),
+        (newest(), False),
+        pytest.param((min(binaries()), False), marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
 def way(request):
     return request.param
 
@@ -63,6 +70,7 @@ def test_row_too_large_for_the_stream_is_not_overtaken(db, conn, client, add_str
     assert numbers(client) == list(range(COUNT))
 
 
+@pytest.mark.min_nats(2, 14)
 @pytest.mark.parametrize("way", [(newest(), True)], ids=str)
 def test_refusal_stops_a_batch_with_thousands_of_rows_in_flight(conn, client, add_stream, once):
     add_stream(max_msg_size=500)

@@ -128,6 +128,7 @@ def test_once_refuses_beside_an_active_relay(db, server, relay_to_orders):
     assert "another relay is active" in done.stderr
 
 
+@pytest.mark.min_nats(2, 9)
 def test_dev_prints_each_message_and_leaves_no_server(tmp_path):
     db, port = tmp_path / "new.db", free_port()
     command = [*RELAY, "dev", "--db", db, "--listen", "off", "--port", str(port)]

@@ -121,6 +121,7 @@ def test_a_channel_works_with_each_users_own_permissions(single, db, conn, start
     assert violations(single) == []
 
 
+@pytest.mark.slow
 def test_moving_to_the_cluster_keeps_every_message_and_outlives_a_node(
     single, db, conn, tmp_path, start_relay, cleanup
 ):

@@ -71,7 +71,7 @@ def test_subject_that_gains_its_stream_drains_in_order(conn, client, relay_to_or
     outbox.assert_once_and_in_order(client.messages("LATE"), 30_000, 100)
 
 
-@pytest.mark.no_fork
+@pytest.mark.slow
 def test_oversized_row_is_judged_without_loading_it(conn, client, relay_to_orders):
     conn.execute(
         "INSERT INTO relay_outbox (subject, body) VALUES ('orders.x', randomblob(200000000))"
@@ -85,6 +85,7 @@ def test_oversized_row_is_judged_without_loading_it(conn, client, relay_to_order
     assert daemon.peak_memory_mib() < 100
 
 
+@pytest.mark.slow
 def test_idle_relay_writes_nothing(db, conn, relay_to_orders):
     outbox.fill(conn, 10)
     outbox.insert(conn, "not valid")
@@ -108,6 +109,7 @@ def test_deleting_published_rows_causes_no_rescan(conn, relay_to_orders):
     assert daemon.events("reading afresh") == []
 
 
+@pytest.mark.slow
 def test_row_made_pending_by_hand_goes_while_the_application_is_busy(conn, relay_to_orders):
     outbox.insert(conn, status="discarded")
     outbox.insert(conn, "not valid", key="key-0")

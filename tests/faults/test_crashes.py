@@ -95,6 +95,7 @@ def test_frozen_broker_with_200_mb_pending(conn, server, client, relay_to_orders
     assert daemon.peak_memory_mib() < 150
 
 
+@pytest.mark.slow
 def test_leader_killed_in_a_cluster(db, conn, tmp_path, nats_version, start_relay):
     with Cluster(tmp_path, nats_version) as cluster, Client(cluster.url) as client:
         stream = ("--stream", "ORDERS", "--subjects", "orders.>", "--replicas", 3)
@@ -115,6 +116,7 @@ def test_leader_killed_in_a_cluster(db, conn, tmp_path, nats_version, start_rela
         outbox.assert_once_and_in_order(client.messages("ORDERS"), 20_000, 50)
 
 
+@pytest.mark.slow
 def test_one_url_is_enough_to_follow_a_cluster(db, conn, tmp_path, start_relay):
     with Cluster(tmp_path) as cluster, Client(cluster.url) as client:
         client.add_stream("ORDERS", ["orders.>"], num_replicas=3)

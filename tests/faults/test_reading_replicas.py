@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from relay.broker.catalog import stream_info
 from relay.broker.link import Dialer
 from relay.broker.options import BrokerOptions, Server
@@ -48,6 +50,7 @@ def test_replica_that_lags_does_not_cut_the_stream_short(server, client):
     assert asyncio.run(read_from_a_consumer_that_has_only_half()) == stored
 
 
+@pytest.mark.slow
 def test_replica_that_has_just_died_is_passed_over(tmp_path, nats_version):
     with Cluster(tmp_path, nats_version) as cluster, Client(cluster.url) as client:
         client.add_stream("ORDERS", ["orders.>"], num_replicas=3)
