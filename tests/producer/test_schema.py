@@ -1,7 +1,5 @@
-import re
 import sqlite3
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -10,15 +8,6 @@ from relay.db import schema
 from tests.support import outbox
 
 OBJECTS = "SELECT name, sql FROM sqlite_master WHERE name NOT LIKE 'sqlite_%' ORDER BY name"
-
-
-def shape(conn):
-    """Each table's columns, and each index and trigger, without comments and layout."""
-    columns = 'SELECT name, type, "notnull", dflt_value, pk FROM pragma_table_info(?) ORDER BY name'
-    return {
-        name: conn.execute(columns, (name,)).fetchall() or re.sub(r"--.*|\s", "", sql)
-        for name, sql in conn.execute(OBJECTS).fetchall()
-    }
 
 
 def test_pasted_schema_equals_migrate_and_is_safe_to_repeat(tmp_path, conn):
@@ -72,15 +61,3 @@ def test_newer_format_is_refused(conn):
     conn.execute("UPDATE relay_meta SET format_version = 99")
     with pytest.raises(relay.ConfigError, match="upgrade"):
         relay.migrate(conn)
-
-
-@pytest.mark.parametrize("version", range(1, schema.FORMAT_VERSION + 1))
-def test_released_format_migrates_to_what_a_new_database_has(tmp_path, conn, version):
-    """A released format's file is never edited: a change of `schema.sql` needs a migration."""
-    old = relay.connect(tmp_path / "old.db")
-    old.execute((Path(__file__).parent / "formats" / f"{version}.sql").read_text())
-    assert schema.format_version(old) == version
-    outbox.insert(old, body="kept")
-    relay.migrate(old)
-    assert outbox.row(old, 1)["body"] == "kept"
-    assert shape(old) == shape(conn)

@@ -1,13 +1,18 @@
+-- The relay's tables, format 1. Safe to run again, and to paste into an application's migrations.
+-- The application's own SQLite parses all of this, so it uses nothing newer than SQLite 3.37.
 
 CREATE TABLE IF NOT EXISTS relay_meta (
     id             INTEGER PRIMARY KEY CHECK (id = 1),
     format_version INTEGER NOT NULL,
+    -- Raised by every operator's change: the daemon then forgets what it remembers and reads again.
     epoch          INTEGER NOT NULL DEFAULT 0,
     paused         INTEGER NOT NULL DEFAULT 0
 );
 
 INSERT OR IGNORE INTO relay_meta (id, format_version) VALUES (1, 1);
 
+-- No subject, header or size is checked here: a bad message must not roll back the business change
+-- that it announces. The daemon marks such a row dead and says why.
 CREATE TABLE IF NOT EXISTS relay_outbox (
     id              INTEGER PRIMARY KEY AUTOINCREMENT,
     status          TEXT NOT NULL ON CONFLICT REPLACE DEFAULT 'pending'
@@ -23,8 +28,11 @@ CREATE TABLE IF NOT EXISTS relay_outbox (
     failed_at_ms    INTEGER,
     stream          TEXT,
     stream_seq      INTEGER,
+    -- The broker acknowledges a batch as a whole, with the sequence at which it ended.
     batch_seq       INTEGER,
+    -- The delivery that this row resends. Only such a row may use a subject under "_relay".
     resend_of       INTEGER,
+    -- The producer's columns come last, so that reading a row's state never walks a large body.
     deliver_at_ms   INTEGER,
     message_id      TEXT NOT NULL ON CONFLICT REPLACE DEFAULT (lower(hex(randomblob(16)))),
     subject         TEXT,
@@ -37,12 +45,14 @@ CREATE INDEX IF NOT EXISTS relay_outbox_pending ON relay_outbox (id) WHERE statu
 
 CREATE INDEX IF NOT EXISTS relay_outbox_dead ON relay_outbox (id) WHERE status = 'dead';
 
+-- What the daemon last knew of each stream, to notice one that is made again or rolled back.
 CREATE TABLE IF NOT EXISTS relay_streams (
     name     TEXT PRIMARY KEY,
     created  TEXT,
     last_seq INTEGER NOT NULL DEFAULT 0
 ) WITHOUT ROWID;
 
+-- Each such loss, until "relay reconcile" has dealt with it.
 CREATE TABLE IF NOT EXISTS relay_stream_losses (
     id            INTEGER PRIMARY KEY,
     stream        TEXT NOT NULL,
@@ -51,22 +61,28 @@ CREATE TABLE IF NOT EXISTS relay_stream_losses (
     noticed_at_ms INTEGER NOT NULL
 );
 
+-- Tables of the application's own design that the relay serves, as it was last told of them.
 CREATE TABLE IF NOT EXISTS relay_sources (
     id         INTEGER PRIMARY KEY,
     name       TEXT NOT NULL UNIQUE,
     mapping    TEXT NOT NULL,
     database   BLOB NOT NULL,
     served     INTEGER NOT NULL DEFAULT 1,
+    -- A row's digest is made from the salt and from these columns, a JSON array.
     salt       TEXT NOT NULL,
     digested   TEXT NOT NULL,
+    -- For a table that is not marked: each row up to this id is finished, or has a note.
     cursor     INTEGER NOT NULL,
+    -- How often its ids have gone back. New notes start from this.
     generation INTEGER NOT NULL DEFAULT 0
 );
 
+-- What such a table has no column for. A note is "gone" once its id is free for another row.
 CREATE TABLE IF NOT EXISTS relay_source_rows (
     source          INTEGER NOT NULL,
     id              INTEGER NOT NULL,
     digest          TEXT NOT NULL,
+    -- How many earlier rows have had this id. It is part of a derived message id.
     generation      INTEGER NOT NULL DEFAULT 0,
     status          TEXT NOT NULL,
     attempts        INTEGER NOT NULL DEFAULT 0,
@@ -78,6 +94,7 @@ CREATE TABLE IF NOT EXISTS relay_source_rows (
     stream          TEXT,
     stream_seq      INTEGER,
     batch_seq       INTEGER,
+    -- Whether the rest holds a copy of the message, so that the application may delete its row.
     saved           INTEGER NOT NULL DEFAULT 0,
     created_at_ms   INTEGER,
     deliver_at_ms   INTEGER,
@@ -95,6 +112,8 @@ WHERE status = 'pending';
 CREATE INDEX IF NOT EXISTS relay_source_rows_dead ON relay_source_rows (source, id)
 WHERE status = 'dead' OR status = 'discarded';
 
+-- Executions: units of work. Change these tables through relay.executions, which announces each
+-- change in the outbox.
 CREATE TABLE IF NOT EXISTS relay_executions (
     seq             INTEGER PRIMARY KEY,
     id              TEXT NOT NULL,
@@ -103,17 +122,23 @@ CREATE TABLE IF NOT EXISTS relay_executions (
     state           TEXT NOT NULL DEFAULT 'waiting',
     attempt         INTEGER NOT NULL DEFAULT 0,
     priority        INTEGER NOT NULL,
+    -- Its rows in relay_execution_capabilities as one sorted text, for the index that claim walks.
     needs           TEXT NOT NULL,
+    -- When a waiting one is due, a running one's lease lapses, or a suspended one times out.
     timer_at_ms     INTEGER,
+    -- Where that timer is a duration, when it began. One in the future shows a clock set back.
     timer_set_at_ms INTEGER,
     deadline_at_ms  INTEGER,
     lease_epoch     INTEGER NOT NULL DEFAULT 0,
+    -- Random, because a rollback or a restore hands out the same epoch again. It stays when the
+    -- holder gives the lease up, and is cleared when the lease is taken away.
     lease_id        TEXT,
     worker          TEXT,
     retries         INTEGER NOT NULL,
     retries_used    INTEGER NOT NULL DEFAULT 0,
     retry_first_ms  INTEGER NOT NULL,
     retry_cap_ms    INTEGER NOT NULL,
+    -- Where it waits or last waited, and the signal that ended the wait: none after a timeout.
     waitpoint       TEXT,
     resumed_by      TEXT,
     created_at_ms   INTEGER NOT NULL,
@@ -147,6 +172,7 @@ CREATE INDEX IF NOT EXISTS relay_executions_deadline ON relay_executions (deadli
 CREATE INDEX IF NOT EXISTS relay_executions_finished ON relay_executions (finished_at_ms)
     WHERE finished_at_ms IS NOT NULL;
 
+-- Apart from the execution's row, so that a renewal never rewrites a large payload.
 CREATE TABLE IF NOT EXISTS relay_execution_bodies (
     execution INTEGER PRIMARY KEY,
     payload   BLOB NOT NULL,
@@ -176,6 +202,7 @@ CREATE UNIQUE INDEX IF NOT EXISTS relay_execution_signals_id
 CREATE INDEX IF NOT EXISTS relay_execution_signals_kept
     ON relay_execution_signals (execution, waitpoint) WHERE used = 0;
 
+-- Every lane that has been used, with its count in each state, so that counting scans nothing.
 CREATE TABLE IF NOT EXISTS relay_lanes (
     lane       TEXT NOT NULL,
     state      TEXT NOT NULL,
@@ -196,6 +223,7 @@ BEGIN
         ON CONFLICT (lane, state) DO UPDATE SET executions = executions + 1;
 END;
 
+-- Frames may be too many for one transaction, so they are disowned here and deleted in steps.
 CREATE TRIGGER IF NOT EXISTS relay_executions_removed AFTER DELETE ON relay_executions
 BEGIN
     UPDATE relay_lanes SET executions = executions - 1 WHERE lane = old.lane AND state = old.state;
@@ -205,6 +233,7 @@ BEGIN
     UPDATE relay_frame_logs SET execution = NULL WHERE execution = old.seq;
 END;
 
+-- Which outbox rows are events. An operator's copy of one has its key and subject, but no row here.
 CREATE TABLE IF NOT EXISTS relay_execution_events (
     outbox_id    INTEGER PRIMARY KEY,
     execution_id TEXT NOT NULL,
@@ -215,6 +244,7 @@ CREATE TABLE IF NOT EXISTS relay_execution_events (
 CREATE INDEX IF NOT EXISTS relay_execution_events_execution
     ON relay_execution_events (execution_id);
 
+-- The newest event that has left the outbox. A reader whose cursor is older has missed one.
 CREATE TABLE IF NOT EXISTS relay_execution_horizon (
     id        INTEGER PRIMARY KEY CHECK (id = 1),
     outbox_id INTEGER NOT NULL
@@ -229,6 +259,7 @@ BEGIN
     UPDATE relay_execution_horizon SET outbox_id = old.id WHERE outbox_id < old.id;
 END;
 
+-- The frames of one attempt, with all that an append must know without looking at them.
 CREATE TABLE IF NOT EXISTS relay_frame_logs (
     id                INTEGER PRIMARY KEY,
     execution         INTEGER,
@@ -236,6 +267,7 @@ CREATE TABLE IF NOT EXISTS relay_frame_logs (
     last_ms           INTEGER NOT NULL DEFAULT 0,
     last_seq          INTEGER NOT NULL DEFAULT 0,
     permanent         INTEGER NOT NULL DEFAULT 0,
+    -- Best-effort frames are numbered from 1. Those above `trimmed`, up to `appended`, remain.
     appended          INTEGER NOT NULL DEFAULT 0,
     trimmed           INTEGER NOT NULL DEFAULT 0,
     appended_at_ms    INTEGER,
@@ -245,11 +277,13 @@ CREATE TABLE IF NOT EXISTS relay_frame_logs (
 CREATE UNIQUE INDEX IF NOT EXISTS relay_frame_logs_attempt ON relay_frame_logs (execution, attempt);
 
 CREATE TABLE IF NOT EXISTS relay_frames (
+    -- The daemon's cursor. With AUTOINCREMENT no trimming can bring a position back.
     position INTEGER PRIMARY KEY AUTOINCREMENT,
     log      INTEGER NOT NULL,
     ms       INTEGER NOT NULL,
     seq      INTEGER NOT NULL,
     mode     TEXT NOT NULL,
+    -- Of a best-effort frame alone.
     number   INTEGER,
     fields   TEXT,
     payload  BLOB NOT NULL
@@ -268,40 +302,52 @@ CREATE TABLE IF NOT EXISTS relay_frame_summaries (
     document            TEXT NOT NULL
 );
 
+-- Channels: the downstream services whose deliveries are tracked. "relay channel add" writes them.
 CREATE TABLE IF NOT EXISTS relay_channels (
     name          TEXT PRIMARY KEY,
     stream        TEXT NOT NULL,
+    -- A JSON array of subject patterns.
     patterns      TEXT NOT NULL,
     max_deliver   INTEGER NOT NULL,
     ack_wait_ms   INTEGER NOT NULL,
     resends       INTEGER NOT NULL,
+    -- This database's name among those that share the consumer.
     member        TEXT NOT NULL,
+    -- Tells the consumer from a later one of the same name.
     consumer      TEXT NOT NULL,
+    -- Tracking began at this sequence, at this time.
     first_seq     INTEGER NOT NULL,
     began_at_ms   INTEGER NOT NULL,
+    -- Sequences above survived_seq were handed out anew at this time, so older events are void.
     renumbered_ms INTEGER NOT NULL,
     survived_seq  INTEGER NOT NULL
 ) WITHOUT ROWID;
 
+-- For each stream with channels, how far the ledger has read the broker's events.
 CREATE TABLE IF NOT EXISTS relay_channel_cursors (
     stream         TEXT PRIMARY KEY,
     events_created TEXT NOT NULL,
     events_seq     INTEGER NOT NULL,
+    -- The highest sequence that an event up to there named, and no delivery had.
     passed_seq     INTEGER NOT NULL DEFAULT 0,
+    -- The lowest sequence given to a delivery since. At or below passed_seq, events are read again.
     placed_seq     INTEGER
 ) WITHOUT ROWID;
 
+-- The ledger: one row for each published message and each channel that it matches.
 CREATE TABLE IF NOT EXISTS relay_deliveries (
     id            INTEGER PRIMARY KEY AUTOINCREMENT,
     outbox_id     INTEGER NOT NULL,
     message_id    TEXT NOT NULL,
     channel       TEXT NOT NULL,
     pattern       TEXT NOT NULL,
+    -- created, acked, error or closed.
     status        TEXT NOT NULL DEFAULT 'created',
     retry_times   INTEGER NOT NULL DEFAULT 0,
     reason        TEXT,
     execution_id  TEXT,
     stream_seq    INTEGER,
+    -- The outbox row of its latest resend, and where that landed.
     resend_id     INTEGER,
     resend_seq    INTEGER,
     event_at_ms   INTEGER,
@@ -327,6 +373,7 @@ BEGIN
     DELETE FROM relay_deliveries WHERE outbox_id = OLD.id;
 END;
 
+-- The inbox: the messages that a consumer has applied to this database.
 CREATE TABLE IF NOT EXISTS relay_inbox (
     channel       TEXT NOT NULL,
     message_id    TEXT NOT NULL,
