@@ -210,7 +210,7 @@ def library_statements(conn):
 
 def record(release):
     assert not tour.commands_left_out(), f"add to tour.LINES: {tour.commands_left_out()}"
-    release.mkdir()
+    release.mkdir(exist_ok=True)
     (release / "schema.sql").write_text(cli("schema").stdout)
     with new_site() as site:
         leave_in_mid_work(site)
@@ -230,7 +230,7 @@ def record(release):
 
 if __name__ == "__main__":
     folder = Path(__file__).parent / relay.__version__
-    if folder.exists():
+    if (folder / "public.txt").exists():
         sys.exit(f"{folder} is recorded already; raise the version first")
     record(folder)
     print(f"Recorded {Path(relay.__file__).parent} in {folder}.")

@@ -17,6 +17,7 @@ LINES = (
     "list",
     "show sent-1",
     "show behind-dead",
+    "show 1",
     "doctor",
     "channel list",
     "delivery list",
