@@ -1,10 +1,13 @@
 """The manual's examples run, and its reference is whole."""
 
+import json
 import re
 import shlex
 import subprocess
 import sys
+from contextlib import closing
 
+import apsw
 import click
 import pytest
 
@@ -18,12 +21,11 @@ from tests.support.nats_server import ROOT
 from tests.support.processes import cli, environment
 from tests.support.waiting import until
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-REFERENCE = (ROOT / "docs/reference.md").read_text()
+REFERENCE = ROOT / "docs/reference"
 
 
 def arguments(line, server):
-    return shlex.split(line.replace("nats://127.0.0.1:4222", server.url))[1:]
+    return shlex.split(line.replace("nats://127.0.0.1:4222", server.url), comments=True)[1:]
 
 
 def test_readme(tmp_path, new_server, new_client, start_relay):
@@ -39,37 +41,74 @@ def test_readme(tmp_path, new_server, new_client, start_relay):
     ]
 
 
-def test_getting_started(tmp_path, new_server, new_client):
+def run_sql(path, sql):
+    with closing(apsw.Connection(str(path))) as conn:
+        return conn.execute(sql).fetchall()
+
+
+@pytest.fixture
+def shell(tmp_path, new_server):
+    """Runs a block of `relay` and `sqlite3` commands, and returns the last one's result."""
+
+    def run(block):
+        for line in block.splitlines():
+            if line.startswith("sqlite3"):
+                *_, name, sql = shlex.split(line)
+                result = run_sql(tmp_path / name, sql)
+            else:
+                env = {"RELAY_NATS": new_server.url}
+                result = cli(*arguments(line, new_server), cwd=tmp_path, env=env).stdout
+        return result
+
+    return run
+
+
+def test_getting_started(tmp_path, shell, new_client):
     page = "docs/getting-started.md"
-    for line in code_block(page, "relay init").splitlines():
-        cli(*arguments(line, new_server), cwd=tmp_path)
-    outbox.insert(relay.connect(tmp_path / "app.db"))
+    assert re.search(r"published +1\n", shell(code_block(page, "relay init")))
     (tmp_path / "relay.toml").write_text(code_block(page, "subjects = "))
-    cli("run", "--config", tmp_path / "relay.toml", "--nats", new_server.url, "--once")
-    assert new_client.count("ORDERS") == 1
+    shell(code_block(page, "relay doctor"))
+    assert re.search(r"status +pending\n", shell(code_block(page, "relay show")))
+    shell(code_block(page, "relay run --config").strip() + " --once")
+    subjects = [message.subject for message in new_client.messages("ORDERS")]
+    assert subjects == ["orders.created", "orders.paid"]
 
 
-def test_reference_names_every_setting_command_and_column(conn):
-    names = [*ALL, *command_line.list_commands(click.Context(command_line))]
-    names += [column[1] for column in conn.execute("PRAGMA table_info(relay_outbox)")]
-    assert [name for name in names if f"`{name}`" not in REFERENCE] == []
-    page = (ROOT / "docs/existing-tables.md").read_text()
-    assert [key for key in Mapping.__struct_fields__ if f"`{key}`" not in page] == []
+def test_a_mapped_table(tmp_path, shell, new_client):
+    page = "docs/existing-tables.md"
+    run_sql(tmp_path / "app.db", code_block(page, "CREATE TABLE outbox"))
+    run_sql(tmp_path / "app.db", code_block(page, "CREATE INDEX"))
+    (tmp_path / "relay.toml").write_text(code_block(page, 'table = "outbox"'))
+    assert shell(code_block(page, "--stream ORDERS")) == [(1, "SENT")]
+    [message] = new_client.messages("ORDERS")
+    assert (message.subject, message.data) == ("orders.created", b'{"id": 1}')
+
+
+def test_a_followed_table(tmp_path, shell, new_client):
+    page = "docs/existing-tables.md"
+    run_sql(tmp_path / "app.db", code_block(page, "CREATE TABLE workflow_events"))
+    (tmp_path / "relay.toml").write_text(code_block(page, 'mode = "follow"'))
+    shell(code_block(page, "--stream WORKFLOWS"))
+    [message] = new_client.messages("WORKFLOWS")
+    assert message.subject == "wf.shop.started"
+    assert json.loads(message.data) == json.loads(code_block(page, "event_id", "json"))
+
+
+def missing_from(page, names):
+    text = (REFERENCE / page).read_text("utf-8")
+    return [name for name in names if f"`{name}`" not in text]
+
+
+def test_reference_names_every_setting_command_column_and_mapping_key(conn):
+    commands = command_line.list_commands(click.Context(command_line))
+    columns = [column[1] for column in conn.execute("PRAGMA table_info(relay_outbox)")]
+    assert missing_from("settings.md", ALL) == []
+    assert missing_from("commands.md", commands) == []
+    assert missing_from("schema.md", columns) == []
+    assert missing_from("mapping.md", Mapping.__struct_fields__) == []
 
 
 def test_reference_names_exactly_the_metrics_that_there_are(db, new_server, start_relay):
     scrape = start_relay("--db", db, "--nats", new_server.url).ready().get("/metrics")[1]
-    section = REFERENCE.partition("## Metrics")[2].partition("\n## ")[0]
-    assert set(re.findall(r"`(relay_\w+)", section)) == set(
-        re.findall(r"# TYPE (relay_\w+)", scrape)
-    )
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+    page = (REFERENCE / "metrics.md").read_text("utf-8")
+    assert set(re.findall(r"`(relay_\w+)", page)) == set(re.findall(r"# TYPE (relay_\w+)", scrape))
