@@ -1,6 +1,7 @@
 import pytest
 
 from tests.channels.helpers import STREAM, Site
+from tests.support.nats_server import require
 
 
 @pytest.fixture
@@ -11,6 +12,7 @@ def make_site(tmp_path, cleanup, start_relay):
 @pytest.fixture
 def broker(new_client):
     """A client of the newest server, which has the stream."""
+    require((2, 10))
     new_client.add_stream(STREAM, ["orders.>"], allow_batched=True)
     return new_client
 

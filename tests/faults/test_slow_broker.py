@@ -15,6 +15,7 @@ LOGIN = ("--user", "relay", "--password", "p")
 
 
 @pytest.mark.parametrize("way", ["--batches", "--no-batches"])
+@pytest.mark.slow
 def test_slow_disk_fails_no_row(db, conn, new_server, new_client, start_relay, way):
     # A few quick acks say nothing of what a backlog will meet.
     new_client.add_stream("QUICK", ["quick"])

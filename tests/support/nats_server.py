@@ -34,6 +34,12 @@ def newest():
     return max(binaries())
 
 
+def require(least):
+    """Skips the test unless a server at hand is of that version or later."""
+    if newest() < least:
+        raise Missing(f"nats-server {dotted(least)}")
+
+
 def dotted(version):
     return ".".join(map(str, version))
 

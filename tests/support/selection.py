@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.support.nats_server import binaries, dotted
+from tests.support.nats_server import binaries, dotted, require
 from tests.support.tools import Missing, tool
 
 MARKERS = [
@@ -34,7 +34,7 @@ def pytest_configure(config):
         config.addinivalue_line("markers", marker)
 
 
-@pytest.hookimpl(optionalhook=True)
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_xdist_auto_num_workers():
     """Tests spend about half their time waiting, so each core has two workers."""
     return min(2 * (os.cpu_count() or 1), 12)
@@ -59,8 +59,8 @@ def pytest_runtest_setup(item):
     for marker in item.iter_markers("needs"):
         for program in marker.args:
             tool(program)
-    if max(binaries(), default=()) < (least := _min_nats(item)):
-        raise Missing(f"nats-server {dotted(least)}" if binaries() else "nats-server")
+    if least := _min_nats(item):
+        require(least)
 
 
 def _skip_reasons(config):
