@@ -112,3 +112,5 @@ def test_reference_names_exactly_the_metrics_that_there_are(db, new_server, star
     scrape = start_relay("--db", db, "--nats", new_server.url).ready().get("/metrics")[1]
     page = (REFERENCE / "metrics.md").read_text("utf-8")
     assert set(re.findall(r"`(relay_\w+)", page)) == set(re.findall(r"# TYPE (relay_\w+)", scrape))
+    guide = (ROOT / "docs/operations/monitoring.md").read_text("utf-8")
+    assert missing_from("metrics.md", re.findall(r"`(relay_\w+)`", guide)) == []
