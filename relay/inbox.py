@@ -28,7 +28,7 @@ async def consume(
     commit. If the handler raises, both roll back, and the broker delivers the message again after
     `retry_delay` seconds, doubled each time up to a minute. `nats` is a URL or a nats-py client.
     """
-    from relay.broker.inbox import Consuming
+    from relay.channels.consuming import Consuming
 
     check_name(channel)
     check_seconds(retry_delay, "retry_delay")

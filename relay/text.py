@@ -1,5 +1,7 @@
 """Small pieces of text for people, shared by the command line and the status page."""
 
+from relay.clock import from_ms
+
 
 def printable(text: str) -> str:
     """Spell out control characters, direction overrides and bytes that are not UTF-8."""
@@ -18,3 +20,11 @@ def span(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def instant(unix_ms: object) -> str | None:
+    """A stored time for people. The column may hold anything, which is then shown as it is."""
+    try:
+        return f"{from_ms(unix_ms):%Y-%m-%d %H:%M:%S} UTC"  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        return None if unix_ms is None else str(unix_ms)

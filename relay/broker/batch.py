@@ -8,15 +8,18 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NoReturn
 
 import nats.errors
 from nats.aio.msg import Msg
 
 from relay.broker import replies
+from relay.broker.catalog import Catalog
 from relay.broker.headers import headers_of
 from relay.broker.link import Link
 from relay.broker.pace import Pace
-from relay.outbox.row import Row
+from relay.broker.publisher import Publisher, Queue, Results, Route
+from relay.outbox.row import Ack, Row
 
 # A batch costs two round trips and its rows' sequences, so only a backlog is worth one.
 SMALLEST_BATCH = 200
@@ -30,7 +33,52 @@ _START, _APPEND, _COMMIT = 0, 1, 2
 _AFTER_ERROR_S = 0.25
 
 
-class Batch:
+class BatchPublisher(Publisher):
+    """Sends a backlog, one batch at a time."""
+
+    def __init__(
+        self, link: Link, catalog: Catalog, route: Route, on_news: Callable[[], None]
+    ) -> None:
+        self._link = link
+        self._catalog = catalog
+        self._route = route
+        self._on_news = on_news
+        self._pace = Pace(link.timeout_s, LARGEST_BATCH)
+        self._batch: _Batch | None = None
+        self._begun: asyncio.Queue[_Batch] = asyncio.Queue()
+        self._results = Results()
+
+    @property
+    def needs_loop(self) -> bool:
+        return self._batch is not None and self._batch.needs_loop
+
+    async def send(self, queue: Queue, room: int) -> None:
+        limit = min(room, max(SMALLEST_BATCH, self._pace.rows))
+        if room >= SMALLEST_BATCH and (
+            rows := queue.take_batch(self._route, SMALLEST_BATCH, limit)
+        ):
+            stream = self._route(rows[0].subject)
+            assert stream is not None
+            after_seq = self._catalog.last_seqs.get(stream, 0)
+            self._batch = _Batch(self._link, stream, rows, after_seq, self._pace, self._on_news)
+            self._begun.put_nowait(self._batch)
+            self.in_flight = len(rows)
+
+    async def run(self) -> NoReturn:
+        while True:
+            batch = await self._begun.get()
+            ack = await batch.send()
+            self._catalog.reached(batch.stream, ack.last_seq)
+            self._batch, self._results = None, Results([ack] if ack.rows else [], batch=batch.rows)
+            self._on_news()
+
+    def collect(self) -> Results:
+        results, self._results = self._results, Results()
+        self.in_flight -= len(results.batch)
+        return results
+
+
+class _Batch:
     """Two or more rows, all for a stream that is known to have reached `after_seq`."""
 
     def __init__(
@@ -45,8 +93,6 @@ class Batch:
         self._on_wait = on_wait
         self._pace = pace
         self._flow = pace.rows // _FLOW_ACKS_AHEAD
-        #: At least so many were dropped as repeats. Other publishers' messages can hide more.
-        self.duplicates = 0
         self._after_seq = after_seq
         self.stream = stream
         self.rows = rows
@@ -63,15 +109,14 @@ class Batch:
 
     @property
     def needs_loop(self) -> bool:
-        """Whether the server would idle if the loop did other work. It says when that ends."""
         return self._can_send or (self._allowed == 1 and not self._broken)
 
     @property
     def _can_send(self) -> bool:
         return self._sent < min(self._allowed, len(self.rows)) and not self._broken
 
-    async def send(self) -> int:
-        """Return how many of the rows the stream surely has, and fill in their acks."""
+    async def send(self) -> Ack:
+        """Return those of the rows that the stream surely has."""
         self._link.on_denied.append(self._on_denied)
         try:
             async with self._link.subscribed(f"{self._inbox}.>", self._on_reply):
@@ -80,19 +125,16 @@ class Batch:
             raise self._link.lost() from None
         finally:
             self._link.on_denied.remove(self._on_denied)
-        stored = self._acknowledge(self._closing) if self._closing else 0
-        self._pace.learn(stored, self._work_s)
-        return stored
+        ack = self._acknowledge(self._closing) if self._closing else Ack([])
+        self._pace.learn(len(ack.rows), self._work_s)
+        return ack
 
-    def _acknowledge(self, closing: replies.Reply) -> int:
+    def _acknowledge(self, closing: replies.Reply) -> Ack:
         stored = min(closing.count, self._first_refused - 1, self._sent)
-        stream, seq = self.stream, closing.seq
-        for row in self.rows[:stored]:
-            # A duplicate or another publisher's message may lie anywhere in the batch.
-            row.stream, row.batch_seq = stream, seq
-        if stored and seq >= self._after_seq:
-            self.duplicates = max(0, stored - (seq - self._after_seq))
-        return stored
+        # A duplicate or another publisher's message may lie anywhere in the batch.
+        gained = closing.seq - self._after_seq
+        duplicates = max(0, stored - gained) if gained >= 0 else 0
+        return Ack(self.rows[:stored], self.stream, None, closing.seq, duplicates)
 
     async def _exchange(self) -> None:
         while self._closing is None and not self._broken:

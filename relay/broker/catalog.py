@@ -9,7 +9,7 @@ import msgspec
 
 from relay.broker.link import ApiError, Denied, Link, LinkLost, NoJetStream
 from relay.errors import BrokerError
-from relay.outbox.row import Failure, Reason, Row
+from relay.outbox.row import Cause, Reason
 from relay.outbox.streams import Known
 from relay.outbox.subjects import matches
 
@@ -92,8 +92,6 @@ class Catalog:
         self.doubt: BrokerError | None = BrokerError("the streams have not been listed")
         #: A sequence that each stream has reached.
         self.last_seqs: dict[str, int] = {}
-        #: The sequence of the first new message, or batch, that each stream took over this link.
-        self.first_new_seqs: dict[str, int] = {}
         #: The stream that takes a subject in ordered batches, if there is one.
         self.batch_route = lru_cache(maxsize=4096)(self._batch_route)
         self.stream_for = lru_cache(maxsize=4096)(self._stream_for)
@@ -112,18 +110,8 @@ class Catalog:
         self.batch_route.cache_clear()
         self.stream_for.cache_clear()
 
-    def note_acks(self, sent: list[Row]) -> dict[str, int]:
-        """Returns each stream's highest sequence among them."""
-        highest: dict[str, int] = {}
-        for row in sent:
-            if row.stream and (seq := row.stream_seq or row.batch_seq):
-                if seq > highest.get(row.stream, 0):
-                    highest[row.stream] = seq
-                if row.stream not in self.first_new_seqs and not row.duplicate:
-                    self.first_new_seqs[row.stream] = seq
-        for stream, seq in highest.items():
-            self.last_seqs[stream] = max(seq, self.last_seqs.get(stream, 0))
-        return highest
+    def reached(self, stream: str, seq: int) -> None:
+        self.last_seqs[stream] = max(seq, self.last_seqs.get(stream, 0))
 
     async def _list(self) -> tuple[dict[str, Stream], BrokerError | None]:
         streams: dict[str, Stream] = {}
@@ -144,7 +132,7 @@ class Catalog:
         stream = self._stream_for(subject)
         return stream.name if stream and stream.config.keeps_batches_in_order else None
 
-    def explain_no_responder(self, subject: str) -> Failure:
+    def explain_no_responder(self, subject: str) -> Cause:
         """A stream that is electing a leader looks just like none, until the list is consulted."""
         if stream := self.stream_for(subject):
             cause = f"stream {stream.name} did not take {subject}; it may be electing a leader"
@@ -156,8 +144,8 @@ class Catalog:
             )
         else:
             cause = f"no stream takes {subject}; create one, or add the subject to a stream"
-            return Failure(Reason.NO_STREAM, cause)
-        return Failure(Reason.UNAVAILABLE, cause)
+            return Cause(Reason.NO_STREAM, cause)
+        return Cause(Reason.UNAVAILABLE, cause)
 
 
 async def stream_info(link: Link, name: str) -> Stream | None:

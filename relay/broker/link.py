@@ -17,9 +17,9 @@ from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
 import nats.errors
-from nats.aio.client import Client
 from nats.aio.msg import Msg
 
+from relay.broker.client import Client
 from relay.broker.options import BrokerOptions, Server
 from relay.errors import BrokerError
 
@@ -55,19 +55,11 @@ class ApiError(BrokerError):
         self.code = code
 
 
-class _Client(Client):
-    async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
-        # An account's own limit comes in a later INFO, which nats-py does not heed. One message
-        # above it would end every connection.
-        self._max_payload = info.get("max_payload", self._max_payload)
-        await super()._process_info(info, initial_connection)
-
-
 class Link:
     def __init__(self, server: Server, timeout_s: float) -> None:
         self.server = server
         self.timeout_s = timeout_s
-        self.nc: Client = _Client()
+        self.nc = Client()
         #: Each is called with the lower-cased subject of a publish that the broker denied.
         self.on_denied: list[Callable[[str], None]] = []
         #: The way to the server and back. Slower pings waited behind what was published.
@@ -109,23 +101,6 @@ class Link:
             )
         await self.round_trip()
 
-    async def close(self) -> None:
-        """Drop the connection with whatever it has not sent. It never waits for the server."""
-        # nats-py has no public way to: its own close blocks while a frozen server does not read,
-        # and leaves its subscriptions' tasks behind when the socket is already broken.
-        nc: Any = self.nc
-        for subscription in nc._subs.values():
-            subscription._stop_processing()
-        closing = asyncio.create_task(nc.close())
-        try:
-            await asyncio.wait([closing], timeout=0.1)
-        finally:
-            for name in ("_io_writer", "_bare_io_writer"):
-                if writer := getattr(nc._transport, name, None):
-                    writer.transport.abort()
-            closing.cancel()
-            await asyncio.gather(closing, return_exceptions=True)
-
     async def watch(self) -> NoReturn:
         """Raise `LinkLost` as soon as it is."""
         ping_at_s = time.monotonic() + _PING_EVERY_S
@@ -138,7 +113,14 @@ class Link:
                 ping_at_s = time.monotonic() + _PING_EVERY_S
         raise self.lost()
 
+    async def wait_until_lost(self) -> NoReturn:
+        """Like `watch`, for those who share a link that is being watched."""
+        await self._lost.wait()
+        raise self.lost()
+
     def lost(self) -> LinkLost:
+        """Give the link up, and say why."""
+        self._lost.set()
         error = self.nc.last_error
         cause = self._cause or (_in_words(error) if error else "the server closed it")
         return LinkLost(f"lost the connection to {self.server.url}: {cause}")
@@ -268,7 +250,8 @@ class Dialer:
                 yield link
                 return
             finally:
-                await link.close()
+                link.lost()
+                await link.nc.abort()
         others = f" (and {len(causes) - 1} more servers failed)" if len(causes) > 1 else ""
         raise LinkLost(causes[0] + others)
 

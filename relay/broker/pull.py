@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 
 import nats.errors
 from nats.aio.client import Client
-from nats.aio.msg import Msg
+from nats.aio.msg import Msg as Msg
 
 from relay.broker.link import LinkLost
 from relay.errors import BrokerError

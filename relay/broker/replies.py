@@ -2,7 +2,7 @@
 
 import msgspec
 
-from relay.outbox.row import Failure, Reason
+from relay.outbox.row import Cause, Reason
 
 
 class Error(msgspec.Struct, gc=False):
@@ -59,12 +59,12 @@ _MEANINGS: dict[int, tuple[Reason, str]] = {
 }
 
 
-def refusal(error: Error) -> Failure:
+def refusal(error: Error) -> Cause:
     reason, remedy = _MEANINGS.get(error.err_code, (Reason.REFUSED, "see the server's log"))
     words = "".join(filter(str.isprintable, error.description[:200]))
-    return Failure(reason, f"the stream refused it: {words} (error {error.err_code}); {remedy}")
+    return Cause(reason, f"the stream refused it: {words} (error {error.err_code}); {remedy}")
 
 
-def denial(subject: str) -> Failure:
+def denial(subject: str) -> Cause:
     cause = f"permission denied: this NATS user may not publish to {subject}; allow it that subject"
-    return Failure(Reason.DENIED, cause)
+    return Cause(Reason.DENIED, cause)

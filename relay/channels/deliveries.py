@@ -9,7 +9,7 @@ import apsw
 
 from relay.channels.holds import UNSETTLED
 from relay.channels.model import STATUSES, UNSETTLED_STATUSES
-from relay.outbox.source import IN_IDS, id_list
+from relay.outbox.view import IN_IDS, id_list
 
 _STEP_ROWS = 500
 _STEP_BYTES = 4 * 1024 * 1024

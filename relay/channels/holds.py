@@ -4,18 +4,18 @@
 UNSETTLED = "(status = 'created' OR status = 'error')"
 RESENT = "resend_id IS NOT NULL AND status <> 'acked'"
 
-#: An SQL condition on a row of `relay_outbox`.
-ROW_IS_HELD = f"""
+_ROW_IS_HELD = f"""
 EXISTS (SELECT 1 FROM main.relay_deliveries WHERE outbox_id = relay_outbox.id AND {UNSETTLED})
 """
 
+# An event gets its deliveries only once it is published, and retention must not get there first.
+_EXECUTION_IS_HELD = f"""
+EXISTS (SELECT 1 FROM relay_deliveries INDEXED BY relay_deliveries_execution
+        WHERE execution_id = relay_executions.id AND {UNSETTLED})
+OR EXISTS (SELECT 1 FROM relay_channels) AND EXISTS (
+    SELECT 1 FROM relay_execution_events CROSS JOIN relay_outbox ON relay_outbox.id = outbox_id
+    WHERE execution_id = relay_executions.id AND +status IN ('pending', 'dead')
+)
+"""
 
-def execution_is_held(id_column: str) -> str:
-    """An SQL condition: the execution has an unsettled delivery.
-
-    Name the column with its table, as in `execution_is_held("relay_executions.id")`.
-    """
-    return (
-        "EXISTS (SELECT 1 FROM relay_deliveries INDEXED BY relay_deliveries_execution"
-        f" WHERE execution_id = {id_column} AND {UNSETTLED})"
-    )
+HOLDS = {"relay_outbox": _ROW_IS_HELD, "relay_executions": _EXECUTION_IS_HELD}

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import apsw
 
+from relay.channels.cursor import START, Cursor
 from relay.channels.holds import RESENT
 from relay.channels.model import Channel, Why
-from relay.channels.position import START, Position
 from relay.clock import now_ms
 
 
@@ -130,14 +130,14 @@ class Page:
             conn.execute(settle, {**values, "now_ms": now_ms()})
 
 
-def load_position(conn: apsw.Connection, stream: str, events_created: str) -> Position:
+def load_cursor(conn: apsw.Connection, stream: str, events_created: str) -> Cursor:
     """The start, if the stream of events is no longer the one that was being read."""
     found = conn.execute(_LOAD, (stream,)).get
-    return Position(*found[1:]) if found and found[0] == events_created else START
+    return Cursor(*found[1:]) if found and found[0] == events_created else START
 
 
-def save_position(
-    conn: apsw.Connection, stream: str, events_created: str, before: Position, after: Position
+def save_cursor(
+    conn: apsw.Connection, stream: str, events_created: str, before: Cursor, after: Cursor
 ) -> None:
     """Call it in the transaction that applies the events between the two positions."""
     values: dict[str, Any] = {
@@ -153,5 +153,5 @@ def placed_seq(conn: apsw.Connection, stream: str) -> int | None:
     return seq
 
 
-def note_placed(conn: apsw.Connection, stream: str, seq: int) -> None:
+def record_placed(conn: apsw.Connection, stream: str, seq: int) -> None:
     conn.execute(_NOTE_PLACED, {"stream": stream, "seq": seq})

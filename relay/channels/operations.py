@@ -8,7 +8,7 @@ import apsw
 from relay.channels.model import ORIGINAL_SUBJECT_HEADER, REDO_PREFIX, UNSETTLED_STATUSES, Why
 from relay.clock import now_ms
 from relay.outbox.control import announce_change
-from relay.outbox.source import IN_IDS, id_list
+from relay.outbox.view import IN_IDS, id_list
 from relay.outbox.wire import ORIGINAL_ID_HEADER
 
 _CHOSEN = f"""

@@ -14,9 +14,9 @@ def common(one: str, other: str) -> str | None:
     """The pattern of the subjects that both match, if there are any."""
     ones, others = one.split("."), other.split(".")
     tokens: list[str] = []
-    for position, (left, right) in enumerate(zip(ones, others, strict=False)):
+    for cursor, (left, right) in enumerate(zip(ones, others, strict=False)):
         if ">" in (left, right):
-            return ".".join([*tokens, *(others if left == ">" else ones)[position:]])
+            return ".".join([*tokens, *(others if left == ">" else ones)[cursor:]])
         if left != right and "*" not in (left, right):
             return None
         tokens.append(right if left == "*" else left)

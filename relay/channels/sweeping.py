@@ -7,10 +7,10 @@ from typing import Any
 import apsw
 
 from relay.channels.holds import RESENT, UNSETTLED
-from relay.channels.ledger import note_placed
+from relay.channels.ledger import record_placed
 from relay.channels.model import Channel, Why
 from relay.clock import now_ms
-from relay.outbox.source import IN_IDS, id_list
+from relay.outbox.view import IN_IDS, id_list
 
 STEP_ROWS = 1000
 
@@ -119,4 +119,4 @@ def place(conn: apsw.Connection, channel: Channel, seqs: Mapping[int, int | None
     conn.execute(_PLACE, (json.dumps(placed),))
     conn.execute(_FORGET, id_list([id_ for id_, seq in seqs.items() if not seq]))
     if placed:
-        note_placed(conn, channel.stream, min(seq for _, seq in placed))
+        record_placed(conn, channel.stream, min(seq for _, seq in placed))

@@ -7,13 +7,12 @@ from typing import Any
 
 import apsw
 
-from relay.channels.holds import ROW_IS_HELD, UNSETTLED
-from relay.channels.ledger import note_placed
+from relay.channels.holds import UNSETTLED
+from relay.channels.ledger import record_placed
 from relay.channels.model import REDO_PREFIX, Channel, Why
 from relay.channels.registry import channels
 from relay.clock import now_ms
-from relay.outbox.own import OwnTable
-from relay.outbox.row import Row
+from relay.outbox.row import Ack
 from relay.outbox.subjects import matches
 
 _EXECUTION_ID = """
@@ -60,47 +59,41 @@ WHERE {UNSETTLED} AND id IN (
 """
 
 
-def own_table() -> OwnTable:
-    """The relay's own table as the daemon and the operator's commands use it."""
-    return OwnTable(track=track, retained=ROW_IS_HELD)
-
-
 def tracked_streams(conn: apsw.Connection) -> frozenset[str]:
-    """The streams whose rows need their own `stream_seq`. A pump asks when it starts."""
+    """The streams that have a channel."""
     return frozenset(channel.stream for channel in channels(conn))
 
 
-def track(conn: apsw.Connection, sent: list[Row]) -> None:
+def track(conn: apsw.Connection, acks: list[Ack]) -> None:
     """One statement serves all the rows that go to the same channels."""
     known = channels(conn)
     for stream in {channel.stream for channel in known}:
-        rows = [row for row in sent if row.stream == stream]
+        ours = [ack for ack in acks if ack.stream == stream]
         values: dict[str, Any] = {"stream": stream, "now_ms": now_ms()}
-        groups = _grouped(tuple(c for c in known if c.stream == stream), rows)
+        groups = _grouped(tuple(c for c in known if c.stream == stream), ours)
         for (duplicate, routes), ids in sorted(groups.items()):
-            group: dict[str, Any] = {
-                "routes": routes,
-                "duplicate": duplicate,
-                "ids": json.dumps(ids),
-            }
+            group = {"routes": routes, "duplicate": duplicate, "ids": json.dumps(ids)}
             conn.execute(_CREATE, values | group)
-        if resends := [row.id for row in rows if row.subject.startswith(REDO_PREFIX)]:
+        resends = [row.id for a in ours for row in a.rows if row.subject.startswith(REDO_PREFIX)]
+        if resends:
             conn.execute(_PLACE_RESENDS, {**values, "ids": json.dumps(resends)})
-        if (groups or resends) and (seqs := [row.stream_seq for row in rows if row.stream_seq]):
-            note_placed(conn, stream, min(seqs))
+        if (groups or resends) and (seqs := [min(ack.seqs) for ack in ours if ack.seqs]):
+            record_placed(conn, stream, min(seqs))
 
 
-def _grouped(known: tuple[Channel, ...], rows: list[Row]) -> dict[tuple[bool, str], list[int]]:
-    routes = {subject: _routes(known, subject) for subject in {row.subject for row in rows}}
+def _grouped(known: tuple[Channel, ...], acks: list[Ack]) -> dict[tuple[bool, str], list[int]]:
     groups: dict[tuple[bool, str], list[int]] = defaultdict(list)
-    repeated: set[int | None] = set()
-    for row in rows:
-        if row.duplicate:
-            if row.stream_seq in repeated:
-                continue
-            repeated.add(row.stream_seq)
-        if routes[row.subject]:
-            groups[row.duplicate, routes[row.subject]].append(row.id)
+    repeated: set[int] = set()
+    for ack in acks:
+        routes = {subject: _routes(known, subject) for subject in {row.subject for row in ack.rows}}
+        duplicates = ack.seqs if ack.duplicates else None
+        for index, row in enumerate(ack.rows):
+            if duplicates:
+                if duplicates[index] in repeated:
+                    continue
+                repeated.add(duplicates[index])
+            if routes[row.subject]:
+                groups[bool(duplicates), routes[row.subject]].append(row.id)
     return groups
 
 

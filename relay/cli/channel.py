@@ -1,37 +1,23 @@
 """`relay channel`."""
 
 import asyncio
-import hashlib
 import os
-import socket
-import time
-from collections.abc import Callable
-from dataclasses import asdict, fields
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-import apsw
 import click
 
-from relay.broker import provision
-from relay.broker.link import Dialer
 from relay.broker.options import BrokerOptions
-from relay.broker.survey import Survey, survey
-from relay.channels import registry
+from relay.channels import admin, registry
 from relay.channels.deliveries import count_created, count_errors
-from relay.channels.model import DEFAULT_MAX_DELIVER, Channel, Spec, check_name
+from relay.channels.model import DEFAULT_MAX_DELIVER, Spec, check_name
 from relay.cli.bulk import bulk_options, confirm
-from relay.cli.output import json_option, note, print_json, print_table, say
+from relay.cli.output import hint, json_option, print_json, print_table, say
 from relay.cli.settings import open_store, with_broker, with_db
 from relay.cli.values import Duration, Name, Patterns
-from relay.clock import now_ms
-from relay.db.transaction import transaction
-from relay.errors import BrokerError, ConfigError, IllegalTransition, InvalidArgument
+from relay.errors import BrokerError, ConfigError, InvalidArgument
 from relay.outbox.store import Store
 
 _LONGEST_ACK_WAIT_S = 365 * 86400
-_REST_S = 0.02
 
 
 @click.group()
@@ -119,10 +105,9 @@ def add(
     _refuse_follower()
     conn, _ = open_store(Store(db))
     spec = Spec(name, stream, sum(filters, ()), max_deliver, round(ack_wait * 1000), not no_resend)
-    member = _member(db)
-    added, changed = asyncio.run(_add(conn, broker, spec, member, from_start, events_mib * 2**20))
+    added, changed = asyncio.run(admin.add(conn, broker, spec, from_start, events_mib * 2**20))
     if as_json:
-        print_json({**_settings(added), "added": changed})
+        print_json({**admin.settings_of(added), "added": changed})
     else:
         state = "added" if changed else "is already there"
         say(f"Channel {name} {state}: {', '.join(added.patterns)} on stream {stream}.")
@@ -142,65 +127,6 @@ def _refuse_follower() -> None:
     )
 
 
-def _member(path: Path) -> str:
-    """The same at each try, so that one which is killed halfway leaves no stray mark."""
-    where = f"{socket.gethostname()} {path.resolve()} {path.stat().st_ino}"
-    return hashlib.sha256(os.fsencode(where)).hexdigest()[:16]
-
-
-async def _add(
-    conn: apsw.Connection,
-    broker: BrokerOptions,
-    spec: Spec,
-    member: str,
-    from_start: bool,
-    events_bytes: int,
-) -> tuple[Spec, bool]:
-    async with Dialer(broker).connect() as link:
-        spec, known = await provision.fitted(link, spec), registry.find(conn, spec.name)
-        if known:
-            _check_same(known, spec)
-            member = known.member
-        async with provision.providing(link, spec, member, from_start, events_bytes) as made:
-            if known and known.consumer == made.consumer.identity:
-                return spec, False
-            new = Channel(
-                **asdict(spec),
-                member=member,
-                consumer=made.consumer.identity,
-                first_seq=made.last_seq + 1,
-                began_at_ms=now_ms(),
-                renumbered_ms=made.consumer.created_at_ms,
-                survived_seq=0,
-            )
-            events = made.events.created, made.events.state.last_seq
-            _in_steps(conn, partial(registry.begin_step, channel=new, events=events))
-    return spec, True
-
-
-def _check_same(known: Channel, spec: Spec) -> None:
-    had, asked = _settings(known), _settings(spec)
-    for name, value in had.items():
-        if value != asked[name]:
-            shown = ", ".join(value) if isinstance(value, tuple) else value
-            raise IllegalTransition(
-                f"channel {spec.name} exists with other settings ({name}: {shown});"
-                " give the same ones, or `relay channel remove` it first"
-            )
-
-
-def _settings(spec: Spec) -> dict[str, Any]:
-    return {field.name: getattr(spec, field.name) for field in fields(Spec)}
-
-
-def _in_steps(conn: apsw.Connection, step: Callable[[apsw.Connection], bool]) -> None:
-    while True:
-        with transaction(conn):
-            if step(conn):
-                return
-        time.sleep(_REST_S)
-
-
 @channel.command("list")
 @with_db
 @with_broker
@@ -217,11 +143,11 @@ def list_channels(db: Path, broker: BrokerOptions, as_json: bool) -> None:
     conn, _ = open_store(Store(db))
     known = registry.channels(conn)
     try:
-        surveys = asyncio.run(_survey_all(broker, known)) if known else {}
+        inspections = asyncio.run(admin.inspect_all(broker, known)) if known else {}
     except BrokerError as error:
-        surveys = {}
-        note(f"No figures from the broker: {error}")
-    rows = [_report(conn, one, surveys.get(one.stream)) for one in known]
+        inspections = {}
+        hint(f"No figures from the broker: {error}")
+    rows = [admin.report(conn, one, inspections.get(one.stream)) for one in known]
     if as_json:
         print_json(rows)
     elif rows:
@@ -232,24 +158,7 @@ def list_channels(db: Path, broker: BrokerOptions, as_json: bool) -> None:
             if row["problem"]:
                 say(f"{row['name']} is broken: {row['problem']}.")
     else:
-        note("There are no channels; `relay channel add` makes one.")
-
-
-async def _survey_all(broker: BrokerOptions, known: list[Channel]) -> dict[str, Survey]:
-    async with Dialer(broker).connect() as link:
-        return {stream: await survey(link, stream, known) for stream in {c.stream for c in known}}
-
-
-def _report(conn: apsw.Connection, one: Channel, seen: Survey | None) -> dict[str, Any]:
-    consumer = seen.consumers.get(one.name) if seen else None
-    return {
-        **_settings(one),
-        "lag": consumer.num_pending if consumer else None,
-        "unacknowledged": consumer.num_ack_pending if consumer else None,
-        "created": count_created(conn, one.name),
-        "errors": count_errors(conn, one.name),
-        "problem": seen.problem(one) if seen else None,
-    }
+        hint("There are no channels; `relay channel add` makes one.")
 
 
 @channel.command()
@@ -283,13 +192,13 @@ def remove(
     conn, _ = open_store(Store(db))
     known = registry.require(conn, name)
     closed = count_created(conn, name) + count_errors(conn, name)
-    others = None if local else asyncio.run(_other_users(broker, known))
+    others = None if local else asyncio.run(admin.other_users(broker, known))
     deleted = force or others == 0
     if not dry_run:
         confirm(f"Remove channel {name}? {_effects(closed, deleted, others)}", yes=yes)
         # The broker goes first: while the database has the channel, the command can be repeated.
-        deleted = not local and asyncio.run(_withdraw(broker, known, force))
-        _in_steps(conn, partial(registry.remove_step, name=name))
+        deleted = not local and asyncio.run(admin.withdraw(broker, known, force))
+        admin.forget(conn, name)
     if as_json:
         result = {"closed": closed, "consumer_deleted": deleted, "other_databases": others}
         print_json({"removed": name, **result, "dry_run": dry_run})
@@ -302,14 +211,3 @@ def _effects(closed: int, deleted: bool, others: int | None) -> str:
     consumer = "deleted" if deleted else "kept"
     sharing = f" Other databases that use it: {others}." if others else ""
     return f"Deliveries closed: {closed:,}. Consumer: {consumer}.{sharing}"
-
-
-async def _other_users(broker: BrokerOptions, known: Channel) -> int:
-    async with Dialer(broker).connect() as link:
-        await provision.require_consumer(link, known)
-        return await provision.other_users(link, known)
-
-
-async def _withdraw(broker: BrokerOptions, known: Channel, force: bool) -> bool:
-    async with Dialer(broker).connect() as link:
-        return await provision.withdraw(link, known, force)

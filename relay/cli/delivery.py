@@ -1,8 +1,8 @@
 """`relay delivery`. These commands need only the database: the daemon does any sending."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,15 @@ from relay.channels import operations, registry
 from relay.channels.deliveries import Filter
 from relay.channels.model import STATUSES, UNSETTLED_STATUSES
 from relay.cli.bulk import Command, bulk_options, confirm, report, require_filter, stacked
-from relay.cli.output import instant, json_option, note, print_json, print_table, say
-from relay.cli.progress import total_of
+from relay.cli.output import hint, json_option, print_json, print_table, say
+from relay.cli.progress import progress
 from relay.cli.settings import open_store, with_db
 from relay.cli.values import Instant
-from relay.db.transaction import considerate_transaction
+from relay.db.steps import run_steps, total_of
 from relay.errors import IllegalTransition, NotFound
-from relay.outbox.source import END
 from relay.outbox.store import Store
+from relay.outbox.view import END
+from relay.text import instant
 
 _MOST_SHOWN = 1000
 
@@ -101,9 +102,9 @@ def list_deliveries(db: Path, chosen: Filter, limit: int, newest: bool, as_json:
     elif shown:
         _print(shown, "id", "channel", "status", "retry_times", "message_id", "subject")
     else:
-        note("No delivery matches.")
+        hint("No delivery matches.")
     if len(found) > limit:
-        note(f"There are more than these {limit:,}; raise --limit, or add a filter.")
+        hint(f"There are more than these {limit:,}; raise --limit, or add a filter.")
 
 
 def _print(deliveries: list[dict[str, Any]], *columns: str) -> None:
@@ -118,7 +119,7 @@ def _print(deliveries: list[dict[str, Any]], *columns: str) -> None:
 class _Verb:
     do: str
     done: str
-    change: Callable[[apsw.Connection, list[int], Sequence[str]], int]
+    change: Callable[..., int]
 
 
 _RESEND = _Verb("Resend", "resent", operations.resend)
@@ -192,8 +193,8 @@ def close(**arguments: Any) -> None:
 
 
 def _require_filter(chosen: Filter) -> None:
-    hint = "deliveries, with ids, --channel, --message, --execution, --since or --status"
-    require_filter(chosen.is_everything, hint)
+    which = "deliveries, with ids, --channel, --message, --execution, --since or --status"
+    require_filter(chosen.is_everything, which)
 
 
 def _change(verb: _Verb, db: Path, chosen: Filter, dry_run: bool, yes: bool, as_json: bool) -> None:
@@ -206,17 +207,12 @@ def _change(verb: _Verb, db: Path, chosen: Filter, dry_run: bool, yes: bool, as_
         _check_resendable(conn, chosen)
     if total and not dry_run:
         confirm(f"{verb.do} {_counted(total)}?", yes=yes)
-        total = total_of(_steps(conn, verb, chosen), verb.do, total)
+        change = partial(verb.change, statuses=chosen.statuses)
+        plan = (partial(change, ids=ids) for ids in chosen.in_steps(conn))
+        total = total_of(run_steps(conn, plan), progress(verb.do, total))
     report(verb.do, verb.done, total, _counted(total), dry_run, as_json)
     if verb is _RESEND and total and not dry_run and not Store(db).lock().is_held():
-        note("No relay is running; `relay run` will do the sending.")
-
-
-def _steps(conn: apsw.Connection, verb: _Verb, chosen: Filter) -> Iterator[int]:
-    for ids in chosen.in_steps(conn):
-        with considerate_transaction(conn):
-            changed = verb.change(conn, ids, chosen.statuses)
-        yield changed
+        hint("No relay is running; `relay run` will do the sending.")
 
 
 def _explain_no_match(conn: apsw.Connection, chosen: Filter) -> None:
@@ -242,11 +238,6 @@ def _check_resendable(conn: apsw.Connection, chosen: Filter) -> None:
 
 def _counted(count: int) -> str:
     return f"{count:,} {'delivery' if count == 1 else 'deliveries'}"
-
-
-def deliveries_of(conn: apsw.Connection, message_id: str) -> list[dict[str, Any]]:
-    """Each channel's outcome for one message, as `relay show --json` gives it."""
-    return Filter(message_id=str(message_id)).report(conn, _MOST_SHOWN, newest=False)
 
 
 def print_deliveries(deliveries: list[dict[str, Any]]) -> None:

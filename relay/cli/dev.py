@@ -1,17 +1,16 @@
 """`relay dev`."""
 
 import signal
-from dataclasses import replace
 from typing import Any
 
 import click
 
+from relay import logs
 from relay.broker.options import BrokerOptions, parse_servers
 from relay.broker.sandbox import STREAM, OpenStream, private_server
-from relay.cli.output import note, say
+from relay.cli.output import hint, say
 from relay.cli.run import daemon_settings
 from relay.cli.settings import DAEMON, settings, with_store
-from relay.daemon import logs
 from relay.daemon.main import Daemon, run_loop
 from relay.db.files import beside, initialise
 from relay.errors import RelayError
@@ -44,10 +43,10 @@ def dev(store: Store, port: int | None, **given: Any) -> None:
     # A closed terminal must stop the server too.
     signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     with private_server(beside(store.home, "-nats"), port) as url:
-        note(f"nats-server is at {url}, with the stream {STREAM}. Ctrl-C stops it.")
-        chosen = daemon_settings(store, BrokerOptions(parse_servers(url)), given | _FIXED)
+        hint(f"nats-server is at {url}, with the stream {STREAM}. Ctrl-C stops it.")
+        broker, stream = BrokerOptions(parse_servers(url)), OpenStream(_show)
         logs.configure(given["log_level"], given["log_format"])
-        run_loop(Daemon(replace(chosen, before_publish=OpenStream(_show).make_room_for)).run())
+        run_loop(Daemon(daemon_settings(store, broker, given | _FIXED, stream.make_room_for)).run())
 
 
 def _show(subject: str, headers: dict[str, str], body: bytes) -> None:

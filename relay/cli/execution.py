@@ -12,7 +12,7 @@ import apsw
 import click
 
 from relay import executions, frames
-from relay.cli.output import instant, json_option, note, print_fields, print_json, print_table, say
+from relay.cli.output import hint, json_option, print_fields, print_json, print_table, say
 from relay.cli.settings import open_store, with_db
 from relay.db.transaction import snapshot, transaction
 from relay.executions import Event, State
@@ -21,7 +21,7 @@ from relay.executions.model import Overview
 from relay.executions.queries import newest
 from relay.outbox.store import Store
 from relay.outbox.wire import to_json
-from relay.text import counted
+from relay.text import counted, instant
 
 _SHOWN_EVENTS = 100
 _SHOWN_BYTES = 500
@@ -73,9 +73,9 @@ def list_executions(
             map(_line, shown),
         )
     else:
-        note("No execution matches.")
+        hint("No execution matches.")
     if len(found) > limit:
-        note(f"There are more than these {limit:,}; raise --limit, or add a filter.")
+        hint(f"There are more than these {limit:,}; raise --limit, or add a filter.")
 
 
 def _line(one: Overview) -> list[object]:
@@ -326,7 +326,7 @@ def tail(
         after = found.cursor
     if found.ended and not as_json:
         state = executions.get(conn, execution_id).state
-        note(f"Attempt {attempt} has ended, and {execution_id} is {state}.")
+        hint(f"Attempt {attempt} has ended, and {execution_id} is {state}.")
 
 
 def _print_frame(frame: frames.Frame, as_json: bool) -> None:

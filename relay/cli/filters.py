@@ -1,6 +1,5 @@
 """The flags that pick rows."""
 
-import re
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
@@ -10,16 +9,12 @@ import click
 from relay.cli.bulk import Command, stacked
 from relay.cli.values import Instant, Pattern
 from relay.errors import NotFound
-from relay.outbox.selection import Selection
-from relay.outbox.source import Source
+from relay.outbox.selection import Selection, as_row_id
+from relay.outbox.source import Outbox
 
 source_option = click.option(
     "--source", "source_name", metavar="NAME", help="Only this source, where there are several."
 )
-
-
-def as_row_id(text: str) -> int | None:
-    return int(text) if re.fullmatch(r"-?[0-9]{1,19}", text) and abs(int(text)) < 2**63 else None
 
 
 def with_selection(statuses: Sequence[str], default: Sequence[str]) -> Callable[[Command], Command]:
@@ -58,7 +53,7 @@ def with_selection(statuses: Sequence[str], default: Sequence[str]) -> Callable[
     return add
 
 
-def chosen(sources: list[Source], name: str | None) -> list[Source]:
+def chosen(sources: list[Outbox], name: str | None) -> list[Outbox]:
     found = [source for source in sources if name in (None, source.name)]
     if not found:
         names = ", ".join(source.name for source in sources)

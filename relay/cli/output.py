@@ -8,7 +8,6 @@ from typing import NoReturn
 
 import click
 
-from relay.clock import from_ms
 from relay.text import printable
 
 _LOGIN_IN_URL = re.compile(r"(?<=://)\S*@")
@@ -20,13 +19,13 @@ def say(line: str = "") -> None:
     click.echo(printable(line))
 
 
-def note(line: str) -> None:
+def hint(line: str) -> None:
     """Something for the person at the terminal, which is no part of the result."""
     click.echo(printable(line), err=True)
 
 
 def fail(message: str, status: int) -> NoReturn:
-    note(f"relay: {_LOGIN_IN_URL.sub('***@', message)}")
+    hint(f"relay: {_LOGIN_IN_URL.sub('***@', message)}")
     sys.exit(status)
 
 
@@ -49,11 +48,3 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     widths = [min(40, max(map(len, column))) for column in zip(*lines, strict=True)]
     for line in lines:
         click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
-
-
-def instant(unix_ms: object) -> str | None:
-    """A stored time for people. The column may hold anything, which is then shown as it is."""
-    try:
-        return f"{from_ms(unix_ms):%Y-%m-%d %H:%M:%S} UTC"  # type: ignore[arg-type]
-    except (TypeError, ValueError, OverflowError):
-        return None if unix_ms is None else str(unix_ms)

@@ -2,10 +2,10 @@
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from relay.cli.output import note
+from relay.cli.output import hint
 
 _LINE_EVERY_S = 3.0
 
@@ -22,23 +22,13 @@ def progress(doing: str, expected: int | None = None) -> Iterator[Callable[[int]
             task = bar.add_task(doing, total=expected)
             yield lambda amount: bar.advance(task, amount)
         return
-    done, noted_at_s = 0, time.monotonic()
+    done, hinted_at_s = 0, time.monotonic()
 
     def advance(amount: int) -> None:
-        nonlocal done, noted_at_s
+        nonlocal done, hinted_at_s
         done += amount
-        if time.monotonic() - noted_at_s >= _LINE_EVERY_S:
-            noted_at_s = time.monotonic()
-            note(f"{doing}: {done:,}" + (f" of {expected:,}" if expected else ""))
+        if time.monotonic() - hinted_at_s >= _LINE_EVERY_S:
+            hinted_at_s = time.monotonic()
+            hint(f"{doing}: {done:,}" + (f" of {expected:,}" if expected else ""))
 
     yield advance
-
-
-def total_of(steps: Iterable[int], doing: str, expected: int | None = None) -> int:
-    """Run the steps, and add up what they did."""
-    total = 0
-    with progress(doing, expected) as advance:
-        for step in steps:
-            total += step
-            advance(step)
-    return total

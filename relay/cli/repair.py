@@ -10,13 +10,15 @@ import click
 from relay.cli.bulk import bulk_options, confirm, report, require_filter
 from relay.cli.filters import chosen, with_selection
 from relay.cli.output import json_option, print_json, say
-from relay.cli.progress import total_of
+from relay.cli.progress import progress
 from relay.cli.settings import open_store, settings, with_store
 from relay.clock import now_ms
+from relay.db.steps import run_steps, total_of
 from relay.errors import ConfigError, NotFound, RelayError
 from relay.outbox import repair
 from relay.outbox.control import set_paused
 from relay.outbox.selection import Selection, in_steps
+from relay.outbox.source import Expiry
 from relay.outbox.store import Store
 from relay.text import counted
 
@@ -107,8 +109,8 @@ def _change(
     if total and not dry_run:
         confirm(f"{verb.do} {counted(total, 'row')}?", yes=yes)
         # Copies go into the relay's own table, so that is read before anything is added to it.
-        steps = (repair.apply(conn, s, in_steps(conn, s, selection), verb.change) for s in sources)
-        total = total_of(chain.from_iterable(steps), verb.do, total)
+        plans = (repair.plan(s, in_steps(conn, s, selection), verb.change) for s in sources)
+        total = total_of(run_steps(conn, chain.from_iterable(plans)), progress(verb.do, total))
     report(verb.do, verb.done, total, counted(total, "row"), dry_run, as_json)
 
 
@@ -135,6 +137,8 @@ def prune(
     Example:
       relay prune --db app.db --older-than 24h
     """
+    from relay.daemon.tenant import HOLDS
+
     older_than = selection.before_ms
     if older_than is None:
         if retention is None:
@@ -142,15 +146,13 @@ def prune(
         older_than = now_ms() - round(retention * 1000)
     conn, sources = open_store(store, to_write=not dry_run)
     sources = chosen(sources, source_name)
-    others = replace(selection, before_ms=None)
-
-    def steps(dry: bool) -> "chain[int]":
-        return chain.from_iterable(repair.prune(conn, s, others, older_than, dry) for s in sources)
-
-    total = total_of(steps(True), "Count")
+    others, expiry = replace(selection, before_ms=None), Expiry(older_than, HOLDS)
+    groups = chain.from_iterable(repair.expired(conn, s, expiry, others) for s in sources)
+    total = total_of(map(len, groups), progress("Count"))
     if total and not dry_run:
         confirm(f"Remove {counted(total, 'row')}?", yes=yes)
-        total = total_of(steps(False), "Prune", total)
+        plan = repair.prune(conn, expiry, sources, others)
+        total = total_of(run_steps(conn, plan), progress("Prune", total))
     report("Prune", "pruned", total, counted(total, "row"), dry_run, as_json)
 
 

@@ -4,15 +4,17 @@ from typing import Any
 
 import click
 
+from relay import logs
+from relay.broker.connection import NewStream, Publishing
 from relay.broker.options import BrokerOptions
 from relay.cli.output import json_option, print_json, say
 from relay.cli.settings import DAEMON, settings, with_broker, with_store
-from relay.daemon import logs
 from relay.daemon.main import Daemon, run_loop, run_once
-from relay.daemon.schedule import Policy
-from relay.daemon.settings import NewStream, Settings
+from relay.daemon.settings import Settings, TenantSettings
 from relay.errors import ConfigError, RelayError
 from relay.outbox.store import Store
+from relay.pipeline.schedule import Policy
+from relay.pipeline.supervisor import BeforePublish
 from relay.text import counted
 
 
@@ -43,23 +45,22 @@ def run(store: Store, broker: BrokerOptions, once: bool, as_json: bool, **given:
         raise RelayError(f"{counted(unsent, 'row')} could not be sent; `relay status` says why")
 
 
-def daemon_settings(store: Store, broker: BrokerOptions, given: dict[str, Any]) -> Settings:
+def daemon_settings(
+    store: Store, broker: BrokerOptions, given: dict[str, Any], *before_publish: BeforePublish
+) -> Settings:
     name, subjects = given["stream"], given["subjects"]
     if bool(name) != bool(subjects):
         raise ConfigError("--stream and --subjects go together; give both, or neither")
     if name and given["core"]:
         raise ConfigError("--core uses no JetStream, so it can create no --stream; keep one")
-    return Settings(
-        store=store,
-        broker=broker,
-        stream=NewStream(name, subjects, given["replicas"]) if name else None,
+    stream = NewStream(name, subjects, given["replicas"]) if name else None
+    publishing = Publishing(stream, given["core"], given["batches"], given["ack_timeout"])
+    tenant = TenantSettings(
         policy=Policy(given["max_attempts"], dead_holds_key=given["on_dead"] == "hold"),
-        listen=given["listen"],
-        core=given["core"],
-        batches=given["batches"],
         sync_before_publish=given["sync_before_publish"],
         retention_s=given["retention"],
-        ack_timeout_s=given["ack_timeout"],
         drain_timeout_s=given["drain_timeout"],
         poll_interval_s=given["poll_interval"],
+        before_publish=before_publish,
     )
+    return Settings(store, broker, publishing, tenant, given["listen"])

@@ -3,7 +3,6 @@
 import difflib
 import os
 from collections.abc import Callable
-from contextlib import closing
 from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -11,12 +10,11 @@ from typing import Any, TypeVar, cast
 import apsw
 import click
 
-from relay.channels.tracking import own_table
 from relay.cli.config_file import read_config
 from relay.cli.values import Address, Duration, Name, Patterns
 from relay.errors import ConfigError
 from relay.outbox.foreign.mapping import PRESETS, Mapping, parse_mapping, table_of
-from relay.outbox.source import Source
+from relay.outbox.source import Outbox
 from relay.outbox.store import Store
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -241,13 +239,9 @@ def _mappings(
     return tuple(map(parse_mapping, entries))
 
 
-def open_store(store: Store, *, to_write: bool = False) -> tuple[apsw.Connection, list[Source]]:
+def open_store(store: Store, *, to_write: bool = False) -> tuple[apsw.Connection, list[Outbox]]:
     """A connection, which is closed when the command ends, and the sources."""
-    store.check()
-    if to_write:
-        store.prepare(serving=False)
-    conn = click.get_current_context().with_resource(closing(store.open()))
-    return conn, store.sources(conn, own_table())
+    return click.get_current_context().with_resource(store.connect(to_write=to_write))
 
 
 def with_broker(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,7 +12,7 @@ import click
 
 from relay.broker.options import parse_servers
 from relay.cli import unit_file
-from relay.cli.output import note
+from relay.cli.output import hint
 from relay.cli.settings import ALL, STORE, settings, with_db
 from relay.db.files import user_name
 from relay.errors import ConfigError
@@ -63,11 +63,11 @@ def unit(db: Path, user: str | None, nats_user: str | None, **given: Any) -> Non
     )
     click.echo(unit_file.render(service), nl=False)
     if left_out := _left_out(nats_user):
-        note(f"Left out of the unit: {', '.join(left_out)}. Put those settings in --config.")
+        hint(f"Left out of the unit: {', '.join(left_out)}. Put those settings in --config.")
     if not os.path.exists(db):
-        note(f"{db} does not exist yet; create it with `relay init` before you start the service.")
+        hint(f"{db} does not exist yet; create it with `relay init` before you start the service.")
     for path in filter(_is_missing, (*service.folders, *service.secrets.values())):
-        note(f"{path} does not exist; systemd cannot start the service without it.")
+        hint(f"{path} does not exist; systemd cannot start the service without it.")
 
 
 def _is_missing(path: Path) -> bool:
@@ -122,8 +122,8 @@ def _service_user(db: Path, user: str | None) -> str:
     try:
         name = user_name(int(user)).lstrip("#") if user.isdecimal() else pwd.getpwnam(user).pw_name
     except (KeyError, OverflowError):
-        note(f"There is no user {user} on this machine; the service needs one.")
+        hint(f"There is no user {user} on this machine; the service needs one.")
     else:
         if owner not in (None, name):
-            note(f"{db} belongs to {owner}; run as that user, or chown it and its folder.")
+            hint(f"{db} belongs to {owner}; run as that user, or chown it and its folder.")
     return user

@@ -1,1 +1,1 @@
-"""The long-running relay. `main` wires it together, and `pump` is its heart."""
+"""The process: signals, systemd, the broker connection, and a `Tenant` for its database."""

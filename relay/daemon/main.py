@@ -1,35 +1,33 @@
-"""The process: signals, the lock, HTTP and systemd, around one `ActiveRelay`."""
+"""The process: signals, the lock and systemd, around a `Tenant` and its connection."""
 
 import asyncio
-import errno
 import gc
 import signal
 import sys
-from collections.abc import Coroutine, Iterator
-from contextlib import ExitStack, closing, suppress
+import time
+from collections.abc import Coroutine
+from contextlib import closing
 from typing import Any, TypeVar
 
 import uvloop
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector
-from prometheus_client.core import Metric
-from prometheus_client.exposition import generate_latest
 
+from relay.broker.connection import Connector
+from relay.counters import Counters
 from relay.daemon import systemd
-from relay.daemon.active import ActiveRelay, alongside
-from relay.daemon.database import Database
-from relay.daemon.http import HttpServer, Response
-from relay.daemon.logs import log
-from relay.daemon.metrics import Metrics
-from relay.daemon.page import StatusPage
-from relay.daemon.settings import DEFAULT_LISTEN, Settings
-from relay.daemon.vitals import Vitals
-from relay.errors import ConfigError, RelayError
+from relay.daemon.settings import Settings
+from relay.daemon.tenant import Tenant
+from relay.db.lock import ActiveLock
+from relay.errors import BrokerError, RelayError
+from relay.jobs import alongside
+from relay.logs import log
+from relay.monitor.health import Health
+from relay.monitor.server import Monitor
+from relay.monitor.snapshot import DatabaseState, Snapshot
 from relay.version import __version__
 
 T = TypeVar("T")
 
 _STANDBY_TRY_EVERY_S = 0.1
-_BIND_EVERY_S = 0.5
 
 
 def run_loop(main: Coroutine[Any, Any, T]) -> T:
@@ -41,117 +39,86 @@ def run_loop(main: Coroutine[Any, Any, T]) -> T:
 
 async def run_once(settings: Settings) -> tuple[int, int]:
     """Send what is due. Returns how many rows were published, and how many were not."""
-    vitals = Vitals(active=True)
-    metrics = Metrics(vitals)
-    settings.store.check()
-    with closing(settings.store.lock()) as lock:
-        if not lock.acquire():
-            raise RelayError(
-                f"another relay is active on {settings.store.home} and is sending its rows;"
-                " stop that one to use --once"
-            )
-        settings.store.prepare(serving=True)
-        with closing(Database(settings.store, vitals, metrics)) as database:
-            unsent = await ActiveRelay(settings, vitals, metrics, database).run_once()
-    return metrics.published, unsent
+    store, counters = settings.store, Counters()
+    store.check()
+    if not (lock := store.lock()).acquire():
+        raise RelayError(
+            f"another relay is active on {store.home} and is sending its rows;"
+            " stop that one to use --once"
+        )
+    connector = Connector(settings.broker, settings.publishing, counters)
+    with closing(Tenant(store, lock, settings.tenant, counters)) as tenant:
+        unsent = await tenant.run_once(connector)
+    if cause := connector.cannot_create.cause:
+        raise BrokerError(
+            f"cannot create the stream: {cause}; check --stream, --subjects and --replicas"
+        )
+    return counters.events["published"], unsent
 
 
 class Daemon:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._vitals = Vitals()
-        self._metrics = Metrics(self._vitals)
-        self._page = StatusPage(settings, self._vitals, self._metrics)
-        self._relay: ActiveRelay | None = None
-        self._http: HttpServer | None = None
+        self._counters = Counters()
+        self._connector = Connector(settings.broker, settings.publishing, self._counters)
+        self._tenant: Tenant | None = None
+        self._active = False
         self._stop = asyncio.Event()
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        servers = [server.url for server in settings.broker.servers]
+        self._monitor = Monitor(settings.listen, self.snapshot, settings.store, servers)
 
     async def run(self) -> None:
-        store, vitals = self._settings.store, self._vitals
+        store, monitor = self._settings.store, self._monitor
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self.stop)
         store.check()
-        with ExitStack() as stack:
-            lock = stack.enter_context(closing(store.lock()))
-            stack.callback(self._close_http)
-            vitals.active = lock.acquire()
-            self._bind_at_start()
-            log.info("started", db=str(store.db), version=__version__, active=vitals.active)
-            async with alongside(systemd.keep_reporting(vitals), self._keep_binding()):
-                if not vitals.active:
-                    systemd.notify("READY=1")
-                while not vitals.active and not vitals.stopping:
-                    vitals.beat()
-                    await asyncio.sleep(_STANDBY_TRY_EVERY_S)
-                    if lock.acquire():
-                        vitals.active = True
-                        log.info("took over from the relay that was active")
-                        self._try_to_bind()
-                if vitals.active:
-                    await self._be_active()
-        log.info("stopped", published=self._metrics.published)
+        with closing(store.lock()) as lock, closing(monitor):
+            self._active = lock.acquire()
+            monitor.bind_at_start(active=self._active)
+            log.info("started", db=str(store.db), version=__version__, active=self._active)
+            jobs = [*monitor.jobs, *systemd.jobs(lambda: self.snapshot().health)]
+            async with alongside(*(job.run() for job in jobs)):
+                if self._active or await self._stand_by(lock):
+                    await self._serve(lock)
+        log.info("stopped", published=self._counters.events["published"])
 
     def stop(self) -> None:
-        self._vitals.stopping = True
         systemd.notify("STOPPING=1")
         self._stop.set()
 
-    def collect(self) -> Iterator[Metric]:
-        yield from self._metrics.collect()
-        if self._relay is not None:
-            yield from self._relay.collect()
+    def snapshot(self) -> Snapshot:
+        """Any thread may ask."""
+        database = self._tenant.state() if self._tenant else DatabaseState()
+        health = Health(
+            quiet_s=time.monotonic() - self._counters.heartbeat_s,
+            active=self._active,
+            connected_to=database.connected_to,
+            paused=database.paused,
+            stopping=self._stop.is_set(),
+            outage=self._connector.outage.cause,
+            cannot_create=self._connector.cannot_create.cause,
+            cannot_write=database.cannot_write,
+        )
+        return Snapshot(health, self._counters.copy(), database)
 
-    async def _be_active(self) -> None:
-        self._settings.store.prepare(serving=True)
-        with closing(Database(self._settings.store, self._vitals, self._metrics)) as database:
-            self._relay = ActiveRelay(self._settings, self._vitals, self._metrics, database)
+    async def _stand_by(self, lock: ActiveLock) -> bool:
+        """Returns True on getting the lock, or False on being told to stop."""
+        systemd.notify("READY=1")
+        while not self._active and not self._stop.is_set():
+            self._counters.beat()
+            await asyncio.sleep(_STANDBY_TRY_EVERY_S)
+            self._active = lock.acquire()
+        if self._active:
+            log.info("took over from the relay that was active")
+            await self._monitor.try_to_bind()
+        return self._active
+
+    async def _serve(self, lock: ActiveLock) -> None:
+        settings, is_watched = self._settings, self._monitor.is_watched
+        self._tenant = Tenant(settings.store, lock, settings.tenant, self._counters, is_watched)
+        with closing(self._tenant):
             systemd.notify("READY=1")
-            async with alongside(self._page.run(self._relay)):
-                await self._relay.run(self._stop)
-
-    def _bind(self) -> None:
-        if self._http is None and self._settings.listen is not None:
-            routes = {
-                "/": self._page.respond,
-                "/metrics": lambda: Response(
-                    200, generate_latest(self._registry), CONTENT_TYPE_LATEST
-                ),
-                "/healthz": lambda: self._verdict(self._vitals.healthy),
-                "/readyz": lambda: self._verdict(self._vitals.ready),
-            }
-            self._http = HttpServer(self._settings.listen, routes)
-
-    def _verdict(self, good: bool) -> Response:
-        return Response(200 if good else 503, f"{self._vitals.summary}\n".encode())
-
-    def _bind_at_start(self) -> None:
-        try:
-            self._bind()
-        except OSError as error:
-            assert self._settings.listen is not None
-            host, port = self._settings.listen
-            cause = (
-                f"cannot listen on {host}:{port}: {error.strerror}; choose another with --listen"
-            )
-            if error.errno != errno.EADDRINUSE:
-                raise ConfigError(cause) from None
-            # Another relay may have the default port, and that is no reason to hold up messages.
-            if self._vitals.active and self._settings.listen != DEFAULT_LISTEN:
-                raise RelayError(cause) from None
-            log.warning("no HTTP until its port is free", cause=cause)
-
-    def _try_to_bind(self) -> None:
-        with suppress(OSError):
-            self._bind()
-
-    async def _keep_binding(self) -> None:
-        while self._http is None and self._settings.listen is not None:
-            await asyncio.sleep(_BIND_EVERY_S)
-            self._try_to_bind()
-
-    def _close_http(self) -> None:
-        if self._http is not None:
-            self._http.close()
+            async with alongside(self._connector.run()):
+                await self._tenant.run(self._connector, self._stop)
+            # The port is given up before the lock, so that a standby finds both free.
+            self._monitor.close()

@@ -1,39 +1,31 @@
 """What the daemon is told. The command line documents each setting and holds its default."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from relay.broker.link import Link
+from relay.broker.connection import Publishing
 from relay.broker.options import BrokerOptions
-from relay.daemon.schedule import Policy
-from relay.outbox.row import Row
 from relay.outbox.store import Store
-
-DEFAULT_LISTEN = ("127.0.0.1", 8322)
+from relay.pipeline.schedule import Policy
+from relay.pipeline.supervisor import BeforePublish
 
 
 @dataclass(frozen=True)
-class NewStream:
-    name: str
-    subjects: tuple[str, ...]
-    replicas: int
+class TenantSettings:
+    policy: Policy = field(default_factory=Policy)
+    sync_before_publish: bool = False
+    #: None keeps everything for ever.
+    retention_s: float | None = None
+    drain_timeout_s: float = 10.0
+    poll_interval_s: float = 1.0
+    #: Awaited with each page of new rows. `relay dev` makes its stream take them.
+    before_publish: tuple[BeforePublish, ...] = ()
 
 
 @dataclass(frozen=True)
 class Settings:
     store: Store
     broker: BrokerOptions
-    stream: NewStream | None
-    policy: Policy
+    publishing: Publishing
+    tenant: TenantSettings
     #: None serves no HTTP.
     listen: tuple[str, int] | None
-    core: bool
-    batches: bool
-    sync_before_publish: bool
-    #: None keeps everything for ever.
-    retention_s: float | None
-    ack_timeout_s: float
-    drain_timeout_s: float
-    poll_interval_s: float
-    #: Awaited with each page of new rows. `relay dev` makes its stream take them.
-    before_publish: Callable[[Link, list[Row]], Awaitable[None]] | None = None

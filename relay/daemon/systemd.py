@@ -1,11 +1,12 @@
 """Telling systemd how the service is doing, by the protocol of sd_notify(3)."""
 
-import asyncio
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 
-from relay.daemon.vitals import Vitals
+from relay.jobs import Job
+from relay.monitor.health import Health
 
 
 def notify(*assignments: str) -> None:
@@ -19,19 +20,21 @@ def notify(*assignments: str) -> None:
         sender.sendto(message.encode(), "\0" + address[1:] if address[0] == "@" else address)
 
 
-async def keep_reporting(vitals: Vitals) -> None:
+def jobs(health: Callable[[], Health]) -> list[Job]:
     """Send STATUS when it changes, and feed the watchdog for as long as the work goes round."""
-    if "NOTIFY_SOCKET" not in os.environ:
-        return
-    watchdog_s = _watchdog_s()
-    reported = None
-    while True:
-        if (summary := vitals.summary) != reported:
-            reported = summary
-            notify(f"STATUS={summary}")
-        if watchdog_s and vitals.healthy:
+    watchdog_s, reported = _watchdog_s(), None
+
+    async def report() -> None:
+        nonlocal reported
+        now = health()
+        if now.summary != reported:
+            reported = now.summary
+            notify(f"STATUS={reported}")
+        if watchdog_s and now.healthy:
             notify("WATCHDOG=1")
-        await asyncio.sleep(min(1.0, watchdog_s / 3) if watchdog_s else 1.0)
+
+    every_s = min(1.0, watchdog_s / 3) if watchdog_s else 1.0
+    return [Job(report, every_s)] if "NOTIFY_SOCKET" in os.environ else []
 
 
 def _watchdog_s() -> float | None:

@@ -1,6 +1,5 @@
 """Write transactions that take the lock first, and nest."""
 
-import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import TracebackType
@@ -23,15 +22,6 @@ def transaction(conn: Connection) -> AbstractContextManager[Handle]:
         if is_sqlalchemy(conn):
             return _in_sqlalchemy(conn)
     return _Transaction(handle(conn))
-
-
-@contextmanager
-def considerate_transaction(conn: apsw.Connection) -> Iterator[None]:
-    """One step of many, and then as long a rest, in which a waiting application gets its turn."""
-    with transaction(conn):
-        locked_at_s = time.monotonic()
-        yield
-    time.sleep(time.monotonic() - locked_at_s)
 
 
 @contextmanager

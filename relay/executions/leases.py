@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
+from relay.backoff import Backoff
 from relay.db.handle import Connection, Handle
 from relay.errors import InvalidArgument, LeaseLost
 from relay.executions import checks, rows
 from relay.executions.access import writing
 from relay.executions.announce import announce, lease_details
 from relay.executions.model import Lease, State
-from relay.executions.retry import backoff_ms
 from relay.executions.rows import NEXT_ATTEMPT, NO_TIMER, TIMER, Row, transition
 
 _RENEW = transition(TIMER)
@@ -96,7 +96,8 @@ def end_attempt(
         outcome, details = "completion.failed", {"permanent": bool(permanent)}
     else:
         # Counted from the lapse, so that it makes no difference who notices it, or how late.
-        wait_ms = backoff_ms(row.retry_first_ms, row.retry_cap_ms, row.retries_used)
+        backoff = Backoff(row.retry_first_ms / 1000, row.retry_cap_ms / 1000)
+        wait_ms = round(backoff.longest_s(row.retries_used + 1) * 1000)
         due_at_ms = (lapsed_at_ms or now_ms) + wait_ms
         timer_at_ms = due_at_ms if due_at_ms > now_ms else None
         after = rows.change(db, _RETRY, row, now_ms, timer_at_ms=timer_at_ms, **values)

@@ -23,8 +23,3 @@ class Retry:
     def fixed(cls, delay: float, retries: int = 3) -> Self:
         """The same wait before every retry."""
         return cls(retries, delay, delay)
-
-
-def backoff_ms(first_ms: int, cap_ms: int, retries_used: int) -> int:
-    """The wait before the next retry. A cap below the first delay does not shorten that delay."""
-    return max(first_ms, min(cap_ms, first_ms << min(retries_used, 62)))

@@ -1,1 +1,1 @@
-"""The outbox: what producers write, the sources that the pump reads, and operator queries."""
+"""The outbox: what producers write, the sources that the pipeline reads, and operator queries."""

@@ -4,9 +4,7 @@ Outcomes are written in few statements, each for many rows: apsw gives up the in
 statement, and waiting to get it back would otherwise lengthen the write lock.
 """
 
-from collections.abc import Callable
 from contextlib import ExitStack
-from itertools import groupby
 from operator import attrgetter
 from typing import Any, cast
 
@@ -14,9 +12,10 @@ import apsw
 
 from relay.clock import now_ms
 from relay.db.large import set_aside
-from relay.outbox.outcomes import acks_json, layers, setbacks_json
-from relay.outbox.row import HUGE_BYTES, MESSAGE_ID, Row, Setback
-from relay.outbox.source import IN_IDS, Source, Write, id_list, next_autoincrement
+from relay.outbox.outcomes import acks_json, failures_json, layers
+from relay.outbox.row import HUGE_BYTES, MESSAGE_ID, Ack, Failure
+from relay.outbox.source import Expiry, Outbox, Write, next_autoincrement
+from relay.outbox.view import IN_IDS, id_list
 
 TABLE = "relay_outbox"
 
@@ -40,7 +39,7 @@ FROM (SELECT value FROM json_each(?))
 WHERE id = value ->> 0 AND +status = 'pending' AND CAST(message_id AS BLOB) = unhex(value ->> 1)
 """
 
-_SET_BACK = f"""
+_MARK_FAILED = f"""
 UPDATE main.relay_outbox
 SET attempts = attempts + 1, refusals = refusals + (value ->> 2), last_error = value ->> 3,
     failed_at_ms = value ->> 4, retry_at_ms = value ->> 5,
@@ -81,40 +80,30 @@ status IN ('published', 'discarded')
 AND coalesce(iif(status = 'published', published_at_ms, failed_at_ms), created_at_ms) <= :before_ms
 """
 
-_acknowledged_with = attrgetter("acked_at_ms", "stream", "batch_seq")
-_id, _token, _stream_seq = map(attrgetter, ("id", "token", "stream_seq"))
-
-Tracker = Callable[[apsw.Connection, list[Row]], None]
+_id, _token = attrgetter("id"), attrgetter("token")
 
 
-class OwnTable(Source):
+class OwnTable(Outbox):
     name = TABLE
     rows = "SELECT *, NULL AS token FROM main.relay_outbox"
     pending = (f"{rows} WHERE status = 'pending'",)
     dead = f"{rows} WHERE status = 'dead'"
     top = "SELECT max(id) FROM main.relay_outbox"
 
-    def __init__(self, track: Tracker | None = None, retained: str = "0") -> None:
-        """`track` runs in the transaction that marks rows published. `retained` is an SQL
-        condition on `relay_outbox` that keeps a row past its retention."""
-        self._track = track
-        self._expired = f"{_EXPIRED} AND NOT ({retained})"
-
-    def prepare(self, sent: list[Row], setbacks: list[Setback]) -> list[Write]:
+    def prepare(self, acks: list[Ack], failures: list[Failure]) -> list[Write]:
         # A row can fail and then succeed within one group, never the other way round.
         statements: list[tuple[str, Any]] = [
-            (_SET_BACK, (setbacks_json(layer),)) for layer in layers(setbacks)
+            (_MARK_FAILED, (failures_json(layer),)) for layer in layers(failures)
         ]
-        loose: list[Row] = []
-        for _, alike in groupby(sent, _acknowledged_with):
-            rows = sorted(alike, key=_id)
-            if run := _as_run(rows):
+        loose = []
+        for ack in acks:
+            if run := _as_run(ack):
                 statements.append((_MARK_RUN, run))
             else:
-                loose += rows
+                loose.append(ack)
         if loose:
             statements.append((_MARK_EACH, (acks_json(loose),)))
-        huge = [setback.row.id for setback in setbacks if setback.row.size > HUGE_BYTES]
+        huge = [failure.row.id for failure in failures if failure.row.size > HUGE_BYTES]
 
         def write(conn: apsw.Connection) -> None:
             with ExitStack() as stack:
@@ -122,8 +111,6 @@ class OwnTable(Source):
                     stack.enter_context(set_aside(conn, TABLE, "body", cast(int, id_)))
                 for sql, values in statements:
                     conn.execute(sql, values)
-            if sent and self._track:
-                self._track(conn, sent)
 
         return [write]
 
@@ -140,10 +127,10 @@ class OwnTable(Source):
         conn.execute(_RESEND, id_list(ids))
 
     def expired(
-        self, conn: apsw.Connection, before_ms: int, after: int
+        self, conn: apsw.Connection, expiry: Expiry, after: int
     ) -> tuple[list[int], int | None]:
-        sql = _PRUNE_CANDIDATES.format(expired=self._expired)
-        values = {"before_ms": before_ms, "after": after, "limit": _PRUNE_STEP_ROWS}
+        sql = _PRUNE_CANDIDATES.format(expired=f"{_EXPIRED} AND NOT {expiry.held(TABLE)}")
+        values = {"before_ms": expiry.before_ms, "after": after, "limit": _PRUNE_STEP_ROWS}
         ids: list[int] = []
         size = 0
         all_young = True
@@ -158,31 +145,34 @@ class OwnTable(Source):
         # Ids follow time, so a step that meets only young rows has passed all the old ones.
         return ids, None if all_young else after
 
-    def remove(self, conn: apsw.Connection, ids: list[int], before_ms: int) -> int:
+    def remove(self, conn: apsw.Connection, ids: list[int], expiry: Expiry) -> int:
         conn.execute(
-            f"DELETE FROM main.relay_outbox WHERE id {IN_IDS} AND {self._expired}",
-            {**id_list(ids), "before_ms": before_ms},
+            f"DELETE FROM main.relay_outbox WHERE id {IN_IDS}"
+            f" AND {_EXPIRED} AND NOT {expiry.held(TABLE)}",
+            {**id_list(ids), "before_ms": expiry.before_ms},
         )
         return conn.changes()
 
 
-def _as_run(rows: list[Row]) -> dict[str, Any] | None:
+def _as_run(ack: Ack) -> dict[str, Any] | None:
     """The values for one range UPDATE, if ids and sequences are consecutive."""
-    first, count = rows[0], len(rows)
-    if count < _SHORTEST_RUN or rows[-1].id - first.id != count - 1:
-        return None
-    if (seq := first.stream_seq) and list(map(_stream_seq, rows)) != list(range(seq, seq + count)):
+    rows, seqs, first = ack.rows, ack.seqs, ack.rows[0]
+    if len(rows) < _SHORTEST_RUN or not _is_run(list(map(_id, rows))):
         return None
     tokens = list(map(_token, rows))
-    if len(set(map(len, tokens))) > 1:
+    if (seqs and not _is_run(list(seqs))) or len(set(map(len, tokens))) > 1:
         return None
     return {
         "first": first.id,
         "last": rows[-1].id,
-        "at_ms": first.acked_at_ms,
-        "stream": first.stream,
-        "first_seq": first.stream_seq,
-        "batch_seq": first.batch_seq,
+        "at_ms": ack.at_ms,
+        "stream": ack.stream,
+        "first_seq": seqs[0] if seqs else None,
+        "batch_seq": ack.batch_seq,
         "width": len(first.token),
         "tokens": b"".join(tokens),
     }
+
+
+def _is_run(numbers: list[int]) -> bool:
+    return numbers == list(range(numbers[0], numbers[0] + len(numbers)))

@@ -1,13 +1,15 @@
-"""An operator's changes to rows. Each is made in small transactions, and reports as it goes."""
+"""An operator's changes to rows. Each is a plan of short steps."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import apsw
 
-from relay.db.transaction import considerate_transaction
+from relay.db.steps import Plan
 from relay.outbox.control import announce_change
 from relay.outbox.selection import Selection
-from relay.outbox.source import END, IN_IDS, START, Source, id_list
+from relay.outbox.source import Expiry, Repairable
+from relay.outbox.view import END, IN_IDS, START, id_list
 from relay.outbox.wire import ORIGINAL_ID_HEADER
 
 #: A pending row that has never failed has nothing to retry.
@@ -24,50 +26,52 @@ SELECT subject, key, body, json_set(
 FROM ({{rows}}) WHERE id {IN_IDS} ORDER BY id
 """
 
-Change = Callable[[apsw.Connection, Source, list[int]], None]
+Change = Callable[[apsw.Connection, Repairable, list[int]], None]
 
 
-def retry(conn: apsw.Connection, source: Source, ids: list[int]) -> None:
+def retry(conn: apsw.Connection, source: Repairable, ids: list[int]) -> None:
     source.retry(conn, ids)
     announce_change(conn)
 
 
-def discard(conn: apsw.Connection, source: Source, ids: list[int]) -> None:
+def discard(conn: apsw.Connection, source: Repairable, ids: list[int]) -> None:
     source.discard(conn, ids)
     announce_change(conn)
 
 
-def resend(conn: apsw.Connection, source: Source, ids: list[int]) -> None:
+def resend(conn: apsw.Connection, source: Repairable, ids: list[int]) -> None:
     source.resend(conn, ids)
     announce_change(conn)
 
 
-def replay(conn: apsw.Connection, source: Source, ids: list[int]) -> None:
+def replay(conn: apsw.Connection, source: Repairable, ids: list[int]) -> None:
     conn.execute(_REPLAY.replace("{rows}", source.rows), id_list(ids))
 
 
-def apply(
-    conn: apsw.Connection, source: Source, steps: Iterable[list[int]], change: Change
-) -> Iterator[int]:
-    """Yields how many rows each step changed."""
-    for ids in steps:
-        with considerate_transaction(conn):
-            change(conn, source, ids)
-        yield len(ids)
+def plan(source: Repairable, groups: Iterable[list[int]], change: Change) -> Plan:
+    def step(conn: apsw.Connection, ids: list[int]) -> int:
+        change(conn, source, ids)
+        return len(ids)
+
+    return (partial(step, ids=ids) for ids in groups)
 
 
-def prune(
-    conn: apsw.Connection, source: Source, selection: Selection, before_ms: int, dry_run: bool
-) -> Iterator[int]:
-    """Yields how many rows each step removed, or would."""
+def expired(
+    conn: apsw.Connection, source: Repairable, expiry: Expiry, selection: Selection
+) -> Iterator[list[int]]:
+    """The selected rows that retention may remove, in groups, of which some may be empty."""
     after: int | None = START
     while after is not None:
-        ids, after = source.expired(conn, before_ms, after)
+        ids, after = source.expired(conn, expiry, after)
         if ids and not (selection.is_everything and len(selection.statuses) > 1):
             chosen = selection.query(conn, source, "id").page(END, ids[0] - 1, ids[-1])
             ids = sorted(set(ids) & {id_ for (id_,) in chosen})
-        removed = len(ids)
-        if ids and not dry_run:
-            with considerate_transaction(conn):
-                removed = source.remove(conn, ids, before_ms)
-        yield removed
+        yield ids
+
+
+def prune(
+    conn: apsw.Connection, expiry: Expiry, sources: Sequence[Repairable], selection: Selection
+) -> Plan:
+    for source in sources:
+        for ids in expired(conn, source, expiry, selection):
+            yield partial(source.remove, ids=ids, expiry=expiry) if ids else None

@@ -6,7 +6,7 @@ from typing import Any
 import apsw
 
 from relay.outbox.selection import Selection
-from relay.outbox.source import END, IS_DUE, Source
+from relay.outbox.view import END, IS_DUE, View
 
 _TEXTS = ("message_id", "subject", "key", "status", "last_error", "stream")
 _NUMBERS = (
@@ -47,7 +47,7 @@ def _decoded(value: object) -> object:
 
 
 def rows(
-    conn: apsw.Connection, source: Source, selection: Selection, limit: int, *, newest: bool = False
+    conn: apsw.Connection, source: View, selection: Selection, limit: int, *, newest: bool = False
 ) -> list[RowReport]:
     names = ("id", *_TEXTS, *_NUMBERS, "body_bytes")
     return [
@@ -56,12 +56,12 @@ def rows(
     ]
 
 
-def headers(conn: apsw.Connection, source: Source, id_: int) -> object:
+def headers(conn: apsw.Connection, source: View, id_: int) -> object:
     sql = f"SELECT {_text('headers')} FROM ({source.rows}) WHERE id = ?"
     return _decoded(conn.execute(sql, (id_,)).get)
 
 
-def failing(conn: apsw.Connection, source: Source, limit: int) -> list[RowReport]:
+def failing(conn: apsw.Connection, source: View, limit: int) -> list[RowReport]:
     """The oldest pending rows whose last try failed."""
     return rows(conn, source, Selection(["pending"], condition="attempts > 0"), limit)
 
@@ -75,7 +75,7 @@ class Hold:
     row: RowReport | None = None
 
 
-def hold_of(conn: apsw.Connection, source: Source, row: RowReport, now_ms: int) -> Hold | None:
+def hold_of(conn: apsw.Connection, source: View, row: RowReport, now_ms: int) -> Hold | None:
     id_: int = row["id"]
 
     def first(status: str, condition: str) -> RowReport | None:
@@ -102,7 +102,7 @@ def hold_of(conn: apsw.Connection, source: Source, row: RowReport, now_ms: int) 
     return Hold("backlog", oldest) if oldest and oldest["id"] != id_ else None
 
 
-def totals(conn: apsw.Connection, source: Source, now_ms: int) -> dict[str, Any]:
+def totals(conn: apsw.Connection, source: View, now_ms: int) -> dict[str, Any]:
     def count(condition: str) -> int:
         return Selection(["pending"], condition=condition).query(conn, source, "id").count()
 

@@ -1,13 +1,15 @@
 """A row on its way to the broker, and what can become of it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum
 from functools import lru_cache
+from itertools import compress
 from math import isfinite
 from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from relay.errors import InvalidMessage
 from relay.outbox import wire
@@ -39,12 +41,6 @@ class Row(Struct, gc=False):
     refusals: int = 0
     #: Why it can never be sent as it stands.
     problem: str | None = None
-    # The rest is filled in from the ack.
-    acked_at_ms: int = 0
-    stream: str | None = None
-    stream_seq: int | None = None
-    batch_seq: int | None = None
-    duplicate: bool = False
 
 
 _size = attrgetter("size")
@@ -52,6 +48,38 @@ _size = attrgetter("size")
 
 def total_size(rows: Iterable[Row]) -> int:
     return sum(map(_size, rows))
+
+
+class Ack(Struct):
+    """Rows that the broker has, and where."""
+
+    rows: list[Row]
+    #: None without JetStream.
+    stream: str | None = None
+    #: Each row's sequence, where the broker says. Such rows are all duplicates, or none is.
+    seqs: Sequence[int] | None = None
+    #: Otherwise, the sequence at which their batch ended.
+    batch_seq: int | None = None
+    #: At least so many had ids that the stream knew already.
+    duplicates: int = 0
+    at_ms: int = 0
+
+    @property
+    def last_seq(self) -> int:
+        return max(self.seqs) if self.seqs else self.batch_seq or 0
+
+    def split(self, count: int) -> tuple["Ack", "Ack"]:
+        """The first so many rows, and the rest."""
+        seqs, first = self.seqs, min(count, self.duplicates)
+        head = replace(self, rows=self.rows[:count], seqs=seqs and seqs[:count], duplicates=first)
+        tail = replace(self, rows=self.rows[count:], seqs=seqs and seqs[count:])
+        tail.duplicates -= first
+        return head, tail
+
+    def only(self, keep: Callable[[Row], bool]) -> "Ack":
+        kept = list(map(keep, self.rows))
+        seqs = self.seqs and list(compress(self.seqs, kept))
+        return replace(self, rows=list(compress(self.rows, kept)), seqs=seqs)
 
 
 class Reason(StrEnum):
@@ -77,16 +105,16 @@ class Reason(StrEnum):
         return self in (Reason.NO_STREAM, Reason.DENIED, Reason.UNAVAILABLE, Reason.TIMEOUT)
 
 
-class Failure(Struct, frozen=True):
+class Cause(Struct, frozen=True):
     reason: Reason
     error: str
 
 
-class Setback(Struct, frozen=True):
+class Failure(Struct, frozen=True):
     """A failed try, to be written on its row."""
 
     row: Row
-    failure: Failure
+    cause: Cause
     at_ms: int
     #: None when the row is dead.
     retry_at_ms: int | None

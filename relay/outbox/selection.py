@@ -1,5 +1,6 @@
 """The rows that an operator means."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from os import fsencode
@@ -7,8 +8,8 @@ from typing import Any
 
 import apsw
 
-from relay.outbox.source import END, IN_IDS, START, STATUSES, Source, id_list
 from relay.outbox.subjects import matches
+from relay.outbox.view import END, IN_IDS, START, STATUSES, View, id_list
 
 _STEP_ROWS = 500
 _STEP_BYTES = 4 * 1024 * 1024
@@ -32,7 +33,7 @@ class Selection:
     def is_everything(self) -> bool:
         return self == Selection(self.statuses, condition=self.condition)
 
-    def query(self, conn: apsw.Connection, source: Source, columns: str) -> "Query":
+    def query(self, conn: apsw.Connection, source: View, columns: str) -> "Query":
         values: dict[str, Any] = {}
         terms = [self.condition]
         named = []
@@ -87,7 +88,7 @@ class Query:
         return found[-limit:] if newest else found[:limit]
 
 
-def in_steps(conn: apsw.Connection, source: Source, selection: Selection) -> Iterator[list[int]]:
+def in_steps(conn: apsw.Connection, source: View, selection: Selection) -> Iterator[list[int]]:
     """The ids of rows that exist now, in groups small enough for one short write each."""
     query = selection.query(conn, source, "id, coalesce(octet_length(body), 0)")
     after, top = START, conn.execute(source.top).get
@@ -104,3 +105,7 @@ def in_steps(conn: apsw.Connection, source: Source, selection: Selection) -> Ite
 def _matches(*arguments: Any) -> bool:
     pattern, subject = arguments
     return subject is not None and matches(pattern, subject.decode(errors="replace"))
+
+
+def as_row_id(text: str) -> int | None:
+    return int(text) if re.fullmatch(r"-?[0-9]{1,19}", text) and abs(int(text)) < 2**63 else None

@@ -1,64 +1,38 @@
-"""A table that the pump serves.
+"""What a kind of outbox table brings beside its `View`: its writes, for two different callers."""
 
-Each source presents its rows as SELECTs with the columns of `relay_outbox`, plus a `token`, so
-reading and every operator's query are written once. A source brings only its own writes.
-"""
-
-import json
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import apsw
 
-from relay.outbox.row import KEY, Row, Setback
-
-#: Below every row id: SQLite allows negative ones.
-START = -(2**63)
-END = 2**63 - 1
-
-STATUSES = ("pending", "published", "dead", "discarded")
-
-#: When a row became or becomes due. A `deliver_at_ms` that is no number is due, and then dead.
-DUE_AT_MS = """
-max(coalesce(CAST(created_at_ms AS INTEGER), 0),
-    CASE WHEN deliver_at_ms < 9e999 THEN deliver_at_ms ELSE 0 END)
-"""
-IS_DUE = "(deliver_at_ms IS NULL OR deliver_at_ms <= :now_ms OR deliver_at_ms >= 9e999)"
+from relay.outbox.row import Ack, Failure
+from relay.outbox.view import View
 
 Write = Callable[[apsw.Connection], None]
 
 
 @dataclass(frozen=True)
-class Backlog:
-    pending: int = 0
-    dead: int = 0
-    #: When the first row that is due became so. None if no row is due, 0 if the table has no time.
-    oldest_due_at_ms: float | None = None
+class Expiry:
+    """What retention may remove."""
 
-    def oldest_age_s(self, now_ms: int) -> float:
-        return max(0.0, (now_ms - self.oldest_due_at_ms) / 1000) if self.oldest_due_at_ms else 0.0
+    before_ms: int
+    #: By table, an SQL condition that keeps a row all the same.
+    holds: Mapping[str, str]
+
+    def held(self, table: str) -> str:
+        return f"({self.holds.get(table, '0')})"
 
 
-class Source(ABC):
-    name: str
-    #: All rows, in every status.
-    rows: str
-    #: The pending rows, in parts that can each be searched by id. Earlier parts have lower ids.
-    pending: Sequence[str]
-    dead: str
-    #: The highest id.
-    top: str
-    #: The schema names of the files that it reads.
-    schemas: Sequence[str] = ("main",)
-    #: How many ids one read may walk, where no index is known to lead to the pending rows.
-    stride: int | None = None
+class Source(View, ABC):
+    """A table as the pipeline sees it."""
 
-    def begin(self, conn: apsw.Connection) -> str | None:
-        """Repair the source's own state before it is read afresh, and say what was wrong."""
-        return None
+    @abstractmethod
+    def prepare(self, acks: list[Ack], failures: list[Failure]) -> list[Write]:
+        """Do all that needs no lock, and return what writes these outcomes, a transaction each.
+
+        They change only rows that are still pending and have the same token.
+        """
 
     @abstractmethod
     def next_id(self, conn: apsw.Connection) -> int | None:
@@ -68,12 +42,13 @@ class Source(ABC):
         """Whether the table is still the one that the source's own state describes."""
         return True
 
-    @abstractmethod
-    def prepare(self, sent: list[Row], setbacks: list[Setback]) -> list[Write]:
-        """Do all that needs no lock, and return what writes these outcomes, a transaction each.
+    def rewind(self, conn: apsw.Connection) -> str | None:
+        """Make that state fit a table that is not continuous, and say what comes of it."""
+        return None
 
-        They change only rows that are still pending and have the same token.
-        """
+
+class Repairable(View, ABC):
+    """A table as an operator and retention see it."""
 
     @abstractmethod
     def retry(self, conn: apsw.Connection, ids: list[int]) -> None:
@@ -89,22 +64,13 @@ class Source(ABC):
 
     @abstractmethod
     def expired(
-        self, conn: apsw.Connection, before_ms: int, after: int
+        self, conn: apsw.Connection, expiry: Expiry, after: int
     ) -> tuple[list[int], int | None]:
         """The ids that one small step of retention may remove, and where to go on, if it may."""
 
     @abstractmethod
-    def remove(self, conn: apsw.Connection, ids: list[int], before_ms: int) -> int:
+    def remove(self, conn: apsw.Connection, ids: list[int], expiry: Expiry) -> int:
         """Remove those of the ids that are still expired, and say how many."""
-
-    def with_status(self, status: str) -> Sequence[str]:
-        """SELECTs that together have all rows of that status, by an index where there is one."""
-        indexed = {"pending": self.pending, "dead": [self.dead]}
-        return indexed.get(status) or [f"SELECT * FROM ({self.rows}) WHERE status = '{status}'"]
-
-    def count(self, conn: apsw.Connection, status: str) -> int:
-        parts = self.with_status(status)
-        return sum(conn.execute(f"SELECT count(*) FROM ({part})").get for part in parts)
 
     def warnings(self, conn: apsw.Connection) -> list[str]:
         """What looks wrong with how the source is set up, each as "cause; remedy"."""
@@ -114,43 +80,9 @@ class Source(ABC):
         """Where the table does not show it: up to which id the application may delete rows."""
         return None
 
-    def dead_keys(self, conn: apsw.Connection) -> dict[bytes, int]:
-        """The first dead row of each key."""
-        sql = f"SELECT {KEY}, min(id) FROM ({self.dead}) WHERE key IS NOT NULL GROUP BY 1"
-        return {key: id_ for key, id_ in conn.execute(sql) if isinstance(key, bytes)}
 
-    def count_pending(self, conn: apsw.Connection, through: int) -> int:
-        return sum(
-            conn.execute(f"SELECT count(*) FROM ({part}) WHERE id <= ?", (through,)).get
-            for part in self.pending
-        )
-
-    def count_due(self, conn: apsw.Connection, through: int, now_ms: int) -> int:
-        values = {"through": through, "now_ms": now_ms}
-        where = f"WHERE id <= :through AND {IS_DUE}"
-        counts = (f"SELECT count(*) FROM ({part}) {where}" for part in self.pending)
-        return sum(conn.execute(sql, values).get for sql in counts)
-
-    def delayed(self, conn: apsw.Connection, through: int, now_ms: int) -> tuple[int, float]:
-        """How many pending rows are not due yet, and when the first will be."""
-        parts = " UNION ALL ".join(f"SELECT id, deliver_at_ms FROM ({p})" for p in self.pending)
-        sql = f"SELECT count(*), min(deliver_at_ms) FROM ({parts}) WHERE id <= :id AND NOT {IS_DUE}"
-        count, first_at_ms = conn.execute(sql, {"id": through, "now_ms": now_ms}).get
-        return count, first_at_ms or math.inf
-
-    def first_due(
-        self, conn: apsw.Connection, columns: str, where: str = "1", **values: int
-    ) -> Any:
-        """Those columns of the first pending row that is due at `now_ms`, or None."""
-        for part in self.pending:
-            sql = f"SELECT {columns} FROM ({part}) WHERE {IS_DUE} AND {where} ORDER BY id LIMIT 1"
-            for found in conn.execute(sql, values).fetchall():
-                return found
-        return None
-
-    def backlog(self, conn: apsw.Connection, now_ms: int) -> Backlog:
-        oldest = self.first_due(conn, DUE_AT_MS, now_ms=now_ms)
-        return Backlog(self.count(conn, "pending"), self.count(conn, "dead"), oldest and oldest[0])
+class Outbox(Source, Repairable):
+    """Every kind of table is both."""
 
 
 def next_autoincrement(conn: apsw.Connection, schema: str, table: str) -> int | None:
@@ -159,11 +91,3 @@ def next_autoincrement(conn: apsw.Connection, schema: str, table: str) -> int | 
     sql = f"SELECT max(seq) + 1 FROM {schema}.sqlite_sequence WHERE name = ?"
     next_id: int | None = conn.execute(sql, (table,)).get
     return next_id
-
-
-#: Joins a statement to a list of ids that `id_list` made.
-IN_IDS = "IN (SELECT value FROM json_each(:ids))"
-
-
-def id_list(ids: Sequence[int]) -> dict[str, str]:
-    return {"ids": json.dumps(list(ids))}

@@ -1,7 +1,8 @@
 """The files and tables that one relay serves."""
 
 import os
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from relay.outbox.foreign.marked import MarkedTable
 from relay.outbox.foreign.projection import Projection
 from relay.outbox.foreign.table import Table
 from relay.outbox.own import OwnTable
-from relay.outbox.source import Source
+from relay.outbox.source import Outbox
 
 _ATTACHED = "app"
 #: What the `relay_outbox` of a state file is called: it holds an operator's copies alone.
@@ -116,8 +117,18 @@ class Store:
             conn.execute(f"ATTACH ? AS {_ATTACHED}", (f"{self.db.resolve().as_uri()}?mode={mode}",))
         return conn
 
-    def sources(self, conn: apsw.Connection, own: OwnTable) -> list[Source]:
+    @contextmanager
+    def connect(self, *, to_write: bool = False) -> Iterator[tuple[apsw.Connection, list[Outbox]]]:
+        """A connection and the sources, for a command."""
+        self.check()
+        if to_write:
+            self.prepare(serving=False)
+        with closing(self.open()) as conn:
+            yield conn, self.sources(conn)
+
+    def sources(self, conn: apsw.Connection) -> list[Outbox]:
         """The relay's own table comes first."""
+        own = OwnTable()
         if self.state:
             own.name = _OWN_IN_STATE
         known = registry.registrations(conn)

@@ -33,15 +33,15 @@ def known(conn: apsw.Connection) -> Mapping[str, Known]:
     return {str(name): Known(*rest) for name, *rest in rows}  # type: ignore[arg-type]
 
 
-def note_acks(conn: apsw.Connection, highest: Mapping[str, int]) -> None:
+def record_acks(conn: apsw.Connection, highest: Mapping[str, int]) -> None:
     conn.executemany(_RAISE_LAST_SEQ, highest.items())
 
 
-def note_created(conn: apsw.Connection, stream: str, created: str) -> None:
+def record_created(conn: apsw.Connection, stream: str, created: str) -> None:
     conn.execute("UPDATE relay_streams SET created = ? WHERE name = ?", (created, stream))
 
 
-def note_loss(conn: apsw.Connection, loss: Loss, now: Known) -> None:
+def record_loss(conn: apsw.Connection, loss: Loss, now: Known) -> None:
     conn.execute(
         "INSERT INTO relay_stream_losses (stream, kind, survived_seq, noticed_at_ms)"
         " VALUES (?, ?, ?, ?)",

@@ -6,7 +6,10 @@ import pytest
 
 from relay import executions, frames
 from relay.clock import now_ms
+from relay.daemon.tenant import HOLDS
+from relay.db.steps import run_steps
 from relay.executions import retention
+from relay.outbox.source import Expiry
 from tests.channels.helpers import EVENTS, STREAM, answer, consumer, serve, take
 from tests.support.client import Client
 from tests.support.nats_server import Cluster
@@ -198,10 +201,7 @@ def test_executions_and_messages_outlive_retention_while_unsettled(site, broker)
 
     def pruned():
         rows = cli_json("prune", "--db", site.db, "--older-than", "0s")["pruned"]
-        step, removed = retention.Step(now_ms()), 0
-        while step := retention.plan(site.conn, step):
-            removed += retention.take(site.conn, step)
-        return rows, removed
+        return rows, sum(run_steps(site.conn, retention.prune(site.conn, Expiry(now_ms(), HOLDS))))
 
     assert pruned() == (2, 0)
     assert site.statuses() == {"created": 3}

@@ -4,9 +4,10 @@ import shutil
 
 import pytest
 
-from relay.channels.tracking import own_table
+from relay.channels.tracking import track
 from relay.db.transaction import transaction
-from relay.outbox.row import Row
+from relay.outbox.own import OwnTable
+from relay.outbox.row import Ack, Row
 from tests.channels.helpers import EVENTS, STREAM, answer, serve, take
 from tests.support.processes import cli
 from tests.support.waiting import until
@@ -147,14 +148,15 @@ def test_batch_in_flight_when_the_channel_is_added_is_tracked(site, broker):
     site.add("billing")
     for id_ in "after-1", "a stranger's", "after-2":
         publish(id_)
-    landed = {"stream": STREAM, "batch_seq": 4}
     batch = [
-        Row(n, id_.encode(), None, "orders.created", id_, None, b"", 0, 0, **landed)
+        Row(n, id_.encode(), None, "orders.created", id_, None, b"", 0, 0)
         for n, id_ in enumerate(ids, 1)
     ]
-    [write] = own_table().prepare(batch, [])
+    acks = [Ack(batch, STREAM, batch_seq=4)]
+    [write] = OwnTable().prepare(acks, [])
     with transaction(site.conn):
         write(site.conn)
+        track(site.conn, acks)
     serve(broker, "billing", 2)
     site.start()
     site.reaches({"after-1": "acked", "after-2": "created"})

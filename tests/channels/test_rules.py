@@ -5,8 +5,8 @@ from itertools import product
 from hypothesis import given
 from hypothesis import strategies as st
 
+from relay.channels.cursor import START, Cursor, Trail
 from relay.channels.patterns import common, fit
-from relay.channels.position import START, Position, Trail
 from relay.errors import InvalidArgument
 from relay.outbox.subjects import matches
 
@@ -47,17 +47,17 @@ def test_fitted_patterns_match_each_wanted_subject_once_and_no_resend(wanted):
 def test_going_back_stops_just_before_the_first_event_that_could_be_missed(passed, placed):
     trail = Trail(START)
     for events_seq, seq in enumerate(passed, 1):
-        trail.advance(Position(events_seq, max(seq, trail.position.passed_seq)))
+        trail.advance(Cursor(events_seq, max(seq, trail.cursor.passed_seq)))
     trail.go_back(placed)
     first = next((index for index, seq in enumerate(passed) if seq >= placed), len(passed))
-    assert trail.position.events_seq == first
+    assert trail.cursor.events_seq == first
 
 
 def test_long_trail_is_exact_for_recent_events_and_safe_for_old_ones():
     trail = Trail(START)
     for seq in range(1, 100_001):
-        trail.advance(Position(seq, seq))
+        trail.advance(Cursor(seq, seq))
     trail.go_back(99_900)
-    assert trail.position.events_seq == 99_899
+    assert trail.cursor.events_seq == 99_899
     trail.go_back(5000)
-    assert trail.position.events_seq < 5000
+    assert trail.cursor.events_seq < 5000

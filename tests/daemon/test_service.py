@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 import relay
-from relay.daemon.vitals import Vitals
+from relay.monitor.health import Health
 from tests.support import outbox
 from tests.support.nats_server import newest
 from tests.support.processes import RELAY, cli, environment
@@ -72,11 +72,9 @@ def test_systemd_hears_ready_status_watchdog_and_stopping(db, tmp_path, nowhere,
 
 
 def test_health_ends_when_the_work_stops_going_round():
-    vitals = Vitals(active=True, connected_to="nats://a:1")
-    vitals._beat_at_s -= 60
-    assert (vitals.healthy, vitals.ready, vitals.summary) == (False, False, "stalled for 60 s")
-    vitals.beat()
-    assert vitals.ready
+    health = Health(quiet_s=60, active=True, connected_to="nats://a:1")
+    assert (health.healthy, health.ready, health.summary) == (False, False, "stalled for 60 s")
+    assert Health(quiet_s=0, active=True, connected_to="nats://a:1").ready
 
 
 def test_http_serves_four_paths(relay_to_orders):

@@ -2,15 +2,16 @@
 
 import relay
 from relay import executions, frames
+from relay.daemon.tenant import HOLDS
+from relay.db.steps import run_steps
 from relay.executions import retention
 from relay.executions.queries import counts
+from relay.outbox.source import Expiry
 from tests.executions.helpers import count, dump, state
 
 
 def prune(conn, before_ms):
-    step = retention.Step(before_ms)
-    while step := retention.plan(conn, step):
-        yield retention.take(conn, step)
+    return run_steps(conn, retention.prune(conn, Expiry(before_ms, HOLDS)))
 
 
 def finish(conn, execution_id, payload=None, frame_count=0):
@@ -66,9 +67,9 @@ def test_an_id_used_again_during_the_prune_inherits_no_frames(conn, clock):
 
 def test_an_execution_that_is_replayed_after_the_plan_stays(conn, clock):
     finish(conn, "job")
-    step = retention.plan(conn, retention.Step(clock.ms))
+    step = next(retention.prune(conn, Expiry(clock.ms, HOLDS)))
     executions.replay(conn, "job")
-    assert (step.has_work, retention.take(conn, step), state(conn)) == (True, 0, "waiting")
+    assert (list(run_steps(conn, [step])), state(conn)) == ([0], "waiting")
 
 
 def add_row(conn, table, **values):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from relay.daemon.recorder import MAX_UNRECORDED
+from relay.pipeline.recorder import MAX_UNRECORDED
 from tests.support import outbox
 from tests.support.client import Client
 from tests.support.nats_server import Cluster

@@ -13,8 +13,8 @@ import apsw
 import pytest
 
 import relay
-from relay.daemon.recorder import MAX_UNRECORDED
 from relay.db.files import open_outbox
+from relay.pipeline.recorder import MAX_UNRECORDED
 from tests.support import outbox
 from tests.support.nats_server import ROOT, newest
 from tests.support.processes import Daemon, cli, environment

@@ -6,13 +6,13 @@ from types import SimpleNamespace
 import pytest
 
 from relay.clock import now_ms
-from relay.daemon.metrics import Metrics, SourceFigures
-from relay.daemon.page import status
-from relay.daemon.page.history import History, quantile
-from relay.daemon.page.stuck import MOST_ROWS, find_stuck
-from relay.daemon.vitals import Vitals
+from relay.counters import Counters
+from relay.jobs import Signal
+from relay.monitor.page.history import History, quantile
+from relay.monitor.stuck import MOST_ROWS, StuckSearch, find_stuck
 from relay.outbox.own import OwnTable
-from relay.outbox.source import Backlog
+from relay.outbox.view import Backlog
+from relay.pipeline.supervisor import SourceState
 from tests.support import outbox
 
 
@@ -61,15 +61,13 @@ def test_quantiles_are_estimated_within_their_bucket():
 
 
 def test_the_plots_widen_to_ten_minutes_and_show_each_intervals_own_figures():
-    metrics = Metrics(Vitals())
-    history = History(metrics)
+    counters, history = Counters(), History()
     windows = set()
     for second in range(1001):
         late = second > 900
-        metrics.published += 50 if late else 10
-        metrics.latency.observe([0.4 if late else 0.004])
-        metrics.sources["t"] = SourceFigures(Backlog(pending=999 if second == 555 else 1))
-        history.sample(second)
+        counters.events["published"] += 50 if late else 10
+        counters.latency = counters.latency.plus([0.4 if late else 0.004])
+        history.sample(second, counters, pending=999 if second == 555 else 1)
         if second % 50 == 0:
             windows.add(history.intervals()[0])
     points = history.intervals()[1]
@@ -86,29 +84,24 @@ def test_the_plots_widen_to_ten_minutes_and_show_each_intervals_own_figures():
 )
 def test_searches_take_a_small_share_of_the_time(dead, committing, watched, searches, monkeypatch):
     """Five minutes on a clock of the test's own, where a search takes a tenth of a second."""
-    metrics = Metrics(Vitals())
-    metrics.sources["t"] = SourceFigures(Backlog(dead=dead))
-    page = status.StatusPage(None, Vitals(), metrics)
     clock = SimpleNamespace(now_s=0.0, searches=0)
-    runtime = SimpleNamespace(wakeup=SimpleNamespace(changes=0))
 
-    async def search(_runtime):
+    async def read(_search):
         clock.searches += 1
         clock.now_s += 0.1
         return []
 
-    async def sleep(seconds):
-        clock.now_s += seconds
-        runtime.wakeup.changes += 1000 * committing
-        if watched:
-            page.respond()
-        if clock.now_s > 300:
-            raise TimeoutError
+    database = SimpleNamespace(read=read, commits=Signal(), counters=Counters())
+    recorder, state = SimpleNamespace(failed_at_s=-1000), SourceState(Backlog(dead=dead))
+    supervisor = SimpleNamespace(source=None, state=state, recorder=recorder)
+    job = StuckSearch(database, [supervisor], True, lambda: watched).job
 
-    monkeypatch.setattr(page, "_search", search)
-    monkeypatch.setattr(status, "respond_with", lambda facts: None)
-    monkeypatch.setattr(status, "time", SimpleNamespace(monotonic=lambda: clock.now_s))
-    monkeypatch.setattr(status, "asyncio", SimpleNamespace(sleep=sleep))
-    with pytest.raises(TimeoutError):
-        asyncio.run(page._keep_searching(runtime))
+    async def five_minutes():
+        while clock.now_s <= 300:
+            await job.work()
+            clock.now_s += job.every_s
+            database.commits.count += 1000 * committing
+
+    monkeypatch.setattr("relay.monitor.stuck.time", SimpleNamespace(monotonic=lambda: clock.now_s))
+    asyncio.run(five_minutes())
     assert clock.searches == pytest.approx(searches, rel=0.05)

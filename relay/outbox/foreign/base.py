@@ -1,6 +1,6 @@
-"""What both kinds of foreign source share: `relay_source_rows`, our notes on the table's rows.
+"""What both kinds of foreign source share: `relay_source_rows`, a state row for each of its rows.
 
-In every query `t` is the table and `n` is a row's note.
+In every query `t` is the table and `n` is a row's state row.
 """
 
 from typing import Any
@@ -13,27 +13,28 @@ from relay.outbox.foreign.mapping import Spelling
 from relay.outbox.foreign.projection import Projection
 from relay.outbox.foreign.registry import Registration
 from relay.outbox.foreign.table import literal
-from relay.outbox.outcomes import acks_json, layers, setbacks_json
-from relay.outbox.row import Row, Setback
-from relay.outbox.source import IN_IDS, Source, id_list, next_autoincrement
+from relay.outbox.outcomes import acks_json, failures_json, layers
+from relay.outbox.row import Ack, Failure
+from relay.outbox.source import Expiry, Outbox, next_autoincrement
+from relay.outbox.view import IN_IDS, id_list
 
-NOTES = "main.relay_source_rows"
-#: A note of which this holds tells of an earlier row with that id, once the id is pending again.
+STATE = "main.relay_source_rows"
+#: Once its id is pending again, a state row with such a status is about an earlier row.
 SPENT = "IN ('published', 'gone')"
 
-NOTED_COLUMNS = (
+STATE_COLUMNS = (
     *("attempts", "refusals", "last_error", "retry_at_ms", "failed_at_ms", "published_at_ms"),
     *("stream", "stream_seq", "batch_seq"),
 )
 
 _PRUNE_STEP_ROWS = 1000
-# A published note keeps a reused id from getting the same message id, so it outlives the longest
-# duplicate window that is likely, whatever the retention.
+# A published state row keeps a reused id from getting the same message id, so it outlives the
+# longest duplicate window that is likely, whatever the retention.
 _KEPT_AT_LEAST_MS = 3_600_000
 
 _GENERATION = "(SELECT generation FROM main.relay_sources WHERE id = :source)"
 
-# Each new row with a spent note's id is of the next generation, and starts without its failures.
+# A new row with a spent state row's id is of the next generation, and starts with no failures.
 _RENEW = f"""
     digest = excluded.digest, status = excluded.status,
     generation = generation + (status {SPENT}),
@@ -45,8 +46,8 @@ _RENEW = f"""
     stream = excluded.stream, stream_seq = excluded.stream_seq, batch_seq = excluded.batch_seq
 """
 
-_NOTE_ACKS = f"""
-INSERT INTO {NOTES}
+_SAVE_ACKS = f"""
+INSERT INTO {STATE}
     (source, generation, id, digest, status, published_at_ms, stream, stream_seq, batch_seq)
 SELECT :source, {_GENERATION}, value ->> 0, CAST(unhex(value ->> 1) AS TEXT), 'published',
        value ->> 2, value ->> 3, value ->> 4, value ->> 5
@@ -55,8 +56,8 @@ ON CONFLICT DO UPDATE SET {_RENEW}, body = NULL, headers = NULL, saved = 0
 WHERE status <> 'discarded' OR digest <> excluded.digest
 """
 
-_NOTE_SETBACKS = f"""
-INSERT INTO {NOTES}
+_SAVE_FAILURES = f"""
+INSERT INTO {STATE}
     (source, generation, id, digest, status, attempts, refusals, last_error, failed_at_ms,
      retry_at_ms)
 SELECT :source, {_GENERATION}, value ->> 0, CAST(unhex(value ->> 1) AS TEXT),
@@ -67,15 +68,15 @@ ON CONFLICT DO UPDATE SET {_RENEW}
 WHERE status <> 'discarded' OR digest <> excluded.digest
 """
 
-_NOTE_DISCARDS = f"""
-INSERT INTO {NOTES} (source, generation, id, digest, status, failed_at_ms)
+_SAVE_DISCARDS = f"""
+INSERT INTO {STATE} (source, generation, id, digest, status, failed_at_ms)
 SELECT :source, {_GENERATION}, id, CAST(token AS TEXT), 'discarded', :now_ms
 FROM ({{rows}}) WHERE id {IN_IDS} AND status IN ('pending', 'dead')
 ON CONFLICT DO UPDATE SET {_RENEW}
 """
 
 _RETRY = f"""
-UPDATE {NOTES} SET status = 'pending', refusals = 0, retry_at_ms = NULL
+UPDATE {STATE} SET status = 'pending', refusals = 0, retry_at_ms = NULL
 WHERE source = :source AND id {IN_IDS} AND status IN ('pending', 'dead')
 """
 
@@ -85,8 +86,8 @@ SELECT message_id, subject, key, headers, body FROM ({{rows}}) WHERE id {IN_IDS}
 """
 
 
-class ForeignSource(Source):
-    #: SQL on `n`: whether a note has no more use but to say where its row landed.
+class ForeignSource(Outbox):
+    #: SQL on `n`: whether a state row has no more use but to say where its row landed.
     _is_history: str
 
     def __init__(self, projection: Projection, registration: Registration) -> None:
@@ -98,8 +99,8 @@ class ForeignSource(Source):
         self._id = projection.id
         self._material = projection.material(registration.salt, registration.digested)
         self._digest = f"relay_digest({self._material})"
-        self._its_note = f"n.source = {self._number} AND n.id = {self._id}"
-        self._with_notes = f"{self._table} LEFT JOIN {NOTES} AS n ON {self._its_note}"
+        self._its_state = f"n.source = {self._number} AND n.id = {self._id}"
+        self._with_state = f"{self._table} LEFT JOIN {STATE} AS n ON {self._its_state}"
         self._last_id = f"(SELECT max({self._id}) FROM {self._table} WHERE {self._id} <= 9e18)"
         self._spellings = spellings(projection)
 
@@ -123,20 +124,20 @@ class ForeignSource(Source):
         # A row that is edited after it was sent keeps the id that it was sent with.
         digest = f"iif(n.status = 'published' AND NOT ({spent}), n.digest, {self._digest})"
         derived = f"{digest} || coalesce('-' || nullif({generation}, 0), '')"
-        noted = {name: f"iif({spent}, NULL, n.{name})" for name in NOTED_COLUMNS}
+        tracked = {name: f"iif({spent}, NULL, n.{name})" for name in STATE_COLUMNS}
         return {
             "id": self._id,
             "token": f"CAST({self._digest} AS BLOB)",
             "resend_of": "NULL",
             **message,
             "message_id": f"coalesce({message['message_id']}, {derived})",
-            **noted,
-            **{name: f"coalesce({noted[name]}, 0)" for name in ("attempts", "refusals")},
+            **tracked,
+            **{name: f"coalesce({tracked[name]}, 0)" for name in ("attempts", "refusals")},
         }
 
-    def _notes_of(self, sent: list[Row], setbacks: list[Setback]) -> list[tuple[str, Any]]:
-        outcomes = [(_NOTE_SETBACKS, setbacks_json(layer)) for layer in layers(setbacks)]
-        outcomes += [(_NOTE_ACKS, acks_json(sent))] if sent else []
+    def _state_writes(self, acks: list[Ack], failures: list[Failure]) -> list[tuple[str, Any]]:
+        outcomes = [(_SAVE_FAILURES, failures_json(layer)) for layer in layers(failures)]
+        outcomes += [(_SAVE_ACKS, acks_json(acks))] if acks else []
         return [(sql, {"source": self._number, "outcomes": text}) for sql, text in outcomes]
 
     def _for(self, ids: list[int]) -> dict[str, Any]:
@@ -165,7 +166,7 @@ class ForeignSource(Source):
         conn.execute(_RETRY, self._for(ids))
 
     def discard(self, conn: apsw.Connection, ids: list[int]) -> None:
-        sql = _NOTE_DISCARDS.replace("{rows}", self.rows)
+        sql = _SAVE_DISCARDS.replace("{rows}", self.rows)
         conn.execute(sql, {**self._for(ids), "now_ms": now_ms()})
 
     def resend(self, conn: apsw.Connection, ids: list[int]) -> None:
@@ -173,29 +174,29 @@ class ForeignSource(Source):
         conn.execute(_COPY_TO_OUTBOX.replace("{rows}", self.rows), id_list(ids))
         forget = "SET stream = NULL, stream_seq = NULL, batch_seq = NULL"
         conn.execute(
-            f"UPDATE {NOTES} {forget} WHERE source = :source AND id {IN_IDS}", self._for(ids)
+            f"UPDATE {STATE} {forget} WHERE source = :source AND id {IN_IDS}", self._for(ids)
         )
 
     def expired(
-        self, conn: apsw.Connection, before_ms: int, after: int
+        self, conn: apsw.Connection, expiry: Expiry, after: int
     ) -> tuple[list[int], int | None]:
-        """Only notes are ever removed. The table's rows are the application's to delete."""
+        """Only state rows are ever removed. The table's rows are the application's to delete."""
         sql = f"""
             SELECT id, coalesce(published_at_ms, failed_at_ms, 0) <= :before_ms, {self._is_history}
-            FROM {NOTES} AS n WHERE source = :source AND id > :after ORDER BY id LIMIT :limit
+            FROM {STATE} AS n WHERE source = :source AND id > :after ORDER BY id LIMIT :limit
         """
         values = {"source": self._number, "after": after, "limit": _PRUNE_STEP_ROWS}
-        values["before_ms"] = min(before_ms, now_ms() - _KEPT_AT_LEAST_MS)
-        notes = list(conn.execute(sql, values))
-        ids = [id_ for id_, old, history in notes if old and history]
-        return ids, notes[-1][0] if any(old for _, old, _ in notes) else None
+        values["before_ms"] = min(expiry.before_ms, now_ms() - _KEPT_AT_LEAST_MS)
+        states = list(conn.execute(sql, values))
+        ids = [id_ for id_, old, history in states if old and history]
+        return ids, states[-1][0] if any(old for _, old, _ in states) else None
 
-    def remove(self, conn: apsw.Connection, ids: list[int], before_ms: int) -> int:
+    def remove(self, conn: apsw.Connection, ids: list[int], expiry: Expiry) -> int:
         sql = f"""
-            DELETE FROM {NOTES} AS n WHERE source = :source AND id {IN_IDS}
+            DELETE FROM {STATE} AS n WHERE source = :source AND id {IN_IDS}
             AND coalesce(published_at_ms, failed_at_ms, 0) <= :before_ms AND {self._is_history}
         """
-        conn.execute(sql, {**self._for(ids), "before_ms": before_ms})
+        conn.execute(sql, {**self._for(ids), "before_ms": expiry.before_ms})
         return conn.changes()
 
 

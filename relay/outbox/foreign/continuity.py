@@ -1,7 +1,7 @@
 """Whether a followed table is still the one that its cursor was in.
 
 A new row gets the highest id. So if any id has been used again, the highest that the relay has met
-has another row than its note's digest says.
+has another row than its state row's digest says.
 """
 
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import apsw
 
-from relay.outbox.foreign.base import NOTES
-from relay.outbox.source import START
+from relay.outbox.foreign.base import STATE
+from relay.outbox.view import START
 
 SAVED_COLUMNS = (
     *("message_id", "subject", "key", "headers", "body"),
@@ -23,10 +23,10 @@ _MATCHES_FOR_PROOF = 100
 # A saved row that is no longer in the table was committed all the same, so it still has to go.
 _REWIND = f"""
 INSERT INTO main.relay_outbox (status, attempts, last_error, {", ".join(SAVED_COLUMNS)})
-SELECT status, attempts, last_error, {", ".join(SAVED_COLUMNS)} FROM {NOTES}
+SELECT status, attempts, last_error, {", ".join(SAVED_COLUMNS)} FROM {STATE}
 WHERE source = :source AND id > :last_old AND saved AND status IN ('pending', 'dead') ORDER BY id;
 
-DELETE FROM {NOTES} WHERE source = :source AND id > :last_old;
+DELETE FROM {STATE} WHERE source = :source AND id > :last_old;
 
 UPDATE main.relay_sources SET cursor = min(cursor, :last_old), generation = generation + 1
 WHERE id = :source
@@ -47,10 +47,10 @@ class _Frontier:
 @dataclass(frozen=True)
 class Continuity:
     source: int
-    #: SQL for the cursor, the last note's id and the last row's.
+    #: SQL for the cursor, the last state row's id and the last row's.
     frontier: str
-    #: SQL for so many rows from an id down: each id, whether it has a note, and whether the note is
-    #: of this row, which is NULL where it does not say.
+    #: SQL for so many rows from an id down: each id, whether it has a state row, and whether that
+    #: is of this row, which is NULL where it does not say.
     newest_met: str
     next_id: Callable[[apsw.Connection], int | None]
 
@@ -78,11 +78,11 @@ class Continuity:
         return [id_ for rows in found for id_, _, _ in rows]
 
     def _look(self, conn: apsw.Connection) -> _Frontier:
-        cursor, last_note, last_id = conn.execute(self.frontier).get
-        met = max(cursor, START if last_note is None else last_note)
+        cursor, last_state, last_id = conn.execute(self.frontier).get
+        met = max(cursor, START if last_state is None else last_state)
         counted = (self.next_id(conn) or START + 1) - 1
         taken = met
-        if last_note is not None and (last_id is None or last_id < last_note):
+        if last_state is not None and (last_id is None or last_id < last_state):
             taken = min(met, max(counted, START if last_id is None else last_id))
         return _Frontier(cursor, met, taken, counter_is_past=counted >= met)
 
@@ -92,19 +92,19 @@ class Continuity:
         while rows := list(conn.execute(self.newest_met, (through, 1000))):
             if first_new is None and not _is_new(rows[0], at):
                 return None
-            for id_, noted, same in rows:
-                # Below a row that is the same, one whose note was pruned is old too.
-                if matches == _MATCHES_FOR_PROOF or (has_matched and not noted):
+            for id_, tracked, same in rows:
+                # Below a row that is the same, one whose state row was pruned is old too.
+                if matches == _MATCHES_FOR_PROOF or (has_matched and not tracked):
                     return first_new
                 if same:
                     matches, has_matched = matches + 1, True
-                elif same is not None or not noted:
+                elif same is not None or not tracked:
                     first_new, matches = id_, 0
             through = rows[-1][0] - 1
         return first_new
 
 
 def _is_new(top: tuple[int, bool, bool | None], at: _Frontier) -> bool:
-    # The highest row lacks a note when the ones above it were deleted, and its own was pruned.
-    _, noted, same = top
-    return same == 0 if noted else not at.counter_is_past
+    # The highest row lacks a state row when the ones above it were deleted, and its own was pruned.
+    _, tracked, same = top
+    return same == 0 if tracked else not at.counter_is_past

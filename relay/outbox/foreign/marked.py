@@ -7,16 +7,17 @@ import apsw
 from msgspec import json
 
 from relay.errors import ConfigError
-from relay.outbox.foreign.base import NOTES, SPENT, ForeignSource, select
+from relay.outbox.foreign.base import SPENT, STATE, ForeignSource, select
 from relay.outbox.foreign.functions import digest
 from relay.outbox.foreign.projection import Projection
 from relay.outbox.foreign.registry import Registration
 from relay.outbox.foreign.table import literal, quoted
-from relay.outbox.outcomes import layers, setbacks_json
-from relay.outbox.row import Row, Setback
-from relay.outbox.source import IN_IDS, Write, id_list
+from relay.outbox.outcomes import failures_json, layers
+from relay.outbox.row import Ack, Failure, Row
+from relay.outbox.source import Write
+from relay.outbox.view import IN_IDS, id_list
 
-_GIVEN_UP = f"{NOTES} AS n INDEXED BY relay_source_rows_dead"
+_GIVEN_UP = f"{STATE} AS n INDEXED BY relay_source_rows_dead"
 
 
 class MarkedTable(ForeignSource):
@@ -25,29 +26,29 @@ class MarkedTable(ForeignSource):
     def __init__(self, projection: Projection, registration: Registration) -> None:
         super().__init__(projection, registration)
         says = self._says
-        # What the table has no spelling for, a note says, for as long as the row stays the same.
+        # A status that the table cannot spell is in the state row, while the row stays the same.
         unspelt = ", ".join(f"'{s}'" for s in ("dead", "discarded") if not self._spellings[s])
-        noted = f"iif(n.status IN ({unspelt}), n.digest = {self._digest}, 0)"
+        tracked = f"iif(n.status IN ({unspelt}), n.digest = {self._digest}, 0)"
         spent = f"{says('pending')} AND n.status {SPENT}"
         columns = self._columns(spent, f"n.generation + ({spent})") | self._mapped()
         columns["status"] = f"""CASE
             WHEN {says("published")} THEN 'published' WHEN {says("discarded")} THEN 'discarded'
-            WHEN {noted} THEN n.status
+            WHEN {tracked} THEN n.status
             WHEN {says("pending")} THEN 'pending' WHEN {says("dead")} THEN 'dead'
             ELSE 'other' END"""
-        self.rows = select(columns, self._with_notes)
+        self.rows = select(columns, self._with_state)
         self.top = f"SELECT {self._last_id}"
-        self.pending = (f"{self.rows} WHERE {says('pending')} AND NOT {noted}",)
-        self.dead = f"{self.rows} WHERE {says('dead')} AND NOT {noted}"
+        self.pending = (f"{self.rows} WHERE {says('pending')} AND NOT {tracked}",)
+        self.dead = f"{self.rows} WHERE {says('dead')} AND NOT {tracked}"
         if not self._spellings["dead"]:
-            joined = f"{_GIVEN_UP} CROSS JOIN {self._table} ON {self._its_note}"
+            joined = f"{_GIVEN_UP} CROSS JOIN {self._table} ON {self._its_state}"
             self.dead = select(
-                columns, f"{joined} WHERE n.status = 'dead' AND {says('pending')} AND {noted}"
+                columns, f"{joined} WHERE n.status = 'dead' AND {says('pending')} AND {tracked}"
             )
         self._is_history = f"""NOT EXISTS (
             SELECT 1 FROM {self._table} WHERE {self._id} = n.id
             AND ({says("pending")} OR {says("dead")}))"""
-        # The id of such a note is about to be used again, perhaps for a row that is just the same.
+        # Such a state row's id is about to be used again, perhaps for a row that is just the same.
         self._orphaned = f"""
             source = {self._number} AND (status = 'dead' OR status = 'discarded')
             AND id > coalesce({self._last_id}, -9e999)"""
@@ -55,7 +56,7 @@ class MarkedTable(ForeignSource):
     def is_continuous(self, conn: apsw.Connection) -> bool:
         return not conn.execute(f"SELECT 1 FROM {_GIVEN_UP} WHERE {self._orphaned} LIMIT 1").get
 
-    def begin(self, conn: apsw.Connection) -> None:
+    def rewind(self, conn: apsw.Connection) -> None:
         conn.execute(f"UPDATE {_GIVEN_UP} SET status = 'gone' WHERE {self._orphaned}")
 
     def _mapped(self) -> dict[str, str]:
@@ -71,23 +72,24 @@ class MarkedTable(ForeignSource):
             ("failed_at_ms", mapping.failed_at),
         ):
             if column:
-                # A note has the milliseconds, by which a row is told from a stream made again.
+                # A state row has the milliseconds, by which a row is told from a stream made again.
                 columns[name] = f"coalesce(n.{name}, {projection.read_time(column)})"
                 columns[name] = (
                     f"iif({projection.table.column(column).sql} IS NULL, NULL, {columns[name]})"
                 )
         return columns
 
-    def prepare(self, sent: list[Row], setbacks: list[Setback]) -> list[Write]:
-        notes: list[tuple[str, Any]] = []
+    def prepare(self, acks: list[Ack], failures: list[Failure]) -> list[Write]:
+        states: list[tuple[str, Any]] = []
+        sent = [row for ack in acks for row in ack.rows]
 
         def mark(conn: apsw.Connection) -> None:
-            unchanged = self._unchanged(conn, [*sent, *(setback.row for setback in setbacks)])
-            acked = list(filter(unchanged, sent))
-            failed = [setback for setback in setbacks if unchanged(setback.row)]
+            unchanged = self._unchanged(conn, [*sent, *(failure.row for failure in failures)])
+            acked = [kept for ack in acks if (kept := ack.only(unchanged)).rows]
+            failed = [failure for failure in failures if unchanged(failure.row)]
             try:
                 for layer in layers(failed):
-                    self._set_back(conn, layer)
+                    self._mark_failed(conn, layer)
                 if acked:
                     self._mark(conn, acked)
             except (apsw.ConstraintError, apsw.SQLError) as error:
@@ -95,19 +97,19 @@ class MarkedTable(ForeignSource):
                     f"table {self._projection.table.name} refused an outcome: {error};"
                     f" check the spellings of source {self.name} against its constraints"
                 ) from None
-            notes[:] = self._notes_of(acked, failed)
+            states[:] = self._state_writes(acked, failed)
 
-        def note(conn: apsw.Connection) -> None:
-            for sql, values in notes:
+        def save_state(conn: apsw.Connection) -> None:
+            for sql, values in states:
                 conn.execute(sql, values)
 
         def both(conn: apsw.Connection) -> None:
             mark(conn)
-            note(conn)
+            save_state(conn)
 
-        # A commit of two files is not atomic, and a published note on a row that is still pending
-        # would pass for a reused id.
-        return [both] if len(self.schemas) == 1 else [mark, note]
+        # A commit of two files is not atomic, and a published state row of a row that is still
+        # pending would pass for a reused id.
+        return [both] if len(self.schemas) == 1 else [mark, save_state]
 
     def _unchanged(self, conn: apsw.Connection, rows: list[Row]) -> Callable[[Row], bool]:
         # One result and no call into Python for each row: either would wait for the interpreter
@@ -120,15 +122,15 @@ class MarkedTable(ForeignSource):
         tokens = {id_: digest(bytes.fromhex(material)).encode() for id_, material in stored}
         return lambda row: tokens.get(row.id) == row.token
 
-    def _mark(self, conn: apsw.Connection, rows: list[Row]) -> None:
+    def _mark(self, conn: apsw.Connection, acks: list[Ack]) -> None:
         changes = self._set(status=self._spelt("published"), published_at=":at_ms")
         values: dict[str, Any] = {
-            **id_list([row.id for row in rows]),
-            "at_ms": rows[-1].acked_at_ms,
+            **id_list([row.id for ack in acks for row in ack.rows]),
+            "at_ms": acks[-1].at_ms,
         }
         conn.execute(f"UPDATE {self._table} SET {changes} WHERE {self._id} {IN_IDS}", values)
 
-    def _set_back(self, conn: apsw.Connection, setbacks: list[Setback]) -> None:
+    def _mark_failed(self, conn: apsw.Connection, failures: list[Failure]) -> None:
         dead = self._spelt("dead")
         if changes := self._set(
             status=dead and f"iif(outcome.value ->> 5 IS NULL, {dead}, {{old}})",
@@ -139,7 +141,7 @@ class MarkedTable(ForeignSource):
             conn.execute(
                 f"UPDATE {self._table} SET {changes} FROM (SELECT value FROM json_each(?))"
                 f" AS outcome WHERE {self._id} = outcome.value ->> 0",
-                (setbacks_json(setbacks),),
+                (failures_json(failures),),
             )
 
     def retry(self, conn: apsw.Connection, ids: list[int]) -> None:

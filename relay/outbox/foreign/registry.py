@@ -12,7 +12,7 @@ import msgspec
 from relay.errors import ConfigError
 from relay.outbox.foreign.mapping import Mapping
 from relay.outbox.foreign.projection import Projection
-from relay.outbox.source import START
+from relay.outbox.view import START
 
 _REGISTER = """
 INSERT INTO relay_sources (name, mapping, database, served, salt, digested, cursor)

@@ -1,0 +1,152 @@
+"""The connection that a process keeps making, and that all its databases share."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import NoReturn
+
+from relay.backoff import RECONNECT
+from relay.broker.batch import BatchPublisher
+from relay.broker.catalog import Catalog, ensure_stream
+from relay.broker.link import Dialer, Link, LinkLost
+from relay.broker.options import BrokerOptions
+from relay.broker.publisher import Publisher
+from relay.broker.single import CorePublisher, JetStreamPublisher
+from relay.counters import Counters
+from relay.errors import BrokerError, ConfigError
+from relay.jobs import Job, Signal, alongside
+from relay.logs import Alarm, log
+
+# A connection that is lost sooner than this does not reset the backoff.
+_SOUND_AFTER_S = 2.0
+_CREATE_EVERY_S = 1.0
+
+
+@dataclass(frozen=True)
+class NewStream:
+    name: str
+    subjects: tuple[str, ...]
+    replicas: int
+
+
+@dataclass(frozen=True)
+class Publishing:
+    """How rows are to be sent."""
+
+    #: Created if it is missing.
+    stream: NewStream | None = None
+    #: Without JetStream.
+    core: bool = False
+    batches: bool = True
+    ack_timeout_s: float = 5.0
+
+
+@dataclass(frozen=True)
+class Broker:
+    """One connection, for as long as it lasts."""
+
+    link: Link
+    catalog: Catalog
+    publishing: Publishing
+
+    def publishers(self, sequenced: Collection[str], wake: Callable[[], None]) -> list[Publisher]:
+        """The best first. Each row of a `sequenced` stream must learn its own sequence."""
+        link, catalog = self.link, self.catalog
+        if self.publishing.core:
+            return [CorePublisher(link, wake)]
+
+        def route(subject: str) -> str | None:
+            return None if (stream := catalog.batch_route(subject)) in sequenced else stream
+
+        batches = BatchPublisher(link, catalog, route if sequenced else catalog.batch_route, wake)
+        return [*[batches] * self.publishing.batches, JetStreamPublisher(link, catalog, wake)]
+
+
+@dataclass(frozen=True)
+class Outage:
+    cause: str
+    retry_in_s: float
+
+
+class Connector:
+    def __init__(self, options: BrokerOptions, publishing: Publishing, counters: Counters) -> None:
+        self._dialer = Dialer(options, publishing.ack_timeout_s)
+        self._publishing = publishing
+        self._counters = counters
+        self._latest: Broker | Outage | None = None
+        self._tried = Signal()
+        self.outage = Alarm("the broker is unreachable")
+        self.cannot_create = Alarm("cannot create the stream")
+
+    async def attempts(self) -> AsyncGenerator[Broker | Outage, None]:
+        """What came of the latest try to connect, and of each later one, while `run` runs."""
+        tried, seen = asyncio.Event(), None
+        with self._tried.calling(tried.set):
+            while True:
+                tried.clear()
+                if (latest := self._latest) is seen or latest is None:
+                    await tried.wait()
+                else:
+                    yield (seen := latest)
+
+    async def run(self) -> NoReturn:
+        failures = 0
+        while True:
+            connected_at_s = None
+            try:
+                async with self.connect() as broker:
+                    connected_at_s = time.monotonic()
+                    await self._share(broker)
+            except (LinkLost, ConfigError) as error:
+                sound = connected_at_s and time.monotonic() - connected_at_s > _SOUND_AFTER_S
+                failures = 1 if sound else failures + 1
+                self.outage.report(str(error))
+                self._announce(outage := Outage(str(error), RECONNECT.delay_s(failures)))
+                await asyncio.sleep(outage.retry_in_s)
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[Broker]:
+        """One connection, with the stream created if it can be. Its loss raises `LinkLost`."""
+        async with self._dialer.connect(self._counters.beat) as link, alongside(link.watch()):
+            broker = Broker(link, Catalog(link), self._publishing)
+            await self._create_stream(broker)
+            yield broker
+
+    async def _share(self, broker: Broker) -> NoReturn:
+        link = broker.link
+        log.info("connected", server=link.server.url, version="{}.{}.{}".format(*link.version))
+        self.outage.end()
+        self._counters.events["connects"] += 1
+        self._announce(broker)
+        await Job(partial(self._retry_creating, broker), _CREATE_EVERY_S).run()
+
+    def _announce(self, latest: Broker | Outage) -> None:
+        self._latest = latest
+        self._tried.fire()
+
+    async def _retry_creating(self, broker: Broker) -> None:
+        if self.cannot_create.cause:
+            await self._create_stream(broker)
+
+    async def _create_stream(self, broker: Broker) -> None:
+        if (wanted := self._publishing.stream) is None:
+            return
+        try:
+            if await ensure_stream(broker.link, wanted.name, wanted.subjects, wanted.replicas):
+                log.info("created the stream", stream=wanted.name, subjects=list(wanted.subjects))
+        except LinkLost:
+            raise
+        except BrokerError as error:
+            self.cannot_create.report(str(error), stream=wanted.name)
+            return
+        self.cannot_create.end()
+        await broker.catalog.refresh()
+        stream = broker.catalog.streams.get(wanted.name)
+        for subject in (s for s in wanted.subjects if stream and not stream.takes(s)):
+            remedy = "the relay never alters a stream, so add the subject to it yourself"
+            log.warning(
+                "the stream lacks a subject", stream=wanted.name, subject=subject, remedy=remedy
+            )

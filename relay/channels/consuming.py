@@ -1,0 +1,188 @@
+"""The inbox's loop: pull a few messages, apply each, and answer the broker after each commit."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import NoReturn
+
+import nats.errors
+import nats.js.errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+
+from relay.backoff import RECONNECT, Backoff
+from relay.broker.link import TIMEOUT_S, Dialer, LinkLost
+from relay.broker.options import BrokerOptions, parse_servers
+from relay.broker.pull import Puller
+from relay.channels.handling import Apply, Received, Reject, Unusable
+from relay.channels.model import MAX_REASON_CHARS, ORIGINAL_SUBJECT_HEADER, REDO_PREFIX
+from relay.errors import BrokerError, ConfigError, InvalidArgument, NotFound
+from relay.outbox.wire import MESSAGE_ID_HEADER, ORIGINAL_ID_HEADER
+from relay.text import printable
+
+log = logging.getLogger("relay.inbox")
+
+_BATCH = 64
+_WAIT_S = 2.0
+_LONGEST_RETRY_DELAY_S = 60.0
+_LOG_OUTAGE_EVERY_S = 30.0
+_FIRST_WITH_TERM_REASONS = (2, 11)
+
+
+class Consuming:
+    def __init__(
+        self, broker: object, stream: str, channel: str, apply: Apply, retry_delay_s: float
+    ) -> None:
+        self._broker: Dialer | Client
+        if isinstance(broker, str):
+            options = BrokerOptions(parse_servers(broker))
+            options.check()
+            self._broker = Dialer(options)
+        elif isinstance(broker, Client):
+            self._broker = broker
+        else:
+            raise InvalidArgument("nats must be a URL, or a client from nats.connect()")
+        self._stream = stream
+        self._channel = channel
+        self._apply = apply
+        self._retry = Backoff(retry_delay_s, _LONGEST_RETRY_DELAY_S)
+        self._max_deliver: int | None = None
+        self._in_hand: deque[Msg] = deque()
+        self._has_found_channel = False
+        self._failures = 0
+
+    async def run(self) -> NoReturn:
+        logged_at_s = 0.0
+        while True:
+            try:
+                async with self._connected() as nc:
+                    await self._serve(nc)
+            except BrokerError as error:
+                if isinstance(self._broker, Client) and self._broker.is_closed:
+                    raise BrokerError(
+                        "the NATS client is closed; connect with max_reconnect_attempts=-1, or"
+                        " pass a URL"
+                    ) from None
+                self._failures += 1
+                if self._failures == 1 or time.monotonic() - logged_at_s > _LOG_OUTAGE_EVERY_S:
+                    logged_at_s = time.monotonic()
+                    log.warning("channel %s is waiting for the broker: %s", self._channel, error)
+                await asyncio.sleep(RECONNECT.delay_s(self._failures))
+
+    @asynccontextmanager
+    async def _connected(self) -> AsyncIterator[Client]:
+        if isinstance(self._broker, Client):
+            yield self._broker
+        else:
+            async with self._broker.connect() as link:
+                yield link.nc
+
+    async def _serve(self, nc: Client) -> None:
+        ack_wait_s = await self._look_up(nc)
+        async with Puller(nc, TIMEOUT_S).listening() as puller:
+            keeping = asyncio.create_task(self._keep_in_hand(nc, ack_wait_s / 3))
+            try:
+                while True:
+                    self._in_hand += await puller.take(self._stream, self._channel, _BATCH)
+                    if not self._in_hand:
+                        self._in_hand += await puller.wait(self._stream, self._channel, _WAIT_S)
+                    self._failures = 0
+                    await self._work_through(nc)
+            except asyncio.CancelledError:
+                await self._hand_back(nc)
+                raise
+            finally:
+                keeping.cancel()
+                self._in_hand.clear()
+
+    async def _look_up(self, nc: Client) -> float:
+        """Returns the consumer's ack wait."""
+        try:
+            config = (await nc.jetstream().consumer_info(self._stream, self._channel)).config
+        except nats.js.errors.NotFoundError:
+            # At the start it is a mistake. Later, a broker may be on its way back.
+            raise (BrokerError if self._has_found_channel else NotFound)(
+                f"stream {self._stream} has no channel {self._channel}; run `relay channel add`"
+            ) from None
+        except (nats.errors.Error, TimeoutError) as error:
+            raise BrokerError(f"cannot look up the consumer: {error}") from None
+        if config.deliver_subject or config.ack_policy != "explicit":
+            raise ConfigError(
+                f"{self._channel} is not a pull consumer with explicit acks; make one with"
+                " `relay channel add`"
+            )
+        self._has_found_channel, self._max_deliver = True, config.max_deliver
+        return config.ack_wait or 30.0
+
+    async def _work_through(self, nc: Client) -> None:
+        while self._in_hand:
+            answer = await self._answer_to(nc, restored(self._in_hand[0]))
+            await _say(nc, self._in_hand.popleft(), answer)
+            # A handler need not await anything, and the answer leaves only when the loop turns.
+            await asyncio.sleep(0)
+
+    async def _answer_to(self, nc: Client, message: Received) -> str:
+        try:
+            await self._apply(message)
+        except Unusable:
+            raise
+        except Reject as rejection:
+            log.warning("channel %s rejected message %r: %s", self._channel, message.id, rejection)
+            return _terminate(nc, str(rejection))
+        except Exception as error:
+            log.exception("channel %s failed on message %r", self._channel, message.id)
+            if message.deliveries == self._max_deliver:
+                # An exception's text can quote the message, so only its type leaves this process.
+                return _terminate(nc, f"{type(error).__name__} at the last delivery")
+            return f'-NAK {{"delay": {self._retry.delay_s(message.deliveries) * 1e9:.0f}}}'
+        return "+ACK"
+
+    async def _keep_in_hand(self, nc: Client, every_s: float) -> None:
+        """Waiting behind a slow message must not use up the deliveries of the others."""
+        with suppress(LinkLost):
+            while True:
+                await asyncio.sleep(every_s)
+                for message in list(self._in_hand):
+                    await _say(nc, message, "+WPI")
+
+    async def _hand_back(self, nc: Client) -> None:
+        """Let another worker have what is left, and get the last answers out."""
+        with suppress(LinkLost, nats.errors.Error, TimeoutError):
+            for message in self._in_hand:
+                await _say(nc, message, "-NAK")
+            # nats-py writes a ping ahead of what it still has queued.
+            for _ in range(2):
+                await nc.flush(1)
+
+
+def restored(delivered: Msg) -> Received:
+    headers, metadata = dict(delivered.headers or {}), delivered.metadata
+    subject, message_id = delivered.subject, headers.get(MESSAGE_ID_HEADER)
+    resent = subject.startswith(REDO_PREFIX) and bool(
+        headers.get(ORIGINAL_SUBJECT_HEADER) and headers.get(ORIGINAL_ID_HEADER)
+    )
+    if resent:
+        subject = headers.pop(ORIGINAL_SUBJECT_HEADER)
+        message_id = headers[MESSAGE_ID_HEADER] = headers.pop(ORIGINAL_ID_HEADER)
+    # The time tells it from the message with the same sequence in a stream that is made again.
+    place = f"{metadata.stream}:{metadata.sequence.stream}:{metadata.timestamp.timestamp():.3f}"
+    return Received(
+        message_id or place, subject, delivered.data, headers, metadata.num_delivered, resent
+    )
+
+
+def _terminate(nc: Client, reason: str) -> str:
+    version = nc.connected_server_version
+    if (version.major, version.minor) < _FIRST_WITH_TERM_REASONS:
+        return "+TERM"
+    return f"+TERM {printable(reason)[:MAX_REASON_CHARS]}".rstrip()
+
+
+async def _say(nc: Client, message: Msg, answer: str) -> None:
+    try:
+        await nc.publish(message.reply, answer.encode())
+    except nats.errors.Error as error:
+        raise LinkLost(f"lost the connection to the broker: {error}") from None

@@ -1,0 +1,161 @@
+"""The daemon's part in channels: a tracker for each stream that has one, and the figures."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import apsw
+
+from relay.backoff import Backoff
+from relay.broker.connection import Broker
+from relay.broker.link import Denied, Link, LinkLost
+from relay.broker.pull import Puller
+from relay.channels import registry
+from relay.channels.deliveries import count_errors
+from relay.channels.events import EventReader
+from relay.channels.holds import HOLDS
+from relay.channels.inspection import Inspection
+from relay.channels.model import Channel
+from relay.channels.sweeper import EVENT_DELAY_S
+from relay.channels.tracker import Tracker
+from relay.channels.tracking import track, tracked_streams
+from relay.db.database import Database
+from relay.errors import BrokerError
+from relay.jobs import Job
+from relay.logs import Alarm
+from relay.outbox.own import OwnTable
+from relay.outbox.row import Ack
+from relay.outbox.source import Source
+from relay.pipeline.feature import Feature
+
+_GAP_S = 0.5
+_AFTER_FAILURE = Backoff(first_s=0.5, cap_s=1.0)
+# Asking again soon would only fill the server's log.
+_AFTER_DENIAL = Backoff(first_s=30.0, cap_s=60.0)
+
+
+@dataclass(frozen=True)
+class ChannelState:
+    name: str
+    stream: str
+    #: Messages that the service has not been handed yet.
+    lag: int
+    #: Messages that it has been handed, and has not answered.
+    unacknowledged: int
+    #: This database's deliveries in `error`.
+    errors: int
+    #: Why the ledger cannot follow the channel, if it cannot.
+    problem: str | None = None
+
+    @property
+    def is_broken(self) -> bool:
+        return self.problem is not None
+
+
+class Channels(Feature):
+    holds = HOLDS
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        #: Replaced whole, so that another thread can read it.
+        self.figures: list[ChannelState] = []
+        self._errors: dict[Channel, int] = {}
+        #: By stream.
+        self._inspections: dict[str, Inspection] = {}
+        self._failures: dict[str, Alarm] = defaultdict(
+            lambda: Alarm("cannot read a stream's deliveries", "reading deliveries again")
+        )
+        #: By channel.
+        self._problems: dict[str, Alarm] = defaultdict(
+            lambda: Alarm("a channel is broken", "a channel works again")
+        )
+
+    def jobs(self) -> list[Job]:
+        return [Job(self._count_errors, after=self._database.commits, gap_s=_GAP_S)]
+
+    def sequenced_streams(self, conn: apsw.Connection) -> frozenset[str]:
+        return tracked_streams(conn)
+
+    def on_published(self, conn: apsw.Connection, source: Source, acks: list[Ack]) -> None:
+        if isinstance(source, OwnTable):
+            track(conn, acks)
+
+    async def run_connected(self, broker: Broker) -> None:
+        tracking: dict[str, asyncio.Task[None]] = {}
+
+        async def adjust() -> None:
+            streams = tracked_streams(self._database.conn)
+            for stream in streams - tracking.keys():
+                tracking[stream] = tasks.create_task(self._track(broker.link, stream))
+            for stream in tracking.keys() - streams:
+                tracking.pop(stream).cancel()
+
+        async with asyncio.TaskGroup() as tasks:
+            await Job(adjust, after=self._database.commits, gap_s=_GAP_S).run()
+
+    async def run_once(self, broker: Broker) -> None:
+        link = broker.link
+        for stream in sorted(tracked_streams(self._database.conn)):
+            async with self._tracker(link, stream) as tracker:
+                if tracker.sweeper.has_suspects(await self._catch_up(tracker, stream)):
+                    await asyncio.sleep(EVENT_DELAY_S)
+                    await self._catch_up(tracker, stream)
+                await tracker.close()
+
+    async def _count_errors(self) -> None:
+        if self._errors or tracked_streams(self._database.conn):
+            self._errors = await self._database.read(_errors)
+            self._refresh_figures()
+
+    @asynccontextmanager
+    async def _tracker(self, link: Link, stream: str) -> AsyncIterator[Tracker]:
+        async with Puller(link.nc, link.timeout_s).listening() as puller:
+            yield Tracker(self._database, link, EventReader(link, puller, stream), stream)
+
+    async def _track(self, link: Link, stream: str) -> None:
+        async with self._tracker(link, stream) as tracker:
+            while True:
+                try:
+                    await tracker.rest(await self._round(tracker, stream))
+                    self._failures[stream].end()
+                except LinkLost:
+                    raise
+                except BrokerError as error:
+                    self._failures[stream].report(str(error), stream=stream)
+                    self._refresh_figures()
+                    backoff = _AFTER_DENIAL if isinstance(error, Denied) else _AFTER_FAILURE
+                    await asyncio.sleep(backoff.delay_s(self._failures[stream].times))
+
+    async def _catch_up(self, tracker: Tracker, stream: str) -> Inspection:
+        while True:
+            seen = await self._round(tracker, stream)
+            if tracker.caught_up:
+                return seen
+            await tracker.rest(seen)
+
+    async def _round(self, tracker: Tracker, stream: str) -> Inspection:
+        seen = self._inspections[stream] = await tracker.look()
+        for channel in seen.channels:
+            if problem := seen.problem(channel):
+                self._problems[channel.name].report(problem, channel=channel.name)
+            else:
+                self._problems[channel.name].end()
+        self._refresh_figures()
+        await tracker.work(seen)
+        return seen
+
+    def _refresh_figures(self) -> None:
+        self.figures = [self._figures_of(*counted) for counted in self._errors.items()]
+
+    def _figures_of(self, channel: Channel, errors: int) -> ChannelState:
+        seen = self._inspections.get(channel.stream)
+        consumer = seen.consumers.get(channel.name) if seen else None
+        lag, unanswered = (consumer.num_pending, consumer.num_ack_pending) if consumer else (0, 0)
+        problem = self._failures[channel.stream].cause or self._problems[channel.name].cause
+        return ChannelState(channel.name, channel.stream, lag, unanswered, errors, problem)
+
+
+def _errors(conn: apsw.Connection) -> dict[Channel, int]:
+    return {channel: count_errors(conn, channel.name) for channel in registry.channels(conn)}

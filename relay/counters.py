@@ -1,0 +1,54 @@
+"""What a process has done since it started. All its databases add to one set of counters."""
+
+import time
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Unlike prometheus-client's, it takes thousands of values for the price of one sort."""
+
+    bounds: Sequence[float]
+    #: For each bound, the values above the one before and up to it.
+    counts: Sequence[int]
+    total: float = 0.0
+
+    @classmethod
+    def of(cls, *bounds: float) -> Self:
+        return cls((*bounds, float("inf")), [0] * (len(bounds) + 1))
+
+    def plus(self, values: list[float]) -> Self:
+        values.sort()
+        ends = [bisect_right(values, bound) for bound in self.bounds]
+        added = zip(self.counts, [0, *ends], ends, strict=False)
+        counts = [count + end - start for count, start, end in added]
+        # A clock that was set back makes a value negative.
+        total = self.total + sum(values[bisect_right(values, 0) :])
+        return replace(self, counts=counts, total=total)
+
+
+_LATENCY_S = (0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0, 30.0, 300.0, 3600.0)
+_WRITE_LOCK_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.5)
+
+
+@dataclass
+class Counters:
+    #: By what happened, such as "published".
+    events: Counter[str] = field(default_factory=Counter)
+    #: Failed tries, by reason.
+    failures: Counter[str] = field(default_factory=Counter)
+    latency: Histogram = field(default_factory=lambda: Histogram.of(*_LATENCY_S))
+    write_lock: Histogram = field(default_factory=lambda: Histogram.of(*_WRITE_LOCK_S))
+    longest_write_lock_s: float = 0.0
+    heartbeat_s: float = field(default_factory=time.monotonic)
+
+    def beat(self) -> None:
+        """The main work has gone round once more, be it only to find that it must wait."""
+        self.heartbeat_s = time.monotonic()
+
+    def copy(self) -> Self:
+        return replace(self, events=self.events.copy(), failures=self.failures.copy())

@@ -1,0 +1,195 @@
+"""One database that a relay serves: its lock, connections, pipelines and jobs."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack, aclosing, closing, suppress
+from functools import partial
+from typing import Any
+
+from relay.broker.connection import Broker, Connector, Outage
+from relay.broker.link import Link, LinkLost
+from relay.channels.feature import Channels
+from relay.clock import now_ms
+from relay.counters import Counters
+from relay.daemon.settings import TenantSettings
+from relay.db.commits import CommitWatcher
+from relay.db.database import Database
+from relay.db.files import sync_wal
+from relay.db.lock import ActiveLock
+from relay.executions.feature import Executions
+from relay.jobs import Job, alongside
+from relay.logs import log
+from relay.monitor.snapshot import DatabaseState
+from relay.monitor.stuck import StuckSearch
+from relay.outbox import repair
+from relay.outbox.control import is_paused
+from relay.outbox.row import Row
+from relay.outbox.selection import Selection
+from relay.outbox.store import Store
+from relay.outbox.view import START
+from relay.pipeline.retention import Retention
+from relay.pipeline.supervisor import Supervisor
+from relay.recovery.watch import LossWatch
+
+_FEATURES = (LossWatch, Executions, Channels)
+
+#: By table, what any feature needs retention to keep.
+HOLDS = {
+    table: " OR ".join(f"({f.holds[table]})" for f in _FEATURES if table in f.holds)
+    for feature in _FEATURES
+    for table in feature.holds
+}
+
+_CHECK_FILES_EVERY_S = 1.0
+
+
+class Tenant:
+    """An error ends its `run`, and touches no other tenant."""
+
+    def __init__(
+        self,
+        store: Store,
+        lock: ActiveLock,
+        settings: TenantSettings,
+        counters: Counters,
+        is_watched: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """It takes over a lock that has been acquired, and frees it when it is closed."""
+        self._store = store
+        self._settings = settings
+        self._connected_to: str | None = None
+        with ExitStack() as stack:
+            stack.enter_context(closing(lock))
+            store.prepare(serving=True)
+            database = stack.enter_context(
+                closing(Database(store.open, store.open_files, counters))
+            )
+            self._database = database
+            sources = store.sources(database.conn)
+            for warning in (each for source in sources for each in source.warnings(database.conn)):
+                log.warning("a source looks wrong", cause=warning)
+            retention = Retention(settings.retention_s, HOLDS)
+            self._losses = LossWatch(database, self._flush)
+            self._executions = Executions(database, retention)
+            self._channels = Channels(database)
+            self._features = (self._losses, self._executions, self._channels)
+            hooks = [*[self._sync] * settings.sync_before_publish, *settings.before_publish]
+            self._supervisors = [
+                Supervisor(database, source, settings.policy, self._features, hooks)
+                for source in sources
+            ]
+            holds_key = settings.policy.dead_holds_key
+            self._stuck = StuckSearch(database, self._supervisors, holds_key, is_watched)
+            prune = partial(repair.prune, sources=sources, selection=Selection())
+            self._jobs = [*retention.jobs(database, prune, "pruned"), self._stuck.job]
+            self._jobs += [job for feature in self._features for job in feature.jobs()]
+            self._resources = stack.pop_all()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def state(self) -> DatabaseState:
+        """Any thread may ask: each part is replaced whole, and never changed."""
+        return DatabaseState(
+            sources={each.source.name: each.state for each in self._supervisors},
+            stuck=self._stuck.found,
+            losses=self._losses.losses,
+            channels=self._channels.figures,
+            lanes=self._executions.counts,
+            connected_to=self._connected_to,
+            cannot_write=self._database.cannot_write.cause,
+        )
+
+    async def run(self, connector: Connector, stop: asyncio.Event) -> None:
+        """Serve the database until told to stop, and then wait for the last acks."""
+        clock = asyncio.get_running_loop().time
+        async with alongside(*self._groundwork(), *(job.run() for job in self._jobs)):
+            async with alongside(self._use(connector)):
+                await stop.wait()
+                deadline = clock() + self._settings.drain_timeout_s
+                for supervisor in self._supervisors:
+                    supervisor.stop()
+                while self._connected_to is not None and clock() < deadline:
+                    await asyncio.sleep(0.005)
+                if any(supervisor.in_flight for supervisor in self._supervisors):
+                    log.warning("stopped before the broker had answered; some rows may repeat")
+            # Even past the deadline, a moment to write down the acks at hand saves repeating them.
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(max(deadline, clock() + 1)):
+                    await self._flush()
+        if unrecorded := sum(each.recorder.unrecorded for each in self._supervisors):
+            log.warning("stopped with outcomes unwritten; those rows will repeat", rows=unrecorded)
+
+    async def run_once(self, connector: Connector) -> int:
+        """Try each row that is due now. Returns how many of those are not published."""
+        async with alongside(*self._groundwork()):
+            for supervisor in self._supervisors:
+                await supervisor.rewind()
+            conn, started_ms = self._database.conn, now_ms()
+            found = {each: conn.execute(each.source.top).get for each in self._supervisors}
+            tops = {each: START if top is None else top for each, top in found.items()}
+            try:
+                async with connector.connect() as broker:
+                    await self._send_once(broker, tops)
+            except LinkLost as lost:
+                await self._flush()
+                await self._record_outage(Outage(str(lost), 0))
+                await self._flush()
+                raise
+        return sum(
+            each.recorder.deaths + each.source.count_due(conn, top, started_ms)
+            for each, top in tops.items()
+            if not is_paused(conn)
+        )
+
+    def _groundwork(self) -> list[Coroutine[Any, Any, object]]:
+        database = self._database
+        watcher = CommitWatcher(database, self._store.databases, self._settings.poll_interval_s)
+        guard = Job(database.check_files, _CHECK_FILES_EVERY_S)
+        return [watcher.run(), guard.run(), *(each.run() for each in self._supervisors)]
+
+    async def _use(self, connector: Connector) -> None:
+        async with aclosing(connector.attempts()) as attempts:
+            async for attempt in attempts:
+                if isinstance(attempt, Outage):
+                    await self._record_outage(attempt)
+                    continue
+                try:
+                    await self._send(attempt)
+                except LinkLost:
+                    attempt.link.lost()
+                finally:
+                    self._connected_to = None
+
+    async def _send(self, broker: Broker) -> None:
+        async with alongside(broker.link.wait_until_lost()):
+            for feature in self._features:
+                await feature.on_connect(broker)
+            self._connected_to = broker.link.server.url
+            features = [feature.run_connected(broker) for feature in self._features]
+            async with alongside(*features), asyncio.TaskGroup() as sending:
+                for supervisor in self._supervisors:
+                    sending.create_task(supervisor.send(broker))
+
+    async def _send_once(self, broker: Broker, tops: dict[Supervisor, int]) -> None:
+        for feature in self._features:
+            await feature.on_connect(broker)
+        for supervisor, top in tops.items():
+            await supervisor.send(broker, top)
+        await self._flush()
+        for job in self._jobs:
+            if job.once:
+                await job.work()
+        for feature in self._features:
+            await feature.run_once(broker)
+
+    async def _record_outage(self, outage: Outage) -> None:
+        for supervisor in self._supervisors:
+            await supervisor.record_outage(outage)
+
+    async def _flush(self) -> None:
+        for supervisor in self._supervisors:
+            await supervisor.recorder.flush()
+
+    async def _sync(self, _link: Link, _rows: list[Row]) -> None:
+        await asyncio.to_thread(sync_wal, self._store.db)

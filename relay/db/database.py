@@ -1,0 +1,133 @@
+"""The daemon's three connections: quick reads on the loop, and slow reads and writes off it.
+
+Quick reads stay on the loop because apsw gives up the interpreter for every row, and a thread would
+wait to get it back each time.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from itertools import count, islice
+from pathlib import Path
+from typing import TypeVar
+
+import apsw
+
+from relay.backoff import Backoff
+from relay.counters import Counters
+from relay.db.files import FileGuard
+from relay.db.steps import Plan, rest_s
+from relay.db.transaction import snapshot, transaction
+from relay.jobs import Signal
+from relay.logs import Alarm
+
+T = TypeVar("T")
+Work = Callable[[apsw.Connection], T]
+
+# SQLite's own busy handler backs off to 100 ms, and would seldom find the gap between the
+# transactions of an application that writes flat out.
+_BUSY_PAUSE_S = 0.0005
+_BUSY_PATIENCE_S = 1.0
+_AFTER_DISK_ERROR = Backoff(first_s=0.25, cap_s=1.0)
+# SQLite's own automatic checkpoint, made by hand so that it is not timed as holding the lock.
+_CHECKPOINT_AT_PAGES = 1000
+
+
+class Database:
+    def __init__(
+        self, connect: Callable[[], apsw.Connection], files: list[Path], counters: Counters
+    ) -> None:
+        """The files must stay in place for as long as it is open."""
+        self.counters = counters
+        #: Fires after commits, the daemon's own included, while a `CommitWatcher` runs.
+        self.commits = Signal()
+        self.cannot_write = Alarm("cannot write the database", "writing the database again")
+        self._busy_since_s = 0.0
+        self._wal_pages = 0
+        with ExitStack() as stack:
+            #: For reads on the loop that take a millisecond or so. End each before awaiting.
+            self.conn = stack.enter_context(closing(connect()))
+            self._reading = stack.enter_context(closing(connect()))
+            self._writing = stack.enter_context(closing(connect()))
+            self._reader = stack.enter_context(ThreadPoolExecutor(1, "reader"))
+            self._writer = stack.enter_context(ThreadPoolExecutor(1, "writer"))
+            self._writing.set_busy_handler(self._wait_for_lock)
+            # An UPDATE of many rows keeps a statement journal, which need not touch the disk.
+            self._writing.pragma("temp_store", "MEMORY")
+            self._writing.set_wal_hook(self._on_commit)
+            self._guard = FileGuard(*files)
+            self._resources = stack.pop_all()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    async def check_files(self) -> None:
+        """Raise if a file has been deleted or replaced."""
+        self._guard.check()
+
+    async def read(self, work: Work[T]) -> T:
+        """Run `work` on one snapshot, in a thread."""
+        return await asyncio.get_running_loop().run_in_executor(self._reader, self._read, work)
+
+    async def write(self, work: Work[T]) -> T:
+        """Run `work` in one `BEGIN IMMEDIATE`, in a thread, however long the database refuses.
+
+        It may run more than once. The application waits while it does, so keep it to milliseconds.
+        """
+        loop = asyncio.get_running_loop()
+        for failures in count(1):
+            try:
+                result = await loop.run_in_executor(self._writer, self._write, work)
+            except apsw.BusyError:
+                cause = "another connection is holding the write lock"
+            except (apsw.FullError, apsw.IOError, apsw.CantOpenError) as error:
+                cause = f"{error}; free some space, or check the disk"
+                await asyncio.sleep(_AFTER_DISK_ERROR.delay_s(failures))
+            else:
+                break
+            self.cannot_write.report(cause)
+            self.counters.beat()
+        self.cannot_write.end()
+        return result
+
+    async def run_steps(self, planner: Callable[[apsw.Connection], Plan], event: str = "") -> None:
+        """Make a long write, and count what it changes as that event. The planner reads."""
+        plan = iter(planner(self._reading))
+        while steps := await self.read(lambda _: list(islice(plan, 1))):
+            started_s = time.monotonic()
+            if step := steps[0]:
+                changed = await self.write(step)
+                self.counters.events[event] += changed
+            await asyncio.sleep(rest_s(started_s))
+
+    def _read(self, work: Work[T]) -> T:
+        with snapshot(self._reading):
+            return work(self._reading)
+
+    def _write(self, work: Work[T]) -> T:
+        self._guard.check()
+        with transaction(self._writing):
+            locked_at_s = time.perf_counter()
+            result = work(self._writing)
+            self._guard.check()
+        held_s, counters = time.perf_counter() - locked_at_s, self.counters
+        counters.write_lock = counters.write_lock.plus([held_s])
+        counters.longest_write_lock_s = max(counters.longest_write_lock_s, held_s)
+        if self._wal_pages >= _CHECKPOINT_AT_PAGES:
+            self._wal_pages = 0
+            with suppress(apsw.Error):
+                self._writing.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_PASSIVE)
+        return result
+
+    def _on_commit(self, _conn: apsw.Connection, _schema: str, wal_pages: int) -> int:
+        self._wal_pages = wal_pages
+        return apsw.SQLITE_OK
+
+    def _wait_for_lock(self, tries: int) -> bool:
+        if tries == 0:
+            self._busy_since_s = time.monotonic()
+        waited_s = time.monotonic() - self._busy_since_s
+        time.sleep(max(_BUSY_PAUSE_S, waited_s / 50))
+        return waited_s < _BUSY_PATIENCE_S

@@ -1,0 +1,1 @@
+"""What `relay doctor` checks. Start at `examine.py`."""

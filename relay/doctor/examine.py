@@ -1,0 +1,25 @@
+"""Every check, in order."""
+
+import asyncio
+
+from relay.broker.options import BrokerOptions
+from relay.channels.registry import channels
+from relay.doctor.broker import Needs, examine_broker
+from relay.doctor.database import check_files, check_rows, waiting_rows
+from relay.doctor.findings import Finding, failure
+from relay.errors import RelayError
+from relay.outbox import streams
+from relay.outbox.store import Store
+
+
+def examine(store: Store, broker: BrokerOptions, stream: str | None, core: bool) -> list[Finding]:
+    findings: list[Finding] = []
+    needs = Needs(core, {stream} if stream else set())
+    try:
+        with store.connect() as (conn, sources):
+            findings += [*check_files(store), *check_rows(conn, store, sources)]
+            needs.waiting, needs.channels = list(waiting_rows(conn, sources)), channels(conn)
+            needs.streams |= set(streams.known(conn))
+    except RelayError as error:
+        findings.append(failure("database", error))
+    return findings + asyncio.run(examine_broker(broker, needs))

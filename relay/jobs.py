@@ -1,0 +1,81 @@
+"""Background work on the event loop: signals, periodic jobs, and running tasks side by side."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from relay.errors import BrokerError
+
+_LONGEST_REST_S = 10.0
+
+
+class Signal:
+    """Tells its listeners, on the loop, that something has happened."""
+
+    def __init__(self) -> None:
+        self._listeners: list[Callable[[], None]] = []
+        #: How often it has fired.
+        self.count = 0
+
+    def fire(self) -> None:
+        self.count += 1
+        for listener in self._listeners:
+            listener()
+
+    @contextmanager
+    def calling(self, listener: Callable[[], None]) -> Iterator[None]:
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+
+
+@dataclass(frozen=True)
+class Job:
+    """Work that is done now, and then again after a time or a signal."""
+
+    #: One pass. It may return the seconds until the next, in place of `every_s`.
+    work: Callable[[], Awaitable[float | None]]
+    every_s: float | None = None
+    #: Brings the next pass forward, to no sooner than `gap_s` after the last.
+    after: Signal | None = None
+    gap_s: float = 0.0
+    #: The largest share of the time that it may take, for work that grows with the backlog.
+    share: float = 1.0
+    #: Whether `relay run --once` makes one pass too.
+    once: bool = False
+
+    async def run(self) -> NoReturn:
+        fired = asyncio.Event()
+        with (self.after or Signal()).calling(fired.set):
+            while True:
+                fired.clear()
+                started_s = time.monotonic()
+                wait_s = await self.work()
+                rest_s = (time.monotonic() - started_s) * (1 / self.share - 1)
+                await asyncio.sleep(min(_LONGEST_REST_S, rest_s))
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self.every_s if wait_s is None else wait_s):
+                        await asyncio.sleep(self.gap_s)
+                        await fired.wait()
+
+
+@asynccontextmanager
+async def alongside(*tasks: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
+    """Run the tasks until the block ends. One that fails ends it, and its error comes out bare."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            running = [group.create_task(task) for task in tasks]
+            yield
+            for task in running:
+                task.cancel()
+    except ExceptionGroup as errors:
+        # Losing the broker is routine, and must not hide an error that came with it.
+        error: BaseException = errors.split(BrokerError)[1] or errors
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        raise error from error.__cause__

@@ -1,0 +1,1 @@
+"""Metrics, health, HTTP and the status page, all drawn from snapshots."""

@@ -1,0 +1,41 @@
+"""How the daemon is doing, as systemd, `/healthz` and `/readyz` are told."""
+
+from dataclasses import dataclass
+
+_STALLED_AFTER_S = 20.0
+
+
+@dataclass(frozen=True)
+class Health:
+    #: Since the main work last went round.
+    quiet_s: float = 0.0
+    #: False while another relay holds the lock.
+    active: bool = False
+    #: The URL of the server in use, without credentials.
+    connected_to: str | None = None
+    paused: bool = False
+    stopping: bool = False
+    #: Why the broker cannot be reached, the stream created or the database written, if so.
+    outage: str | None = None
+    cannot_create: str | None = None
+    cannot_write: str | None = None
+
+    @property
+    def healthy(self) -> bool:
+        return self.quiet_s < _STALLED_AFTER_S
+
+    @property
+    def ready(self) -> bool:
+        return self.healthy and self.active and self.connected_to is not None and not self.stopping
+
+    @property
+    def summary(self) -> str:
+        if not self.healthy:
+            return f"stalled for {self.quiet_s:.0f} s"
+        if self.stopping:
+            return "stopping"
+        if not self.active:
+            return "standby: another relay is active"
+        if self.connected_to is None:
+            return self.outage or "connecting"
+        return self.cannot_write or ("paused" if self.paused else "relaying")

@@ -1,0 +1,81 @@
+"""A snapshot as Prometheus metrics."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
+
+import apsw
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from relay.counters import Histogram
+from relay.monitor.snapshot import Snapshot
+from relay.outbox.row import Reason
+from relay.version import __version__
+
+
+def metrics(snapshot: Snapshot) -> Iterator[Metric]:
+    health, counters, database = snapshot.health, snapshot.counters, snapshot.database
+    events = counters.events
+    for name, meaning, event in (
+        ("messages_published", "Rows acknowledged and marked.", "published"),
+        ("duplicate_messages", "Rows whose id the stream already had.", "duplicates"),
+        ("messages_pruned", "Rows removed by retention.", "pruned"),
+        ("executions_pruned", "Executions removed by retention.", "executions_pruned"),
+        ("broker_connects", "Connections made to the broker.", "connects"),
+    ):
+        yield CounterMetricFamily(f"relay_{name}", meaning, events[event])
+    for name, meaning, value in (
+        ("pending_messages", "Rows that wait to be published.", database.pending),
+        ("dead_messages", "Rows that wait for an operator.", database.dead),
+        ("delayed_messages", "Pending rows that are not due yet.", database.delayed),
+        ("held_keys", "Keys that wait behind a failing or dead row.", database.held_keys),
+        ("oldest_pending_age_seconds", "Of the first due row.", database.oldest_pending_age_s),
+        ("broker_connected", "1 while connected.", health.connected_to is not None),
+        ("active", "1 on the active relay, 0 on a standby.", health.active),
+        ("paused", "1 after `relay pause`.", health.paused),
+        ("database_blocked", "1 while writes fail.", health.cannot_write is not None),
+        ("write_lock_longest_seconds", "Since the start.", counters.longest_write_lock_s),
+        ("stream_losses", "Losses by a stream, until `relay reconcile`.", len(database.losses)),
+    ):
+        yield GaugeMetricFamily(f"relay_{name}", meaning, float(value))
+    yield _histogram("publish_latency", "From a row's due time to its ack.", counters.latency)
+    yield _histogram("write_lock", "The relay's write transactions.", counters.write_lock)
+    failures = [([reason], counters.failures[reason]) for reason in Reason]
+    yield _labelled(CounterMetricFamily, "publish_failures", "Failed tries.", ["reason"], failures)
+    frames = [([kind], events[f"live_frames_{kind}"]) for kind in ("published", "too_large")]
+    yield _labelled(CounterMetricFamily, "live_frames", "Best-effort frames.", ["outcome"], frames)
+    build = [([__version__, apsw.sqlite_lib_version()], 1)]
+    yield _labelled(GaugeMetricFamily, "build_info", "Versions.", ["version", "sqlite"], build)
+    lanes = [([lane, s], n) for lane, states in database.lanes.items() for s, n in states.items()]
+    yield _labelled(GaugeMetricFamily, "executions", "In the database.", ["lane", "state"], lanes)
+    for name, meaning, field in (
+        ("lag_messages", "Not yet handed to the service.", "lag"),
+        ("unacknowledged_messages", "Handed to the service, and not answered.", "unacknowledged"),
+        ("errors", "Deliveries that wait for an operator.", "errors"),
+        ("broken", "1 while the ledger cannot follow the channel.", "is_broken"),
+    ):
+        channels = [([channel.name], getattr(channel, field)) for channel in database.channels]
+        yield _labelled(GaugeMetricFamily, f"channel_{name}", meaning, ["channel"], channels)
+
+
+def _labelled(
+    kind: type[CounterMetricFamily | GaugeMetricFamily],
+    name: str,
+    meaning: str,
+    labels: list[str],
+    samples: Iterable[tuple[Sequence[str], float]],
+) -> Metric:
+    family = kind(f"relay_{name}", meaning, labels=labels)
+    for values, value in samples:
+        family.add_metric(list(map(str, values)), float(value))
+    return family
+
+
+def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
+    labels = [*map(str, histogram.bounds[:-1]), "+Inf"]
+    buckets = list(zip(labels, map(float, accumulate(histogram.counts)), strict=True))
+    return HistogramMetricFamily(f"relay_{name}_seconds", meaning, buckets, histogram.total)

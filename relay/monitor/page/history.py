@@ -1,0 +1,95 @@
+"""The last minutes of the daemon's figures, and what the plots make of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from operator import sub
+
+from relay.counters import Counters, Histogram
+
+SAMPLE_EVERY_S = 1.0
+
+#: The plots widen through these as the relay gets older.
+_WINDOWS_S = (60, 120, 300, 600)
+_POINTS = 60
+
+
+@dataclass(frozen=True)
+class Sample:
+    at_s: float
+    published: int
+    failures: int
+    pending: int
+    latency: Histogram
+
+
+@dataclass(frozen=True)
+class Interval:
+    """What happened between two samples."""
+
+    end_s: float
+    published_per_s: float
+    failures_per_s: float
+    most_pending: int
+    #: None where nothing was published.
+    median_s: float | None
+    p99_s: float | None
+
+
+class History:
+    def __init__(self) -> None:
+        #: Replaced whole, so that an HTTP thread can read it.
+        self._samples: list[Sample] = []
+
+    def sample(self, now_s: float, counters: Counters, pending: int) -> None:
+        published, failures = counters.events["published"], counters.failures.total()
+        newest = Sample(now_s, published, failures, pending, counters.latency)
+        self._samples = [*self._samples[-round(_WINDOWS_S[-1] / SAMPLE_EVERY_S) :], newest]
+
+    def last(self, seconds: float) -> Interval | None:
+        """None until there are two samples."""
+        samples = self._samples
+        recent = [sample for sample in samples if sample.at_s >= samples[-1].at_s - seconds]
+        return self._between(recent) if len(recent) > 1 else None
+
+    def intervals(self) -> tuple[int, list[Interval]]:
+        """How many seconds the plots span, and their points."""
+        samples = self._samples
+        age_s = samples[-1].at_s - samples[0].at_s if samples else 0
+        window_s = next((window for window in _WINDOWS_S if age_s <= window), _WINDOWS_S[-1])
+        step_s = window_s / _POINTS
+        # Edges at fixed times, so that a point keeps its value from one refresh to the next.
+        edges = [
+            index
+            for index, sample in enumerate(samples)
+            if index in (0, len(samples) - 1)
+            or sample.at_s // step_s != samples[index - 1].at_s // step_s
+        ]
+        found = [self._between(samples[first : last + 1]) for first, last in pairwise(edges)]
+        return window_s, [each for each in found if each.end_s >= samples[-1].at_s - window_s]
+
+    def _between(self, samples: list[Sample]) -> Interval:
+        first, last = samples[0], samples[-1]
+        seconds = last.at_s - first.at_s
+        bounds, counts = (
+            last.latency.bounds,
+            list(map(sub, last.latency.counts, first.latency.counts)),
+        )
+        return Interval(
+            end_s=last.at_s,
+            published_per_s=(last.published - first.published) / seconds,
+            failures_per_s=(last.failures - first.failures) / seconds,
+            most_pending=max(sample.pending for sample in samples[1:]),
+            median_s=quantile(0.5, bounds, counts),
+            p99_s=quantile(0.99, bounds, counts),
+        )
+
+
+def quantile(share: float, bounds: Sequence[float], counts: Sequence[int]) -> float | None:
+    """Estimated as Prometheus does: evenly within a bucket, and no higher than the last bound."""
+    rank, lower = share * sum(counts), 0.0
+    for upper, count in zip(bounds, counts, strict=True):
+        if count and rank <= count:
+            return lower if upper == float("inf") else lower + (upper - lower) * rank / count
+        rank, lower = rank - count, upper
+    return None

@@ -1,0 +1,112 @@
+"""What `relay status` and `relay show` find in a database, with or without a daemon."""
+
+from dataclasses import asdict
+from typing import Any
+
+import apsw
+
+from relay.channels.deliveries import Filter, count_created, count_errors
+from relay.channels.registry import channels
+from relay.clock import now_ms
+from relay.db.transaction import snapshot
+from relay.errors import NotFound
+from relay.outbox import report, streams
+from relay.outbox.control import is_paused
+from relay.outbox.report import Hold, RowReport
+from relay.outbox.selection import Selection, as_row_id
+from relay.outbox.source import Outbox
+from relay.outbox.store import Store
+from relay.text import instant
+
+_AGE = "oldest_pending_age_seconds"
+_MOST_WITH_ONE_ID = 20
+_MOST_DELIVERIES = 1000
+
+
+def database_status(conn: apsw.Connection, store: Store, sources: list[Outbox]) -> dict[str, Any]:
+    each = [report.totals(conn, source, now_ms()) for source in sources]
+    combined = {name: (max if name == _AGE else sum)(t[name] for t in each) for name in each[0]}
+    for source, totals in zip(sources, each, strict=True):
+        totals["name"] = source.name
+        if (through := source.deletable_through(conn)) is not None:
+            totals["may_delete_through_id"] = through
+    followed = [t["may_delete_through_id"] for t in each if "may_delete_through_id" in t]
+    return {
+        **combined,
+        **({"may_delete_through_id": followed[0]} if len(followed) == 1 else {}),
+        "active": store.lock().is_held(),
+        "paused": is_paused(conn),
+        "problems": [
+            row
+            for source in sources
+            for row in report.failing(conn, source, 3)
+            + report.rows(conn, source, Selection(["dead"]), 3)
+        ],
+        "stream_losses": [asdict(loss) for loss in streams.losses(conn)],
+        "channels": [
+            {
+                "name": c.name,
+                "created": count_created(conn, c.name),
+                "errors": count_errors(conn, c.name),
+            }
+            for c in channels(conn)
+        ],
+        "sources": each,
+    }
+
+
+def show_row(conn: apsw.Connection, store: Store, sources: list[Outbox], id_: str) -> RowReport:
+    """The row with that id or message id, with what holds it and what became of it."""
+    with snapshot(conn):
+        found = _find(conn, sources, id_)
+        source, row = found[0]
+        row["headers"] = report.headers(conn, source, row["id"])
+        row["held_by"] = _held_by(conn, store, source, row) if row["status"] == "pending" else None
+        deliveries = Filter(message_id=str(row["message_id"]))
+        row["deliveries"] = deliveries.report(conn, _MOST_DELIVERIES, newest=False)
+    row["same_id"] = [{"source": other["source"], "id": other["id"]} for _, other in found[1:]]
+    return row
+
+
+def _find(
+    conn: apsw.Connection, sources: list[Outbox], text: str
+) -> list[tuple[Outbox, RowReport]]:
+    selections = [Selection(message_ids=[text])]
+    if (row_id := as_row_id(text)) is not None:
+        selections.insert(0, Selection(ids=[row_id]))
+    for selection in selections:
+        found = [
+            (s, r) for s in sources for r in report.rows(conn, s, selection, _MOST_WITH_ONE_ID)
+        ]
+        if found:
+            return found
+    if any(report.rows(conn, source, Selection(key=text), 1) for source in sources):
+        raise NotFound(f"{text!r} is a key, and not an id; `relay list --key` shows its rows")
+    raise NotFound(
+        f"no row has the id or message id {text!r}; it was never committed, or has been pruned"
+    )
+
+
+def _held_by(conn: apsw.Connection, store: Store, source: Outbox, row: RowReport) -> dict[str, Any]:
+    hold = report.hold_of(conn, source, row, now_ms())
+    # What is wrong with the row or its key would still hold it with a relay at work.
+    if hold is None or hold.kind == "backlog" or (hold.row and not hold.row["attempts"]):
+        if is_paused(conn):
+            hold = Hold("paused")
+        elif not store.lock().is_held():
+            hold = Hold("no_relay")
+    hold = hold or Hold("next")
+    other = hold.row or row
+    cause = f", which failed: {other['last_error']}" if other["last_error"] else ""
+    words = {
+        "delayed": f"its deliver_at_ms, until {instant(row['deliver_at_ms'])}",
+        "dead_row": f"dead row {other['id']} on its key; `relay retry` or `relay discard` that one",
+        "key": f"row {other['id']}, earlier on its key{cause}",
+        "failing": "its own failure, until its next try",
+        "subject": f"row {other['id']}, on the same subject{cause}",
+        "backlog": f"the backlog, led by row {other['id']}{cause}",
+        "paused": "`relay pause`; run `relay resume`",
+        "no_relay": "no relay is running; start `relay run`",
+        "next": "nothing: it is next, or in flight",
+    }
+    return {"kind": hold.kind, "id": hold.row and hold.row["id"], "detail": words[hold.kind]}

@@ -1,0 +1,144 @@
+"""Finding the rows that are not moving. It reads the whole backlog, so it runs off the loop."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import inf
+
+import apsw
+
+from relay.clock import now_ms
+from relay.db.database import Database
+from relay.jobs import Job
+from relay.outbox import report
+from relay.outbox.report import RowReport
+from relay.outbox.selection import Selection
+from relay.outbox.view import IN_IDS, IS_DUE, View, id_list
+from relay.pipeline.supervisor import Supervisor
+
+#: Of each kind, in each source.
+MOST_ROWS = 10
+
+# A search takes as long as the backlog is large, so it is held to a share of the time.
+_SHARE = 0.001
+# While somebody is looking, or when what was last found is surely out of date.
+_URGENT_SHARE = 0.03
+# Longer than the cap of the backoff, so a row that is still failing has failed within it.
+_SUSPECT_FOR_S = 60.0
+
+_BLOCKERS = f"""
+SELECT id, status, CAST(key AS BLOB), CAST(subject AS BLOB) FROM ({{rows}})
+WHERE id {IN_IDS} ORDER BY id
+"""
+
+# A row waits behind an earlier one on its key, or else for the one that probes its subject.
+_HELD = f"""
+SELECT blocker, min(id), count(*) FROM (
+    SELECT id, CASE WHEN id > by_key THEN by_key WHEN attempts = 0 THEN by_subject END AS blocker
+    FROM (
+        SELECT id, attempts, {{by_key}} AS by_key, {{by_subject}} AS by_subject
+        FROM ({{rows}}) WHERE {IS_DUE}
+    )
+) WHERE blocker IS NOT NULL GROUP BY blocker
+"""
+
+
+@dataclass(frozen=True)
+class Stuck:
+    """A dead or failing row, and the rows that wait for it."""
+
+    row: RowReport
+    held: int = 0
+    first_held: RowReport | None = None
+
+
+class StuckSearch:
+    """Searches ahead of time, so that a request for the page runs no query."""
+
+    def __init__(
+        self,
+        database: Database,
+        supervisors: Sequence[Supervisor],
+        dead_holds_key: bool,
+        is_watched: Callable[[], bool],
+    ) -> None:
+        self._database = database
+        self._supervisors = supervisors
+        self._find = partial(find_stuck, dead_holds_key=dead_holds_key)
+        self._is_watched = is_watched
+        self._commits = -1
+        self._signs: list[int] = []
+        self._began_s, self._took_s = -inf, 0.0
+        self.found: list[Stuck] = []
+        self.job = Job(self._search_if_due, every_s=1.0)
+
+    async def _search_if_due(self) -> None:
+        states, now_s = [each.state for each in self._supervisors], time.monotonic()
+        signs = [count for state in states for count in (state.backlog.dead, state.held_keys)]
+        signs.append(self._database.counters.events["connects"])
+        failed_at_s = max(each.recorder.failed_at_s for each in self._supervisors)
+        suspect = self.found or any(signs[:-1]) or now_s - failed_at_s < _SUSPECT_FOR_S
+        share = _URGENT_SHARE if self._is_watched() or signs != self._signs else _SHARE
+        rested = (now_s - self._began_s) * share >= self._took_s
+        if not self._signs or (
+            suspect and rested and self._commits != self._database.commits.count
+        ):
+            self._commits, self._signs, self._began_s = self._database.commits.count, signs, now_s
+            found = []
+            for each in self._supervisors:
+                search = partial(self._find, source=each.source, now_ms=now_ms())
+                found += await self._database.read(search)
+            self.found, self._took_s = found, time.monotonic() - now_s
+
+
+def find_stuck(
+    conn: apsw.Connection, source: View, now_ms: int, *, dead_holds_key: bool
+) -> list[Stuck]:
+    dead = report.rows(conn, source, Selection(["dead"]), MOST_ROWS)
+    holding = dead if dead_holds_key else []
+    # An outage is charged to the oldest row even if that is held, and it then keeps the mark.
+    failing = [
+        row
+        for row in report.failing(conn, source, MOST_ROWS)
+        if not any(row["key"] and row["key"] == d["key"] and row["id"] > d["id"] for d in holding)
+    ]
+    held = _held_by(conn, source, [row["id"] for row in holding + failing], now_ms)
+    found = []
+    for row in dead + failing:
+        if row["id"] in held:
+            first_id, count = held[row["id"]]
+            [first] = report.rows(conn, source, Selection(["pending"], ids=[first_id]), 1)
+            found.append(Stuck(row, count, first))
+        else:
+            found.append(Stuck(row))
+    return found
+
+
+def _held_by(
+    conn: apsw.Connection, source: View, blockers: list[int], now_ms: int
+) -> dict[int, tuple[int, int]]:
+    """For each of these rows that holds others, the first of those and how many they are."""
+    keys: dict[bytes, int] = {}
+    subjects: dict[bytes, int] = {}
+    sql = _BLOCKERS.format(rows=source.rows)
+    for id_, status, key, subject in conn.execute(sql, id_list(blockers)):
+        if key:
+            keys.setdefault(key, id_)
+        if subject and status == "pending":
+            subjects.setdefault(subject, id_)
+    if not keys and not subjects:
+        return {}
+    values: dict[str, bytes | int] = {"now_ms": now_ms}
+
+    def lookup(column: str, ids: dict[bytes, int]) -> str:
+        values.update({f"{column}_{n}": value for n, value in enumerate(ids)})
+        cases = "".join(f" WHEN :{column}_{n} THEN {id_}" for n, id_ in enumerate(ids.values()))
+        return f"CASE CAST({column} AS BLOB){cases} END" if ids else "NULL"
+
+    sql = _HELD.format(
+        rows=" UNION ALL ".join(f"SELECT * FROM ({part})" for part in source.pending),
+        by_key=lookup("key", keys),
+        by_subject=lookup("subject", subjects),
+    )
+    return {blocker: (first, count) for blocker, first, count in conn.execute(sql, values)}

@@ -1,0 +1,109 @@
+"""Reading an outbox table.
+
+Each table presents its rows as SELECTs with the columns of `relay_outbox`, plus a `token`, so
+reading and every operator's query are written once.
+"""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import apsw
+
+from relay.outbox.row import KEY
+
+#: Below every row id: SQLite allows negative ones.
+START = -(2**63)
+END = 2**63 - 1
+
+STATUSES = ("pending", "published", "dead", "discarded")
+
+#: When a row became or becomes due. A `deliver_at_ms` that is no number is due, and then dead.
+DUE_AT_MS = """
+max(coalesce(CAST(created_at_ms AS INTEGER), 0),
+    CASE WHEN deliver_at_ms < 9e999 THEN deliver_at_ms ELSE 0 END)
+"""
+IS_DUE = "(deliver_at_ms IS NULL OR deliver_at_ms <= :now_ms OR deliver_at_ms >= 9e999)"
+
+
+@dataclass(frozen=True)
+class Backlog:
+    pending: int = 0
+    dead: int = 0
+    #: When the first row that is due became so. None if no row is due, 0 if the table has no time.
+    oldest_due_at_ms: float | None = None
+
+    def oldest_age_s(self, now_ms: int) -> float:
+        return max(0.0, (now_ms - self.oldest_due_at_ms) / 1000) if self.oldest_due_at_ms else 0.0
+
+
+class View:
+    name: str
+    #: All rows, in every status.
+    rows: str
+    #: The pending rows, in parts that can each be searched by id. Earlier parts have lower ids.
+    pending: Sequence[str]
+    dead: str
+    #: The highest id.
+    top: str
+    #: The schema names of the files that it reads.
+    schemas: Sequence[str] = ("main",)
+    #: How many ids one read may walk, where no index is known to lead to the pending rows.
+    stride: int | None = None
+
+    def with_status(self, status: str) -> Sequence[str]:
+        """SELECTs that together have all rows of that status, by an index where there is one."""
+        indexed = {"pending": self.pending, "dead": [self.dead]}
+        return indexed.get(status) or [f"SELECT * FROM ({self.rows}) WHERE status = '{status}'"]
+
+    def count(self, conn: apsw.Connection, status: str) -> int:
+        parts = self.with_status(status)
+        return sum(conn.execute(f"SELECT count(*) FROM ({part})").get for part in parts)
+
+    def dead_keys(self, conn: apsw.Connection) -> dict[bytes, int]:
+        """The first dead row of each key."""
+        sql = f"SELECT {KEY}, min(id) FROM ({self.dead}) WHERE key IS NOT NULL GROUP BY 1"
+        return {key: id_ for key, id_ in conn.execute(sql) if isinstance(key, bytes)}
+
+    def count_pending(self, conn: apsw.Connection, through: int) -> int:
+        return sum(
+            conn.execute(f"SELECT count(*) FROM ({part}) WHERE id <= ?", (through,)).get
+            for part in self.pending
+        )
+
+    def count_due(self, conn: apsw.Connection, through: int, now_ms: int) -> int:
+        values = {"through": through, "now_ms": now_ms}
+        where = f"WHERE id <= :through AND {IS_DUE}"
+        counts = (f"SELECT count(*) FROM ({part}) {where}" for part in self.pending)
+        return sum(conn.execute(sql, values).get for sql in counts)
+
+    def delayed(self, conn: apsw.Connection, through: int, now_ms: int) -> tuple[int, float]:
+        """How many pending rows are not due yet, and when the first will be."""
+        parts = " UNION ALL ".join(f"SELECT id, deliver_at_ms FROM ({p})" for p in self.pending)
+        sql = f"SELECT count(*), min(deliver_at_ms) FROM ({parts}) WHERE id <= :id AND NOT {IS_DUE}"
+        count, first_at_ms = conn.execute(sql, {"id": through, "now_ms": now_ms}).get
+        return count, first_at_ms or math.inf
+
+    def first_due(
+        self, conn: apsw.Connection, columns: str, where: str = "1", **values: int
+    ) -> Any:
+        """Those columns of the first pending row that is due at `now_ms`, or None."""
+        for part in self.pending:
+            sql = f"SELECT {columns} FROM ({part}) WHERE {IS_DUE} AND {where} ORDER BY id LIMIT 1"
+            for found in conn.execute(sql, values).fetchall():
+                return found
+        return None
+
+    def backlog(self, conn: apsw.Connection, now_ms: int) -> Backlog:
+        oldest = self.first_due(conn, DUE_AT_MS, now_ms=now_ms)
+        return Backlog(self.count(conn, "pending"), self.count(conn, "dead"), oldest and oldest[0])
+
+
+#: Joins a statement to a list of ids that `id_list` made.
+IN_IDS = "IN (SELECT value FROM json_each(:ids))"
+
+
+def id_list(ids: Sequence[int]) -> dict[str, str]:
+    return {"ids": json.dumps(list(ids))}

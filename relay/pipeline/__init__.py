@@ -1,0 +1,1 @@
+"""One source's rows: read, order, publish, record. Start at `pipeline.py`."""

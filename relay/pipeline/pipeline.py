@@ -1,0 +1,142 @@
+"""The way of a row: read it, publish it, and record what the broker said.
+
+`Reader` and `Recorder` do the database's side, the publishers do the broker's, and `Schedule`
+decides what may go next. This file only moves rows between them, one round at a time.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from relay.broker.publisher import Publisher
+from relay.clock import now_ms
+from relay.db.database import Database
+from relay.outbox.row import Row
+from relay.pipeline.reader import Reader, Stale
+from relay.pipeline.recorder import Recorder
+from relay.pipeline.schedule import Schedule
+
+_WINDOW_ROWS = 12_288
+_WINDOW_BYTES = 16 * 1024 * 1024
+_PAGE_ROWS = 512
+_LONGEST_SLEEP_S = 1.0
+_PATIENCE_WHEN_STALE_S = 0.5
+
+
+@dataclass
+class Pipeline:
+    """It lasts for one connection, and for as long as what it has read of its source holds."""
+
+    database: Database
+    reader: Reader
+    schedule: Schedule
+    publishers: list[Publisher]
+    recorder: Recorder
+    #: Awaited with each page of new rows, before any of them is sent.
+    before_publish: Callable[[list[Row]], Awaitable[None]]
+    #: Set whenever there may be something to do.
+    wake: asyncio.Event
+    #: Try each row that is due once, and then end.
+    once: bool = False
+    _stopping: bool = field(default=False, init=False)
+    _stale: Stale | None = field(default=None, init=False)
+    _commits_seen: int = field(default=-1, init=False)
+    _had_backlog: bool = field(default=False, init=False)
+
+    async def run(self) -> Stale | None:
+        """Return why another pipeline must take over, if one must."""
+        wake = self.wake.set
+        with self.database.commits.calling(wake), self.recorder.written.calling(wake):
+            try:
+                while not self._stopping and not self._stale:
+                    await self._round()
+            except Stale as stale:
+                self._stale = stale
+            finally:
+                self._record()
+            await self._finish()
+        return self._stale
+
+    def stop(self, stale: Stale | None = None) -> None:
+        """Send no more, and end when what is in flight has been answered."""
+        self._stopping, self._stale = True, stale or self._stale
+        self.wake.set()
+
+    @property
+    def in_flight(self) -> int:
+        return sum([publisher.in_flight for publisher in self.publishers])
+
+    async def _round(self) -> None:
+        schedule = self.schedule
+        self.wake.clear()
+        self.database.counters.beat()
+        self._record()
+        next_due_s = schedule.release_due(time.monotonic(), now_ms(), retries=not self.once)
+        if await self._read() | await self._publish() or schedule.failures:
+            await asyncio.sleep(0)
+        elif self.once and not self.in_flight and self.recorder.room >= _PAGE_ROWS:
+            self.stop()
+        else:
+            if self._had_backlog and not schedule.loaded:
+                self._had_backlog = False
+                self.recorder.hurry()
+            await self._sleep(min(_LONGEST_SLEEP_S, next_due_s or _LONGEST_SLEEP_S))
+
+    async def _read(self) -> bool:
+        """Load rows that may move again, and a page of new ones. Says if there may be more."""
+        schedule, reader = self.schedule, self.reader
+        page_bytes = min(_WINDOW_BYTES - schedule.loaded_bytes, _WINDOW_BYTES // 4)
+        has_room = (
+            min(_WINDOW_ROWS - schedule.loaded, self.recorder.room) >= _PAGE_ROWS
+            and page_bytes > 0
+            # Sending comes first, so that reading fills the time in which the server is at work.
+            and not any(publisher.needs_loop for publisher in self.publishers)
+        )
+        recalled = has_room and schedule.wants_rows
+        if recalled:
+            reader.check()
+            schedule.recall(partial(reader.fetch, max_bytes=page_bytes), _PAGE_ROWS, now_ms())
+        if self._commits_seen == self.database.commits.count and not (has_room and reader.has_more):
+            return recalled
+        self._commits_seen = self.database.commits.count
+        rows = reader.read(_PAGE_ROWS if has_room else 0, page_bytes)
+        self._had_backlog |= len(rows) == _PAGE_ROWS
+        schedule.admit(rows, now_ms())
+        if rows:
+            await self.before_publish(rows)
+        return recalled or (has_room and reader.has_more)
+
+    async def _publish(self) -> bool:
+        """Send what may go. Says if that has made room to read, or left rows to recall."""
+        loaded = self.schedule.loaded
+        for publisher in self.publishers:
+            await publisher.send(self.schedule, self.recorder.room - self.in_flight)
+        return self.schedule.loaded < loaded
+
+    def _record(self) -> None:
+        """Tell the schedule what the broker has said, and have the recorder mark the rows."""
+        schedule, acks = self.schedule, []
+        for publisher in self.publishers:
+            results = publisher.collect()
+            schedule.settle(results, time.monotonic(), now_ms())
+            acks += results.acks
+        if acks or schedule.failures:
+            self.recorder.add(acks, schedule.failures)
+            schedule.failures = []
+
+    async def _finish(self) -> None:
+        """Wait for the answers that are on their way. A row that gets none is simply sent again."""
+        give_up_at_s = time.monotonic() + _PATIENCE_WHEN_STALE_S
+        while self.in_flight and (not self._stale or time.monotonic() < give_up_at_s):
+            await self._sleep(_PATIENCE_WHEN_STALE_S / 4)
+            self.wake.clear()
+            self._record()
+
+    async def _sleep(self, longest_s: float) -> None:
+        timer = asyncio.get_running_loop().call_later(longest_s, self.wake.set)
+        try:
+            await self.wake.wait()
+        finally:
+            timer.cancel()

@@ -1,0 +1,184 @@
+"""Writing outcomes on their rows, in few and short transactions."""
+
+import asyncio
+import math
+import time
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+from typing import NoReturn
+
+import apsw
+
+from relay.clock import now_ms
+from relay.db.database import Database
+from relay.jobs import Signal
+from relay.logs import Alarm
+from relay.outbox.row import Ack, Failure, Reason, Row, total_size
+from relay.outbox.source import Source, Write
+from relay.pipeline.feature import Feature
+
+#: The most outcomes that may be unwritten, and so the most rows that a crash can repeat.
+MAX_UNRECORDED = 16_384
+
+# Each write can fail an application's deferred transaction, so a trickle is gathered for a while.
+_GATHER_S = 0.1
+_GROUP_ROWS = 2048
+# Channels and foreign tables make a row dearer to mark, so a group shrinks to keep the lock brief.
+_LOCK_S = 0.015
+_FEWEST_GROUP_ROWS = 256
+# Marking a row makes SQLite write its body again.
+_GROUP_BYTES = 4 * 1024 * 1024
+
+
+class Recorder:
+    def __init__(self, database: Database, source: Source, features: Sequence[Feature]) -> None:
+        self._database = database
+        self._source = source
+        self._features = features
+        self._acks: deque[Ack] = deque()
+        self._failures: list[Failure] = []
+        #: Rows that are acknowledged and not yet marked, and their size.
+        self._acked = self._bytes = 0
+        self._group_rows = _GROUP_ROWS
+        #: Outcomes written so far, and how many are to be before the next pause.
+        self._recorded = self._hurried = 0
+        self._news = asyncio.Event()
+        self._due = asyncio.Event()
+        self._alarms: dict[tuple[bool, Reason], Alarm] = {}
+        #: Fires after each group. Its count names the state of the table, unless `is_writing`.
+        self.written = Signal()
+        self.is_writing = False
+        #: Rows that have been written dead.
+        self.deaths = 0
+        self.failed_at_s = -math.inf
+
+    @property
+    def unrecorded(self) -> int:
+        return self._acked + len(self._failures)
+
+    @property
+    def room(self) -> int:
+        return MAX_UNRECORDED - self.unrecorded
+
+    @property
+    def still_pending(self) -> int:
+        """Rows that are finished, although the table does not say so yet."""
+        return self._acked + sum(failure.retry_at_ms is None for failure in self._failures)
+
+    def add(self, acks: list[Ack], failures: list[Failure]) -> None:
+        """Take rows that were acknowledged just now, and failures. Their bodies are let go."""
+        for ack in acks:
+            ack.at_ms = now_ms()
+            self._acked += len(ack.rows)
+            self._bytes += total_size(ack.rows)
+            for row in ack.rows:
+                row.body, row.headers = b"", None
+        for failure in failures:
+            self._report(failure)
+            failure.row.body, failure.row.headers = b"", None
+        self._acks += acks
+        self._failures += failures
+        self._news.set()
+        if self._has_full_group():
+            self._due.set()
+
+    def hurry(self) -> None:
+        """No more is coming for now, so there is nothing to gather."""
+        self._hurried = self._recorded + self.unrecorded
+        if self.unrecorded:
+            self._due.set()
+
+    async def flush(self) -> None:
+        """Return when everything added so far is written."""
+        self.hurry()
+        written, wanted = asyncio.Event(), self._hurried
+        with self.written.calling(written.set):
+            while self._recorded < wanted:
+                await written.wait()
+                written.clear()
+
+    async def run(self) -> NoReturn:
+        loop = asyncio.get_running_loop()
+        while True:
+            await self._news.wait()
+            timer = loop.call_later(_GATHER_S, self._due.set)
+            await self._due.wait()
+            timer.cancel()
+            self._due.clear()
+            await self._write_group()
+            if not self.unrecorded:
+                self._news.clear()
+            elif self._recorded < self._hurried or self._has_full_group():
+                self._due.set()
+
+    def _has_full_group(self) -> bool:
+        return self.unrecorded >= self._group_rows or self._bytes >= _GROUP_BYTES
+
+    async def _write_group(self) -> None:
+        failed = [failure.row for failure in self._failures[: self._group_rows]]
+        failures = self._failures[: _fitting(failed, _GROUP_BYTES)]
+        # A row's failures are written before its success.
+        acks = self._take_acks() if len(failures) == len(self._failures) else []
+        sent = [row for ack in acks for row in ack.rows]
+        self.is_writing, took_s = True, 0.0
+        *others, last = self._source.prepare(acks, failures)
+        for write, published in [*((write, []) for write in others), (last, acks)]:
+            took_s += await self._database.write(partial(self._write, write, published))
+        if (rows := len(sent) + len(failures)) >= _FEWEST_GROUP_ROWS:
+            fitting = (self._group_rows + round(rows * _LOCK_S / took_s)) // 2
+            self._group_rows = max(_FEWEST_GROUP_ROWS, min(_GROUP_ROWS, fitting))
+        del self._failures[: len(failures)]
+        self._acked -= len(sent)
+        self._bytes -= total_size(sent)
+        self._recorded += rows
+        self.deaths += sum(failure.retry_at_ms is None for failure in failures)
+        self._count(acks)
+        self.written.fire()
+        self.is_writing = False
+
+    def _take_acks(self) -> list[Ack]:
+        taken, rows, size = [], self._group_rows, _GROUP_BYTES
+        while self._acks and rows and size > 0:
+            ack = self._acks.popleft()
+            if (fitting := _fitting(ack.rows[:rows], size)) < len(ack.rows):
+                ack, rest = ack.split(fitting)
+                self._acks.appendleft(rest)
+                size = 0
+            taken.append(ack)
+            rows, size = rows - len(ack.rows), size - total_size(ack.rows)
+        return taken
+
+    def _write(self, write: Write, acks: list[Ack], conn: apsw.Connection) -> float:
+        """Returns the seconds that it took."""
+        started_s = time.perf_counter()
+        write(conn)
+        for feature in self._features if acks else ():
+            feature.on_published(conn, self._source, acks)
+        return time.perf_counter() - started_s
+
+    def _count(self, acks: list[Ack]) -> None:
+        counters = self._database.counters
+        counters.events["published"] += sum([len(ack.rows) for ack in acks])
+        counters.events["duplicates"] += sum([ack.duplicates for ack in acks])
+        counters.latency = counters.latency.plus(
+            [(ack.at_ms - r.due_at_ms) / 1000 for ack in acks for r in ack.rows if r.due_at_ms]
+        )
+
+    def _report(self, failure: Failure) -> None:
+        reason, dead = failure.cause.reason, failure.retry_at_ms is None
+        self._database.counters.failures[reason] += 1
+        self.failed_at_s = time.monotonic()
+        if reason is not Reason.OUTAGE:
+            event = "a row is dead" if dead else "a row failed, and will be retried"
+            alarm = self._alarms.setdefault((dead, reason), Alarm(event))
+            alarm.report(failure.cause.error, id=failure.row.id, source=self._source.name)
+
+
+def _fitting(rows: list[Row], size: int) -> int:
+    """How many of the rows fit in that size, and at least one."""
+    if total_size(rows) <= size:
+        return len(rows)
+    return max(1, bisect_right(list(accumulate(row.size for row in rows)), size))

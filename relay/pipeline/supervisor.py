@@ -1,0 +1,182 @@
+"""One source for as long as its database is open: its pipelines come and go, its recorder stays."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import apsw
+
+from relay.broker.connection import Broker, Outage
+from relay.broker.link import Link
+from relay.clock import now_ms
+from relay.db.database import Database
+from relay.jobs import Job, alongside
+from relay.logs import log
+from relay.outbox.control import is_paused
+from relay.outbox.row import COLUMNS, HUGE_BYTES, Cause, Failure, Reason, Row, decode
+from relay.outbox.source import Source
+from relay.outbox.view import Backlog
+from relay.pipeline.feature import Feature
+from relay.pipeline.pipeline import Pipeline
+from relay.pipeline.reader import Reader, Stale
+from relay.pipeline.recorder import Recorder
+from relay.pipeline.schedule import Policy, Schedule
+
+BeforePublish = Callable[[Link, list[Row]], Awaitable[None]]
+
+_COUNT_EVERY_S = 0.5
+_COUNT_SHARE = 0.01
+_PATIENCE_FOR_WRITE_S = 0.1
+_RESTART_PAUSE_S = 0.02
+_CHEAP_TO_MARK = f"coalesce(octet_length(body), 0) <= {HUGE_BYTES}"
+
+
+@dataclass(frozen=True)
+class SourceState:
+    backlog: Backlog
+    held_keys: int = 0
+    delayed: int = 0
+    paused: bool = False
+
+
+class Supervisor:
+    def __init__(
+        self,
+        database: Database,
+        source: Source,
+        policy: Policy,
+        features: Sequence[Feature],
+        before_publish: Sequence[BeforePublish],
+    ) -> None:
+        self.source = source
+        self.recorder = Recorder(database, source, features)
+        self.state = SourceState(Backlog())
+        self._database = database
+        self._policy = policy
+        self._features = features
+        self._before_publish = before_publish
+        self._pipeline: Pipeline | None = None
+        self._stopping = False
+        #: The dead rows that the recorder did not write.
+        self._inherited_dead = 0
+        self._counted: object = None
+
+    @property
+    def in_flight(self) -> int:
+        return 0 if self._pipeline is None else self._pipeline.in_flight
+
+    async def run(self) -> None:
+        async with alongside(self.recorder.run()):
+            await Job(self._count, _COUNT_EVERY_S, share=_COUNT_SHARE).run()
+
+    async def send(self, broker: Broker, through: int | None = None) -> None:
+        """Send until `stop`. With `through`, try each due row up to that id once."""
+        while True:
+            # The table must say all that the last pipeline learned, before the next one reads it.
+            await self.recorder.flush()
+            await self.rewind()
+            if self._stopping:
+                return
+            try:
+                self._pipeline = pipeline = self._assemble(broker, through)
+                async with alongside(*(publisher.run() for publisher in pipeline.publishers)):
+                    await asyncio.sleep(0)
+                    stale = await pipeline.run()
+            except Stale as at_once:
+                stale = at_once
+            finally:
+                self._pipeline = None
+            if stale is None:
+                return
+            log.debug("reading afresh", source=self.source.name, cause=str(stale))
+            await asyncio.sleep(_RESTART_PAUSE_S)
+
+    def stop(self) -> None:
+        self._stopping = True
+        if self._pipeline is not None:
+            self._pipeline.stop()
+
+    async def rewind(self) -> None:
+        if self.source.is_continuous(self._database.conn):
+            return
+        if effect := await self._database.write(self.source.rewind):
+            log.warning("the table went backwards", source=self.source.name, effect=effect)
+
+    async def record_outage(self, outage: Outage) -> None:
+        """Charge a failed connection to the oldest row alone, where an operator will look."""
+        if self.recorder.unrecorded or is_paused(self._database.conn):
+            return
+        await self.rewind()
+        at_ms = now_ms()
+        oldest = partial(self.source.first_due, columns=COLUMNS, where=_CHEAP_TO_MARK)
+        if stored := await self._database.read(partial(oldest, now_ms=at_ms, max_payload=0)):
+            cause = Cause(Reason.OUTAGE, outage.cause)
+            retry_at_ms = at_ms + round(outage.retry_in_s * 1000)
+            self.recorder.add([], [Failure(decode(stored, 0), cause, at_ms, retry_at_ms)])
+
+    def _assemble(self, broker: Broker, through: int | None) -> Pipeline:
+        database, conn, source = self._database, self._database.conn, self.source
+        reader = Reader(conn, source, broker.link.max_payload, through)
+        # The reader looks first, so that it notices any change to what is read below.
+        reader.check()
+        schedule, wake = Schedule(self._policy, source.dead_keys(conn)), asyncio.Event()
+        self._inherited_dead = source.count(conn, "dead") - self.recorder.deaths
+        sequenced = {name for each in self._features for name in each.sequenced_streams(conn)}
+        publishers = broker.publishers(sequenced, wake.set)
+
+        async def before(rows: list[Row]) -> None:
+            for hook in self._before_publish:
+                await hook(broker.link, rows)
+
+        once = through is not None
+        return Pipeline(database, reader, schedule, publishers, self.recorder, before, wake, once)
+
+    async def _count(self) -> None:
+        """Count the backlog, and check that no row was changed by hand behind the cursor."""
+        recorder, state = self.recorder, self.state
+        if pipeline := self._pipeline:
+            schedule = pipeline.schedule
+            state = replace(state, held_keys=schedule.held_keys, delayed=schedule.delayed)
+        # With no change to the table, only the clock can make a delayed row the oldest.
+        blind = not pipeline and state.backlog.pending and state.backlog.oldest_due_at_ms is None
+        counted, self._counted = self._counted, (self._database.commits.count, state.delayed)
+        self.state = state
+        if counted == self._counted and not blind:
+            return
+        give_up_at_s = time.monotonic() + _PATIENCE_FOR_WRITE_S
+        while recorder.is_writing and time.monotonic() < give_up_at_s:
+            await asyncio.sleep(0.002)
+        pipeline, writes = self._pipeline, recorder.written.count
+        audit = self._audit_of(pipeline) if pipeline and not recorder.is_writing else None
+
+        def count(conn: apsw.Connection) -> tuple[Backlog, bool, bool]:
+            for schema in self.source.schemas:
+                conn.pragma("schema_version", schema=schema)
+            # That has fixed the snapshot, so only a write that began before it spoils the audit.
+            fair = not recorder.is_writing and recorder.written.count == writes
+            disagrees = audit is not None and fair and not audit(conn)
+            return self.source.backlog(conn, now_ms()), is_paused(conn), disagrees
+
+        backlog, paused, disagrees = await self._database.read(count)
+        self.state = replace(state, backlog=backlog, paused=paused)
+        if pipeline is not None and disagrees:
+            pipeline.stop(Stale("rows were changed behind the cursor"))
+
+    def _audit_of(self, pipeline: Pipeline) -> Callable[[apsw.Connection], bool]:
+        """Whether the table says what the pipeline believes at this moment."""
+        source, schedule, cursor = self.source, pipeline.schedule, pipeline.reader.cursor
+        pending = schedule.open + self.recorder.still_pending
+        dead = self._inherited_dead + self.recorder.deaths
+        delayed, first_at_ms, at_ms = schedule.delayed, schedule.first_delayed_at_ms, now_ms()
+
+        def audit(conn: apsw.Connection) -> bool:
+            if (source.count_pending(conn, cursor), source.count(conn, "dead")) != (pending, dead):
+                return False
+            if first_at_ms is None or first_at_ms <= at_ms:
+                return True
+            stored, stored_first_at_ms = source.delayed(conn, cursor, at_ms)
+            return stored >= delayed and stored_first_at_ms >= first_at_ms
+
+        return audit

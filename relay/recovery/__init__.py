@@ -1,0 +1,1 @@
+"""Noticing that a stream has lost messages, and sending those again."""

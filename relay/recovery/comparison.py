@@ -1,0 +1,125 @@
+"""Telling the published rows that a stream has lost from those that it removed on purpose.
+
+Both sides are copied to a temporary database, so memory stays flat and no read of the application's
+database lasts across a network wait.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import apsw
+
+from relay.outbox.selection import Selection
+from relay.outbox.streams import Loss
+from relay.outbox.view import START, View
+
+_PAGE = 5000
+_STEP_ROWS = 200
+
+_SCRATCH = """
+CREATE TABLE ours (source, id, message_id, stream, subject, seq, at_ms, verdict);
+CREATE TABLE theirs (seq INTEGER PRIMARY KEY, message_id);
+CREATE TABLE losses (stream, survived_seq, noticed_at_ms);
+"""
+
+_INDEXES = """
+CREATE INDEX IF NOT EXISTS ours_by_seq ON ours (stream, seq, message_id);
+CREATE INDEX IF NOT EXISTS theirs_by_id ON theirs (message_id);
+"""
+
+_PUBLISHED = """
+id, CAST(message_id AS BLOB), stream, CAST(subject AS TEXT), coalesce(stream_seq, batch_seq),
+published_at_ms
+"""
+
+# `seq` is the row's own sequence, or else the last of the rows that were acknowledged with it.
+_JUDGE = """
+UPDATE ours SET verdict = CASE
+    WHEN message_id IN (SELECT message_id FROM theirs) THEN 'present'
+    WHEN at_ms < :expired_before_ms THEN 'removed'
+    WHEN at_ms < :created_at_ms OR seq > :last_seq OR :never_removed_any THEN 'lost'
+    WHEN EXISTS (SELECT 1 FROM losses WHERE losses.stream = ours.stream
+                 AND ours.seq > survived_seq AND ours.at_ms <= noticed_at_ms
+                 AND NOT (survived_seq = 0 AND ours.at_ms > :created_at_ms)) THEN 'lost'
+    WHEN EXISTS (SELECT 1 FROM theirs WHERE theirs.seq = ours.seq AND NOT EXISTS (
+                     SELECT 1 FROM ours AS fellow WHERE fellow.stream = ours.stream
+                     AND fellow.seq = theirs.seq AND fellow.message_id = theirs.message_id))
+        THEN 'lost'
+    ELSE 'removed' END
+WHERE stream = :stream
+"""
+
+
+@dataclass(frozen=True)
+class StreamFacts:
+    stream: str
+    created_at_ms: float
+    last_seq: int
+    #: Whether it still has every sequence from 1.
+    never_removed_any: bool
+    #: Messages older than this are past the stream's own `max_age`.
+    expired_before_ms: float
+
+
+class Comparison:
+    def __init__(self, losses: list[Loss]) -> None:
+        self._scratch = apsw.Connection("")
+        self._scratch.execute(_SCRATCH)
+        self._scratch.executemany(
+            "INSERT INTO losses VALUES (?, ?, ?)",
+            [(loss.stream, loss.survived_seq, loss.noticed_at_ms) for loss in losses],
+        )
+
+    def close(self) -> None:
+        self._scratch.close()
+
+    def add_published(
+        self, conn: apsw.Connection, source: View, selection: Selection
+    ) -> Iterator[int]:
+        """Yields how many rows each step read. Do it before looking at any stream."""
+        query = selection.query(conn, source, _PUBLISHED)
+        after, top = START, conn.execute(source.top).get
+        while top is not None and (rows := query.page(_PAGE, after, top)):
+            after = rows[-1][0]
+            with self._scratch:
+                self._scratch.executemany(
+                    "INSERT INTO ours VALUES (?, ?, ?, ?, ?, ?, ?, NULL)",
+                    [(source.name, *row) for row in rows],
+                )
+            yield len(rows)
+
+    def streams(self) -> list[str]:
+        return [name for (name,) in self._scratch.execute("SELECT DISTINCT stream FROM ours")]
+
+    def reroute(self, gone: str, stream_for: Callable[[str], str | None]) -> None:
+        """Expect the rows of a stream that is gone in whichever one now takes their subjects."""
+        self._scratch.create_scalar_function("stream_for", lambda *s: stream_for(str(s[0])), 1)
+        self._scratch.execute(
+            "UPDATE ours SET stream = coalesce(stream_for(subject), stream), seq = 9e18"
+            " WHERE stream = ?",
+            (gone,),
+        )
+
+    def add_stored(self, page: Iterable[tuple[int, bytes]]) -> None:
+        with self._scratch:
+            self._scratch.executemany("INSERT INTO theirs VALUES (?, ?)", page)
+
+    def judge(self, facts: StreamFacts) -> None:
+        """Give each row of the stream its verdict, once all that it stores has been added."""
+        self._scratch.execute(_INDEXES)
+        self._scratch.execute(_JUDGE, vars(facts))
+        self._scratch.execute("DELETE FROM theirs")
+
+    def verdicts(self) -> dict[str, int]:
+        """How many rows are present, removed, lost, and without a stream to compare with."""
+        sql = "SELECT coalesce(verdict, 'no_stream'), count(*) FROM ours GROUP BY 1"
+        none = dict.fromkeys(("present", "removed", "lost", "no_stream"), 0)
+        return none | dict(self._scratch.execute(sql))
+
+    def lost(self, source: View) -> Iterator[list[int]]:
+        """Oldest first, in groups for one short write each."""
+        sql = "SELECT id FROM ours WHERE verdict = 'lost' AND source = ? ORDER BY id"
+        ids = (id_ for (id_,) in self._scratch.execute(sql, (source.name,)))
+        while step := list(islice(ids, _STEP_ROWS)):
+            yield step

@@ -1,0 +1,54 @@
+"""What `relay.broker.client` assumes about the inside of nats-py."""
+
+import asyncio
+import signal
+
+from relay.broker.client import Checked, Client
+
+
+def connected(server, work):
+    async def main():
+        client = Client()
+        await client.connect(server.url, allow_reconnect=False, pending_size=0)
+        try:
+            return await work(client)
+        finally:
+            await client.abort()
+
+    return asyncio.run(asyncio.wait_for(main(), 20))
+
+
+def test_a_checked_header_value_is_written_as_it_is(new_server):
+    async def written(client):
+        await client.publish("a", b"", headers={"Plain": " x ", "Checked": Checked(" x ")})
+        return b"".join(client._pending)
+
+    assert b"Plain: x\r\nChecked:  x \r\n" in connected(new_server, written)
+
+
+def test_a_later_info_changes_the_limit_on_size(new_server):
+    async def limit(client):
+        await client._process_info({"max_payload": 1234})
+        return client.max_payload
+
+    assert connected(new_server, limit) == 1234
+
+
+def test_abort_leaves_no_task_behind_although_the_server_does_not_read(new_server):
+    async def ignore(_message):
+        pass
+
+    async def tasks_left(client):
+        await client.subscribe("a", cb=ignore)
+        new_server.process.send_signal(signal.SIGSTOP)
+        for _ in range(30):
+            await client.publish("b", bytes(10**6))
+        await asyncio.sleep(0)
+        await client.abort()
+        await asyncio.sleep(0)
+        return [task for task in asyncio.all_tasks() if "nats" in repr(task.get_coro().cr_code)]
+
+    try:
+        assert connected(new_server, tasks_left) == []
+    finally:
+        new_server.process.send_signal(signal.SIGCONT)
