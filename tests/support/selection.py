@@ -65,7 +65,7 @@ def pytest_runtest_setup(item):
 
 def _skip_reasons(config):
     skipped = config.pluginmanager.get_plugin("terminalreporter").stats.get("skipped", [])
-    return Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped)
+    return Counter(report.longrepr[2].rpartition(Missing.PREFIX)[2] for report in skipped)
 
 
 def pytest_sessionfinish(session, exitstatus):
@@ -76,10 +76,7 @@ def pytest_sessionfinish(session, exitstatus):
 
 def pytest_terminal_summary(terminalreporter, config):
     if reasons := _skip_reasons(config):
-        counts = ", ".join(
-            f"{reason.removeprefix(Missing.PREFIX)} ({count})"
-            for reason, count in sorted(reasons.items())
-        )
+        counts = ", ".join(f"{reason} ({count})" for reason, count in sorted(reasons.items()))
         forbidden = config.option.no_skips
         advice = "--no-skips fails the run." if forbidden else "`make tools` installs programs."
         line = f"Skipped, for want of: {counts}. {advice}"
