@@ -185,13 +185,14 @@ def test_removal_that_was_killed_can_be_finished(
 
 
 def _documented_permissions(who):
-    page = (ROOT / "docs" / "fan-out.md").read_text()
+    page = (ROOT / "docs/reference/channels.md").read_text()
     [row] = re.findall(rf"^\| {who} \| (.*) \|$", page, re.MULTILINE)
     names = {"S": STREAM, "E": EVENTS, "C": "billing"}
     listed = [".".join(names.get(t, t) for t in s.split(".")) for s in re.findall("`(.*?)`", row)]
     return [subject if subject[0] in "_$" else f"$JS.API.{subject}" for subject in listed]
 
 
+@pytest.mark.min_nats(2, 10)
 def test_documented_permissions_are_enough(make_site, tmp_path, cleanup):
     allowed = {
         "admin": [">"],

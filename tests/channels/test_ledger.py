@@ -111,6 +111,7 @@ def test_idle_relay_writes_nothing_for_another_databases_events(site, other_site
     assert not [event for event in daemon.events() if event["level"] != "info"]
 
 
+@pytest.mark.min_nats(2, 14)
 def test_database_without_channels_asks_the_broker_nothing_more(site, broker):
     calls = broker.listen("$JS.API.>")
     fill(site.conn, 500)
@@ -162,6 +163,7 @@ def test_ledger_is_right_after_kills_under_load(site, broker):
 
 
 @pytest.mark.slow
+@pytest.mark.min_nats(2, 10)
 def test_ledger_follows_a_cluster_through_a_lost_node(make_site, tmp_path, cleanup):
     cluster = cleanup.enter_context(Cluster(tmp_path / "cluster"))
     client = cleanup.enter_context(Client(cluster.url))

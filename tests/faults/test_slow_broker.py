@@ -16,6 +16,7 @@ LOGIN = ("--user", "relay", "--password", "p")
 
 @pytest.mark.parametrize("way", ["--batches", "--no-batches"])
 @pytest.mark.slow
+@pytest.mark.min_nats(2, 14)
 def test_slow_disk_fails_no_row(db, conn, new_server, new_client, start_relay, way):
     # A few quick acks say nothing of what a backlog will meet.
     new_client.add_stream("QUICK", ["quick"])
@@ -40,6 +41,7 @@ def drain_from_afar(db, server, way):
     return far
 
 
+@pytest.mark.min_nats(2, 14)
 def test_distance_does_not_keep_batches_small(db, conn, new_server):
     outbox.fill(conn, 2500)
     drain_from_afar(db, new_server, "--batches")

@@ -218,6 +218,7 @@ def test_a_standby_says_so_and_other_paths_are_not_found(daemon, db, new_server,
     assert {daemon.get(path)[0] for path in ("/page.js", "/page.css", "/index.html")} == {404}
 
 
+@pytest.mark.min_nats(2, 10)
 def test_a_channel_shows_its_lag_and_the_command_for_its_errors(
     daemon, db, conn, new_server, new_client, visit
 ):

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.support import outbox
 from tests.support.processes import cli
 
@@ -42,6 +44,7 @@ asyncio.run(main())
 """
 
 
+@pytest.mark.min_nats(2, 10)
 def test_the_trace_goes_on_from_the_producer_to_the_inbox(db, python, relayed, new_server):
     span_id = int(python("-c", _START + _PRODUCER))
     sent = [message.headers for message in relayed()]

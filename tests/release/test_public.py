@@ -50,6 +50,7 @@ def test_config_keys_stay(tmp_path):
     assert_keeps("config", surface.config_facts(keys, tmp_path))
 
 
+@pytest.mark.min_nats(2, 10)
 def test_json_keys_and_their_types_stay(newest_site):
     assert_keeps("json", tour.json_facts(newest_site))
 

@@ -3,6 +3,8 @@
 import asyncio
 import json
 
+import pytest
+
 import relay
 from relay import executions, frames, inbox
 from tests.support.processes import cli, cli_json
@@ -98,6 +100,7 @@ def test_executions_go_on_with_their_frames_and_events(site):
     assert [id_ for id_ in ids(site.messages("WORK")) if id_ in announced] == announced
 
 
+@pytest.mark.min_nats(2, 10)
 def test_deliveries_settle_and_the_inbox_skips_what_it_has_applied(site):
     def bill(conn, message):
         conn.execute("INSERT INTO invoices VALUES (?)", (message.id,))
