@@ -197,7 +197,7 @@ def test_documented_permissions_are_enough(make_site, tmp_path, cleanup):
     allowed = {
         "admin": [">"],
         "daemon": [*_documented_permissions("the relay"), "orders.>", "$JS.API.STREAM.LIST"],
-        "operator": _documented_permissions("`relay channel`"),
+        "operator": _documented_permissions("whoever runs `relay channel`"),
         "service": _documented_permissions("a service"),
     }
     users = [

@@ -89,6 +89,7 @@ def test_kills_between_commit_and_ack_apply_each_effect_once(
     assert sum(times > 0 for times in site.ledger("retry_times").values()) >= kills
 
 
+@pytest.mark.min_nats(2, 11)
 def test_failure_leaves_no_record_and_a_resend_comes_as_the_original(site, service):
     site.add("billing", "--max-deliver", 2)
     site.send("good", "failing", "rejected", headers={"Tenant": "x"})
