@@ -25,6 +25,12 @@ class Signal:
         for listener in self._listeners:
             listener()
 
+    async def since(self, count: int) -> None:
+        """Return when it has fired since it had that count."""
+        if self.count == count:
+            with self.calling((fired := asyncio.Event()).set):
+                await fired.wait()
+
     @contextmanager
     def calling(self, listener: Callable[[], None]) -> Iterator[None]:
         self._listeners.append(listener)
@@ -50,18 +56,16 @@ class Job:
     once: bool = False
 
     async def run(self) -> NoReturn:
-        fired = asyncio.Event()
-        with (self.after or Signal()).calling(fired.set):
-            while True:
-                fired.clear()
-                started_s = time.monotonic()
-                wait_s = await self.work()
-                rest_s = (time.monotonic() - started_s) * (1 / self.share - 1)
-                await asyncio.sleep(min(_LONGEST_REST_S, rest_s))
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(self.every_s if wait_s is None else wait_s):
-                        await asyncio.sleep(self.gap_s)
-                        await fired.wait()
+        after = self.after or Signal()
+        while True:
+            count, started_s = after.count, time.monotonic()
+            wait_s = await self.work()
+            rest_s = (time.monotonic() - started_s) * (1 / self.share - 1)
+            await asyncio.sleep(min(_LONGEST_REST_S, rest_s))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.every_s if wait_s is None else wait_s):
+                    await asyncio.sleep(self.gap_s)
+                    await after.since(count)
 
 
 @asynccontextmanager

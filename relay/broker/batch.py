@@ -8,6 +8,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NoReturn
 
 import nats.errors
@@ -15,7 +16,7 @@ from nats.aio.msg import Msg
 
 from relay.broker import replies
 from relay.broker.catalog import Catalog
-from relay.broker.headers import headers_of
+from relay.broker.client import headers_of
 from relay.broker.link import Link
 from relay.broker.pace import Pace
 from relay.broker.publisher import Publisher, Queue, Results, Route
@@ -78,33 +79,27 @@ class BatchPublisher(Publisher):
         return results
 
 
+@dataclass(eq=False)
 class _Batch:
     """Two or more rows, all for a stream that is known to have reached `after_seq`."""
 
-    def __init__(
-        self,
-        link: Link,
-        stream: str,
-        rows: list[Row],
-        after_seq: int,
-        pace: Pace,
-        on_wait: Callable[[], None],
-    ) -> None:
-        self._on_wait = on_wait
-        self._pace = pace
-        self._flow = pace.rows // _FLOW_ACKS_AHEAD
-        self._after_seq = after_seq
-        self.stream = stream
-        self.rows = rows
-        self._link = link
+    _link: Link
+    stream: str
+    rows: list[Row]
+    _after_seq: int
+    _pace: Pace
+    _on_wait: Callable[[], None]
+
+    def __post_init__(self) -> None:
+        self._flow = self._pace.rows // _FLOW_ACKS_AHEAD
         # Its last token serves as the batch's id.
-        self._inbox = link.nc.new_inbox()
+        self._inbox = self._link.nc.new_inbox()
         self._news = asyncio.Event()
         self._sent = 0
         self._allowed = 1
         self._work_s = 0.0
         self._broken = False
-        self._first_refused = len(rows) + 1
+        self._first_refused = len(self.rows) + 1
         self._closing: replies.Reply | None = None
 
     @property

@@ -13,8 +13,6 @@ from relay.outbox.row import Cause, Reason
 from relay.outbox.streams import Known
 from relay.outbox.subjects import matches
 
-STREAM_NOT_FOUND = 10059
-
 _NAME_IN_USE = 10058
 _FIRST_WITH_BATCHES = (2, 14)
 _FIRST_SEEN_TO_KEEP_CREATED = (2, 15)
@@ -32,9 +30,7 @@ class StreamConfig(msgspec.Struct):
     retention: str = "limits"
     discard: str = "old"
     num_replicas: int = 1
-    max_msgs: int = -1
     max_bytes: int = -1
-    max_msgs_per_subject: int = -1
     max_msg_size: int = -1
     #: Durations are in nanoseconds.
     max_age: int = 0
@@ -149,12 +145,8 @@ class Catalog:
 
 
 async def stream_info(link: Link, name: str) -> Stream | None:
-    try:
-        return msgspec.convert(await link.api(f"STREAM.INFO.{name}"), Stream)
-    except ApiError as error:
-        if error.code == STREAM_NOT_FOUND:
-            return None
-        raise
+    found = await link.api_if_found(f"STREAM.INFO.{name}")
+    return msgspec.convert(found, Stream) if found else None
 
 
 async def ensure_stream(link: Link, name: str, subjects: Sequence[str], replicas: int) -> bool:

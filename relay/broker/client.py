@@ -5,6 +5,9 @@ from typing import Any, Self
 
 import nats.aio.client
 
+from relay.outbox.row import Row
+from relay.outbox.wire import MESSAGE_ID_HEADER
+
 
 class Client(nats.aio.client.Client):
     async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
@@ -43,3 +46,10 @@ class Checked(str):
 
     def translate(self, table: Any, /) -> Self:
         return self
+
+
+def headers_of(row: Row) -> dict[str, str]:
+    # The id comes first: nats-server 2.9 misses it after a header that mentions its name.
+    if row.headers:
+        return {MESSAGE_ID_HEADER: Checked(row.message_id), **row.headers}
+    return {MESSAGE_ID_HEADER: Checked(row.message_id)}

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -76,21 +76,11 @@ class Connector:
         self._dialer = Dialer(options, publishing.ack_timeout_s)
         self._publishing = publishing
         self._counters = counters
-        self._latest: Broker | Outage | None = None
-        self._tried = Signal()
+        #: What came of the latest try to connect. `tried` fires after each.
+        self.latest: Broker | Outage | None = None
+        self.tried = Signal()
         self.outage = Alarm("the broker is unreachable")
         self.cannot_create = Alarm("cannot create the stream")
-
-    async def attempts(self) -> AsyncGenerator[Broker | Outage, None]:
-        """What came of the latest try to connect, and of each later one, while `run` runs."""
-        tried, seen = asyncio.Event(), None
-        with self._tried.calling(tried.set):
-            while True:
-                tried.clear()
-                if (latest := self._latest) is seen or latest is None:
-                    await tried.wait()
-                else:
-                    yield (seen := latest)
 
     async def run(self) -> NoReturn:
         failures = 0
@@ -99,7 +89,12 @@ class Connector:
             try:
                 async with self.connect() as broker:
                     connected_at_s = time.monotonic()
-                    await self._share(broker)
+                    version = "{}.{}.{}".format(*broker.link.version)
+                    log.info("connected", server=broker.link.server.url, version=version)
+                    self.outage.end()
+                    self._counters.events["connects"] += 1
+                    self._announce(broker)
+                    await Job(partial(self._retry_creating, broker), _CREATE_EVERY_S).run()
             except (LinkLost, ConfigError) as error:
                 sound = connected_at_s and time.monotonic() - connected_at_s > _SOUND_AFTER_S
                 failures = 1 if sound else failures + 1
@@ -115,17 +110,9 @@ class Connector:
             await self._create_stream(broker)
             yield broker
 
-    async def _share(self, broker: Broker) -> NoReturn:
-        link = broker.link
-        log.info("connected", server=link.server.url, version="{}.{}.{}".format(*link.version))
-        self.outage.end()
-        self._counters.events["connects"] += 1
-        self._announce(broker)
-        await Job(partial(self._retry_creating, broker), _CREATE_EVERY_S).run()
-
     def _announce(self, latest: Broker | Outage) -> None:
-        self._latest = latest
-        self._tried.fire()
+        self.latest = latest
+        self.tried.fire()
 
     async def _retry_creating(self, broker: Broker) -> None:
         if self.cannot_create.cause:

@@ -28,6 +28,7 @@ TIMEOUT_S = 5.0
 _CONNECT_TIMEOUT_S = 2
 _LOOK_EVERY_S = 0.25
 _PING_EVERY_S = 5.0
+_NOT_FOUND = (10059, 10014, 10037)
 _VIOLATION = re.compile(r'permissions violation for (publish|subscription) to "(.*)"')
 
 
@@ -206,6 +207,17 @@ class Link:
         if error := reply.get("error"):
             raise ApiError(error.get("err_code", 0), error.get("description", "refused"))
         return reply
+
+    async def api_if_found(
+        self, operation: str, request: dict[str, Any] | None = None
+    ) -> dict[str, Any] | None:
+        """Like `api`, but None if there is no such stream, consumer or message."""
+        try:
+            return await self.api(operation, request)
+        except ApiError as error:
+            if error.code in _NOT_FOUND:
+                return None
+            raise
 
     async def _on_error(self, error: Exception) -> None:
         violation = _VIOLATION.search(str(error))

@@ -2,22 +2,19 @@
 
 import asyncio
 import base64
-import json
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
 
-from nats.aio.msg import Msg
-
 from relay.broker.catalog import Stream
-from relay.broker.link import ApiError, Link, NoAnswer
-from relay.errors import BrokerError
+from relay.broker.link import Link, NoAnswer
+from relay.broker.pull import Puller
+from relay.broker.stream_reader import StreamReader
 from relay.outbox.wire import MESSAGE_ID_HEADER
 
 _PAGE = 2000
 _LOOKUPS_AT_ONCE = 16
-_NO_MESSAGE = 10037
 _ID_LINE = re.compile(rb"\r\n%b: *([^\r]*)" % MESSAGE_ID_HEADER.encode())
 
 #: Sequences with their message ids. A message without one has an empty id.
@@ -28,11 +25,13 @@ async def message_ids(link: Link, stream: Stream) -> AsyncIterator[Page]:
     """All that the stream holds up to its `last_seq`, in order."""
     reached = 0
     # On any other kind of stream, a consumer of ours would change what is kept.
-    if stream.config.retention == "limits" and (consumer := await _make_consumer(link, stream)):
-        async with aclosing(_consume(link, stream, consumer)) as pages:
-            async for page in pages:
-                reached = page[-1][0]
-                yield page
+    if stream.config.retention == "limits":
+        async with Puller(link.nc, link.timeout_s).listening() as puller:
+            reader = StreamReader(link, puller, stream.name, headers_only=True)
+            async with aclosing(_consume(reader, stream)) as pages:
+                async for page in pages:
+                    reached = page[-1][0]
+                    yield page
     # A consumer is fast, but its replica may be catching up. The leader knows if there is more.
     while reached < stream.state.last_seq:
         found = await _get(link, stream.name, {"seq": reached + 1, "next_by_subj": ">"})
@@ -56,77 +55,25 @@ async def stored_ids(link: Link, stream: str, seqs: Sequence[int]) -> dict[int, 
     return found
 
 
-async def _make_consumer(link: Link, stream: Stream) -> str | None:
-    config = {
-        "ack_policy": "none",
-        "headers_only": True,
-        "inactive_threshold": 60 * 10**9,
-        "mem_storage": True,
-        "num_replicas": 1,
-    }
-    request = {"stream_name": stream.name, "config": config}
-    # A cluster gives it to a replica at random, even to one that has just gone down.
-    for _ in range(stream.config.num_replicas):
-        with suppress(NoAnswer):
-            made = await link.api(f"CONSUMER.CREATE.{stream.name}", request)
-            return f"{stream.name}.{made['name']}"
-    return None
-
-
-async def _consume(link: Link, stream: Stream, consumer: str) -> AsyncGenerator[Page, None]:
-    arrivals: asyncio.Queue[Msg] = asyncio.Queue()
-    inbox = link.nc.new_inbox()
-    delivered = reached = 0
+async def _consume(reader: StreamReader, stream: Stream) -> AsyncGenerator[Page, None]:
+    reached, last_seq = 0, stream.state.last_seq
     try:
-        async with link.subscribed(inbox, arrivals.put):
-            while reached < stream.state.last_seq:
-                pull = json.dumps({"batch": _PAGE, "no_wait": True}).encode()
-                await link.publish(f"$JS.API.CONSUMER.MSG.NEXT.{consumer}", pull, reply=inbox)
-                if not (messages := await _receive(arrivals, link.timeout_s)):
-                    return
-                delivered += len(messages)
-                if messages[-1].metadata.sequence.consumer != delivered:
-                    raise BrokerError(f"part of stream {stream.name} did not arrive; try again")
-                reached = messages[-1].metadata.sequence.stream
-                yield [(m.metadata.sequence.stream, _id_of(m)) for m in messages]
+        # A cluster gives a consumer to a replica at random, even to one that has just gone down.
+        for _ in range(stream.config.num_replicas):
+            with suppress(NoAnswer):
+                while reached < last_seq and (messages := await reader.next(reached, _PAGE)):
+                    reached = messages[-1].metadata.sequence.stream
+                    ids = ((m.headers or {}).get(MESSAGE_ID_HEADER, "").encode() for m in messages)
+                    yield [(m.metadata.sequence.stream, next(ids)) for m in messages]
+                return
     finally:
-        with suppress(BrokerError):
-            await link.api(f"CONSUMER.DELETE.{consumer}")
-
-
-def _id_of(message: Msg) -> bytes:
-    return (message.headers or {}).get(MESSAGE_ID_HEADER, "").encode()
-
-
-async def _receive(arrivals: asyncio.Queue[Msg], timeout_s: float) -> list[Msg]:
-    messages: list[Msg] = []
-    while len(messages) < _PAGE:
-        try:
-            message = arrivals.get_nowait()
-        except asyncio.QueueEmpty:
-            try:
-                message = await asyncio.wait_for(arrivals.get(), timeout_s)
-            except TimeoutError:
-                raise BrokerError(
-                    "the stream's messages stopped coming; check the broker, and that this user"
-                    " may publish to $JS.API.CONSUMER.>"
-                ) from None
-        if not message.reply:
-            # Only "no messages" and "no more for now" say that nothing was left out.
-            if (status := (message.headers or {}).get("Status")) in ("404", "408"):
-                break
-            raise BrokerError(f"reading the stream ended with status {status}; try again")
-        messages.append(message)
-    return messages
+        await reader.close()
 
 
 async def _get(link: Link, stream: str, request: dict[str, Any]) -> tuple[int, bytes] | None:
     """Ask the stream's leader for one message."""
-    try:
-        message = (await link.api(f"STREAM.MSG.GET.{stream}", request))["message"]
-    except ApiError as error:
-        if error.code == _NO_MESSAGE:
-            return None
-        raise
+    if not (reply := await link.api_if_found(f"STREAM.MSG.GET.{stream}", request)):
+        return None
+    message = reply["message"]
     found = _ID_LINE.search(base64.b64decode(message.get("hdrs", "")))
     return message["seq"], found[1] if found else b""

@@ -6,14 +6,14 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable
 from itertools import takewhile
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import nats.errors
 from nats.aio.msg import Msg
 
 from relay.broker import replies
 from relay.broker.catalog import Catalog
-from relay.broker.headers import headers_of
+from relay.broker.client import headers_of
 from relay.broker.link import Link
 from relay.broker.pace import Pace
 from relay.broker.publisher import Publisher, Queue, Results
@@ -22,14 +22,6 @@ from relay.outbox.row import Ack, Cause, Reason, Row
 # The server reads a message a moment before its stream answers.
 _GRACE_S = 0.2
 _MOST_IN_FLIGHT = 1024
-
-
-class _Timed(NamedTuple):
-    """The last row of one `send`."""
-
-    sent_s: float
-    #: The rows that streams had yet to answer then, itself included.
-    in_line: int
 
 
 class _OneByOne(Publisher):
@@ -94,8 +86,8 @@ class JetStreamPublisher(_OneByOne):
         #: The ids in flight that do not count against the pace.
         self._excused: set[int] = set()
         self._excusing = True
-        #: By reply subject, for recent sends.
-        self._timed: dict[str, _Timed] = {}
+        #: By the reply subject of a recent send's last row: when it left, and its place in line.
+        self._timed: dict[str, tuple[float, int]] = {}
         #: In this round of answers: the broker's longest time, and the rows that were in line.
         self._slowest = (0.0, 0)
         self._round_began_s = 0.0
@@ -124,7 +116,7 @@ class JetStreamPublisher(_OneByOne):
         publish, waiting, inbox = self._link.nc.publish, self._waiting, self._inbox
         first, self._sent = self._sent + 1, self._sent + len(rows)
         self._sends.append((time.monotonic(), self._sent))
-        self._timed[f"{inbox}.{self._sent}"] = _Timed(time.perf_counter(), self._in_line)
+        self._timed[f"{inbox}.{self._sent}"] = time.perf_counter(), self._in_line
         if len(self._timed) > _MOST_IN_FLIGHT:
             del self._timed[next(iter(self._timed))]
         try:
@@ -154,7 +146,7 @@ class JetStreamPublisher(_OneByOne):
         reply = replies.parse(message.data)
         if reply.is_ack:
             if timed := self._timed.pop(message.subject, None):
-                self._time(timed, reply.stream)
+                self._time(*timed, reply.stream)
             if row := self._waiting.pop(message.subject, None):
                 if (acked := self._acked.get((reply.duplicate, reply.stream))) is None:
                     acked = self._acked[reply.duplicate, reply.stream] = [], []
@@ -164,16 +156,16 @@ class JetStreamPublisher(_OneByOne):
         elif reply.error and reply.stream and (row := self._waiting.pop(message.subject, None)):
             self._fail(row, replies.refusal(reply.error))
 
-    def _time(self, timed: _Timed, stream: str) -> None:
+    def _time(self, sent_s: float, in_line: int, stream: str) -> None:
         """Only an ack, however late, sets the pace: silence may be about one subject alone."""
-        work_s = self._link.work_since(timed.sent_s)
+        work_s = self._link.work_since(sent_s)
         if work_s > self._pace.aim_s and stream not in self._catalog.streams:
             # A stream that this user cannot list, such as another account's, is slow.
             self._excusing = False
         # Acks come in bursts, and a row sent in the middle of one is not as far back in line as it
         # seems. So the slowest answer of a whole round counts.
-        self._slowest = max(self._slowest, (work_s, timed.in_line))
-        if timed.sent_s > self._round_began_s:
+        self._slowest = max(self._slowest, (work_s, in_line))
+        if sent_s > self._round_began_s:
             longest_s, rows = self._slowest
             self._pace.learn(rows, longest_s)
             self._slowest, self._round_began_s = (0.0, 0), time.perf_counter()

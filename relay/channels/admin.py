@@ -22,11 +22,7 @@ from relay.errors import IllegalTransition
 
 
 async def add(
-    conn: apsw.Connection,
-    broker: BrokerOptions,
-    spec: Spec,
-    from_start: bool,
-    events_bytes: int,
+    conn: apsw.Connection, broker: BrokerOptions, spec: Spec, from_start: bool, events_bytes: int
 ) -> tuple[Spec, bool]:
     """Returns the channel as the broker can have it, and whether anything changed."""
     member = _member(Path(conn.filename))
@@ -76,10 +72,8 @@ def _member(path: Path) -> str:
 
 async def inspect_all(broker: BrokerOptions, known: list[Channel]) -> dict[str, Inspection]:
     async with Dialer(broker).connect() as link:
-        return {
-            stream: await inspect_stream(link, stream, known)
-            for stream in {c.stream for c in known}
-        }
+        streams = {channel.stream for channel in known}
+        return {stream: await inspect_stream(link, stream, known) for stream in streams}
 
 
 def report(conn: apsw.Connection, one: Channel, seen: Inspection | None) -> dict[str, Any]:

@@ -7,11 +7,8 @@ from typing import Any
 
 import msgspec
 
-from relay.broker.catalog import STREAM_NOT_FOUND
-from relay.broker.link import ApiError, Link
+from relay.broker.link import Link
 from relay.channels.model import Spec
-
-CONSUMER_NOT_FOUND = 10014
 
 _IDENTITY = re.compile(r"relay channel ([0-9a-f]{16})")
 
@@ -86,9 +83,5 @@ def consumer_config(spec: Spec, from_start: bool) -> dict[str, Any]:
 
 
 async def consumer_info(link: Link, stream: str, name: str) -> Consumer | None:
-    try:
-        return msgspec.convert(await link.api(f"CONSUMER.INFO.{stream}.{name}"), Consumer)
-    except ApiError as error:
-        if error.code in (CONSUMER_NOT_FOUND, STREAM_NOT_FOUND):
-            return None
-        raise
+    found = await link.api_if_found(f"CONSUMER.INFO.{stream}.{name}")
+    return msgspec.convert(found, Consumer) if found else None

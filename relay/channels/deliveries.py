@@ -9,27 +9,15 @@ import apsw
 
 from relay.channels.holds import UNSETTLED
 from relay.channels.model import STATUSES, UNSETTLED_STATUSES
+from relay.db.steps import fitting
 from relay.outbox.view import IN_IDS, id_list
 
 _STEP_ROWS = 500
-_STEP_BYTES = 4 * 1024 * 1024
 
-_REPORTED = (
-    "id",
-    "message_id",
-    "channel",
-    "pattern",
-    "status",
-    "retry_times",
-    "reason",
-    "execution_id",
-    "outbox_id",
-    "stream_seq",
-    "resend_id",
-    "event_at_ms",
-    "created_at_ms",
-    "updated_at_ms",
-)
+_REPORTED = """
+id, message_id, channel, pattern, status, retry_times, reason, execution_id, outbox_id, stream_seq,
+resend_id, event_at_ms, created_at_ms, updated_at_ms
+"""
 
 _OF_ROW = "(SELECT {} FROM relay_outbox WHERE relay_outbox.id = outbox_id)"
 
@@ -65,9 +53,12 @@ class Filter:
 
     def report(self, conn: apsw.Connection, limit: int, newest: bool) -> list[dict[str, Any]]:
         """The oldest or the newest so many, oldest first."""
-        columns = ", ".join([*_REPORTED, _OF_ROW.format("CAST(subject AS TEXT)")])
+        columns = f"{_REPORTED}, {_OF_ROW.format('CAST(subject AS TEXT)')} AS subject"
         rows = self._select(conn, columns, f"ORDER BY id {'DESC' * newest} LIMIT {limit:d}")
-        found = [dict(zip((*_REPORTED, "subject"), row, strict=True)) for row in rows]
+        found = [
+            dict(zip([name for name, _ in rows.get_description()], row, strict=True))
+            for row in rows
+        ]
         return found[::-1] if newest else found
 
     def in_steps(self, conn: apsw.Connection) -> Iterator[list[int]]:
@@ -77,13 +68,9 @@ class Filter:
         while True:
             # By id alone: going through the index of statuses would sort anew for each step.
             rest = f"AND id > {after:d} AND id <= {last:d} ORDER BY id LIMIT {_STEP_ROWS}"
-            ids, size = [], 0
-            for id_, body_size in list(self._select(conn, columns, rest, "NOT INDEXED")):
-                if size <= _STEP_BYTES:
-                    ids.append(id_)
-                    size += body_size or 0
-            if not ids:
+            if not (rows := list(self._select(conn, columns, rest, "NOT INDEXED"))):
                 return
+            ids = [id_ for id_, _ in rows[: fitting(size or 0 for _, size in rows)]]
             yield ids
             after = ids[-1]
 

@@ -12,9 +12,10 @@ from relay.backoff import Backoff
 from relay.broker.connection import Broker
 from relay.broker.link import Denied, Link, LinkLost
 from relay.broker.pull import Puller
+from relay.broker.stream_reader import StreamReader
 from relay.channels import registry
 from relay.channels.deliveries import count_errors
-from relay.channels.events import EventReader
+from relay.channels.events import events_stream
 from relay.channels.holds import HOLDS
 from relay.channels.inspection import Inspection
 from relay.channels.model import Channel
@@ -112,7 +113,9 @@ class Channels(Feature):
     @asynccontextmanager
     async def _tracker(self, link: Link, stream: str) -> AsyncIterator[Tracker]:
         async with Puller(link.nc, link.timeout_s).listening() as puller:
-            yield Tracker(self._database, link, EventReader(link, puller, stream), stream)
+            yield Tracker(
+                self._database, link, StreamReader(link, puller, events_stream(stream)), stream
+            )
 
     async def _track(self, link: Link, stream: str) -> None:
         async with self._tracker(link, stream) as tracker:

@@ -110,21 +110,13 @@ def _once(conn: Connection, channel: str, keep: float, message: Received) -> Ite
 
 def _check(conn: Connection) -> None:
     _check_no_transaction(conn)
-    try:
-        with transaction(conn) as db:
-            db.execute(_TRY_INBOX)
-    except Exception as error:
-        explain_missing_table(error)
-        raise
+    with explain_missing_table, transaction(conn) as db:
+        db.execute(_TRY_INBOX)
 
 
 def _check_no_transaction(conn: Connection) -> None:
     """Inside somebody's transaction ours would be a savepoint, and be acked before its commit."""
-    if is_sqlalchemy(conn):
-        is_open = session_of(conn).in_transaction()
-    else:
-        is_open = handle(conn).in_transaction
-    if is_open:
+    if session_of(conn).in_transaction() if is_sqlalchemy(conn) else handle(conn).in_transaction:
         raise Unusable(
             "the connection has a transaction open, so a message could be acknowledged before it is"
             " committed; give each consumer a connection of its own, in autocommit mode"

@@ -42,15 +42,13 @@ def first_time(conn: Connection, channel: str, message_id: str, *, keep: float =
             " put both in `with relay.transaction(conn):`"
         )
     try:
-        is_new = bool(db.execute(_RECORD, (channel, message_id, now_ms + math.ceil(keep * 1000))))
+        with explain_missing_table:
+            is_new = db.execute(_RECORD, (channel, message_id, now_ms + math.ceil(keep * 1000)))
     except UnicodeEncodeError:
         raise InvalidArgument("message_id is not valid Unicode; pass it as it was sent") from None
-    except Exception as error:
-        explain_missing_table(error)
-        raise
     if is_new and (expired := db.execute(_EXPIRED, (now_ms,))):
         db.executemany(_FORGET, expired)
-    return is_new
+    return bool(is_new)
 
 
 def check_seconds(seconds: float, name: str) -> None:

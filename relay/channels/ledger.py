@@ -3,7 +3,6 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import apsw
@@ -51,7 +50,7 @@ _LOAD = "SELECT events_created, events_seq, passed_seq FROM relay_channel_cursor
 
 _PLACED = "SELECT placed_seq FROM relay_channel_cursors WHERE stream = ?"
 
-_NOTE_PLACED = """
+_RECORD_PLACED = """
 UPDATE main.relay_channel_cursors SET placed_seq = :seq
 WHERE stream = :stream AND (placed_seq IS NULL OR placed_seq > :seq)
 """
@@ -77,14 +76,6 @@ def _statements(acked: bool) -> tuple[str, str]:
 
 
 _FOR_ACKS, _FOR_OTHERS = _statements(acked=True), _statements(acked=False)
-
-
-@dataclass(frozen=True)
-class Findings:
-    has_ours: bool
-    #: The highest sequence among the events that settle nothing.
-    passed_seq: int
-    placed_seq: int | None
 
 
 class Page:
@@ -116,14 +107,15 @@ class Page:
             for outcome, seqs in groups.items()
         ]
 
-    def examine(self, conn: apsw.Connection, stream: str) -> Findings:
-        """It only reads, so another database's events cost this one no write."""
+    def examine(self, conn: apsw.Connection, stream: str) -> tuple[bool, int, int | None]:
+        """Whether any event is ours, the highest sequence of the others, and `placed_seq`."""
+        # It only reads, so another database's events cost this one no write.
         has_ours, passed_seq = False, self._passed_seq
         for (find_strangers, _), size, values in self._groups:
             strangers, highest = conn.execute(find_strangers, values).get
             has_ours = has_ours or strangers < size
             passed_seq = max(passed_seq, highest)
-        return Findings(has_ours, passed_seq, placed_seq(conn, stream))
+        return has_ours, passed_seq, placed_seq(conn, stream)
 
     def apply(self, conn: apsw.Connection) -> None:
         for (_, settle), _, values in self._groups:
@@ -139,13 +131,9 @@ def load_cursor(conn: apsw.Connection, stream: str, events_created: str) -> Curs
 def save_cursor(
     conn: apsw.Connection, stream: str, events_created: str, before: Cursor, after: Cursor
 ) -> None:
-    """Call it in the transaction that applies the events between the two positions."""
-    values: dict[str, Any] = {
-        "stream": stream,
-        "created": events_created,
-        "passed_before": before.passed_seq,
-    }
-    conn.execute(_SAVE, values | after._asdict())
+    """Call it in the transaction that applies the events between the two cursors."""
+    values: dict[str, Any] = {"stream": stream, "created": events_created, **after._asdict()}
+    conn.execute(_SAVE, {**values, "passed_before": before.passed_seq})
 
 
 def placed_seq(conn: apsw.Connection, stream: str) -> int | None:
@@ -154,4 +142,4 @@ def placed_seq(conn: apsw.Connection, stream: str) -> int | None:
 
 
 def record_placed(conn: apsw.Connection, stream: str, seq: int) -> None:
-    conn.execute(_NOTE_PLACED, {"stream": stream, "seq": seq})
+    conn.execute(_RECORD_PLACED, {"stream": stream, "seq": seq})

@@ -11,9 +11,9 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from relay.broker.catalog import STREAM_NOT_FOUND, Stream, stream_info
+from relay.broker.catalog import Stream, stream_info
 from relay.broker.link import ApiError, Link
-from relay.channels.consumers import CONSUMER_NOT_FOUND, Consumer, consumer_config, consumer_info
+from relay.channels.consumers import Consumer, consumer_config, consumer_info
 from relay.channels.events import MAX_STREAM_BYTES, events_config, events_stream
 from relay.channels.model import Channel, Spec
 from relay.channels.patterns import fit
@@ -173,12 +173,9 @@ async def _marks_of(link: Link, channel: Channel) -> set[str]:
 async def _marks(link: Link, events_name: str) -> list[str]:
     names: list[str] = []
     while True:
-        try:
-            page = await link.api(f"CONSUMER.NAMES.{events_name}", {"offset": len(names)})
-        except ApiError as error:
-            if error.code == STREAM_NOT_FOUND:
-                return []
-            raise
+        page = await link.api_if_found(f"CONSUMER.NAMES.{events_name}", {"offset": len(names)})
+        if page is None:
+            return []
         names += page["consumers"] or []
         if not page["consumers"] or len(names) >= page["total"]:
             return [name for name in names if name.startswith(_MARK_PREFIX)]
@@ -205,11 +202,7 @@ async def _create_consumer(link: Link, stream: str, config: dict[str, Any]) -> N
 
 
 async def _delete_consumer(link: Link, stream: str, name: str) -> None:
-    try:
-        await link.api(f"CONSUMER.DELETE.{stream}.{name}")
-    except ApiError as error:
-        if error.code not in (CONSUMER_NOT_FOUND, STREAM_NOT_FOUND):
-            raise
+    await link.api_if_found(f"CONSUMER.DELETE.{stream}.{name}")
 
 
 async def _set_redo_subject(link: Link, spec: Spec, wanted: bool) -> None:

@@ -89,13 +89,8 @@ def not_resent(conn: apsw.Connection, channel: str) -> Found:
 def end(conn: apsw.Connection, found: Found, why: Why) -> None:
     """Only a dropped message is closed. One of unknown fate is an error, which can be redone."""
     status = "closed" if why is Why.DROPPED else "error"
-    values: dict[str, Any] = {
-        "status": status,
-        "reason": why,
-        "now_ms": now_ms(),
-        "found": json.dumps(found),
-    }
-    conn.execute(_END, values)
+    values: dict[str, Any] = {"status": status, "reason": why, "now_ms": now_ms()}
+    conn.execute(_END, {**values, "found": json.dumps(found)})
 
 
 def void_step(conn: apsw.Connection, channel: str, survived_seq: int, until_ms: int | None) -> bool:

@@ -9,9 +9,10 @@ import apsw
 
 from relay.broker.catalog import Stream
 from relay.broker.link import Link
+from relay.broker.stream_reader import StreamReader
 from relay.channels import ledger, registry
 from relay.channels.cursor import START, Cursor, Trail
-from relay.channels.events import EventReader
+from relay.channels.events import events_in
 from relay.channels.inspection import Inspection, inspect_stream
 from relay.channels.ledger import Page
 from relay.channels.sweeper import Sweeper
@@ -31,7 +32,7 @@ _HAS_PENDING = "SELECT 1 FROM relay_outbox WHERE status = 'pending' LIMIT 1"
 
 
 class Tracker:
-    def __init__(self, database: Database, link: Link, reader: EventReader, stream: str) -> None:
+    def __init__(self, database: Database, link: Link, reader: StreamReader, stream: str) -> None:
         self._database = database
         self._link = link
         self._reader = reader
@@ -107,12 +108,13 @@ class Tracker:
             if through == after:
                 # Either the last events were deleted by hand, or a replica has yet to get them.
                 return state.messages <= state.last_seq - state.first_seq
-            page = Page(said, seen.channels, seen.replaced_ms)
-            found = await self._database.read(partial(page.examine, stream=self._stream))
+            page = Page(events_in(said), seen.channels, seen.replaced_ms)
+            examine = partial(page.examine, stream=self._stream)
+            has_ours, passed_seq, placed_seq = await self._database.read(examine)
             # A higher sequence than the stream has is from before it was made again.
-            passed_seq = max(before.passed_seq, min(found.passed_seq, seen.last_seq))
+            passed_seq = max(before.passed_seq, min(passed_seq, seen.last_seq))
             cursor = Cursor(through, passed_seq)
-            if found.has_ours or cursor.may_have_missed(found.placed_seq):
+            if has_ours or cursor.may_have_missed(placed_seq):
                 await self._write(page, events, cursor)
             trail.advance(cursor)
         return False

@@ -19,15 +19,8 @@ _EX_CONFIG = 78
 _SECTIONS = {
     "Run": {"init": "setup", "run": "run", "dev": "dev"},
     "Look": {"status": "inspect", "show": "inspect", "list": "inspect", "doctor": "doctor"},
-    "Repair": {
-        "retry": "repair",
-        "discard": "repair",
-        "replay": "repair",
-        "reconcile": "reconcile",
-        "prune": "repair",
-        "pause": "repair",
-        "resume": "repair",
-    },
+    "Repair": dict.fromkeys(("retry", "discard", "replay", "prune", "pause", "resume"), "repair")
+    | {"reconcile": "reconcile"},
     "Work and fan-out": {"execution": "execution", "channel": "channel", "delivery": "delivery"},
     "Deploy": {"schema": "setup", "unit": "unit"},
 }

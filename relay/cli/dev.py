@@ -8,6 +8,7 @@ import click
 from relay import logs
 from relay.broker.options import BrokerOptions, parse_servers
 from relay.broker.sandbox import STREAM, OpenStream, private_server
+from relay.cli.command import command
 from relay.cli.output import hint, say
 from relay.cli.run import daemon_settings
 from relay.cli.settings import DAEMON, settings, with_store
@@ -21,7 +22,7 @@ _FIXED = {"stream": None, "subjects": None, "replicas": 1, "core": False}
 _LONGEST_BODY_SHOWN = 2000
 
 
-@click.command()
+@command("dev --db app.db --port 4222", as_json=False)
 @with_store
 @click.option("--port", type=click.IntRange(1, 65535), help="For nats-server; by default any.")
 @settings(*(name for name in DAEMON if name not in _FIXED))
@@ -30,10 +31,6 @@ def dev(store: Store, port: int | None, **given: Any) -> None:
 
     The server keeps its stream in a folder beside the database. Rows are marked published, so
     do not point this at a production database.
-
-    \b
-    Example:
-      relay dev --db app.db --port 4222
     """
     if store.home == store.db:
         initialise(store.db)

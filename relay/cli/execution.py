@@ -4,22 +4,23 @@ import base64
 import json
 import os
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import apsw
 import click
 
 from relay import executions, frames
-from relay.cli.output import hint, json_option, print_fields, print_json, print_table, say
-from relay.cli.settings import open_store, with_db
+from relay.cli.command import command, emit, emit_list, group, limit_option
+from relay.cli.output import hint, print_fields, print_table, say
+from relay.cli.settings import with_conn
 from relay.db.transaction import snapshot, transaction
 from relay.executions import Event, State
 from relay.executions.checks import MAX_LIMIT
 from relay.executions.model import Overview
 from relay.executions.queries import newest
-from relay.outbox.store import Store
 from relay.outbox.wire import to_json
 from relay.text import counted, instant
 
@@ -29,53 +30,28 @@ _SHOWN_BYTES = 500
 _id_argument = click.argument("execution_id", metavar="ID")
 
 
-@click.group()
+@group("execution list --db app.db --state failed")
 def execution() -> None:
-    """Inspect, steer and follow executions.
-
-    \b
-    Example:
-      relay execution list --db app.db --state failed
-    """
+    """Inspect, steer and follow executions."""
 
 
-@execution.command("list")
-@with_db
+@command("execution list --db app.db --lane emails --state failed", name="list", group=execution)
+@with_conn
 @click.option("--lane", metavar="NAME", help="Only this lane.")
 @click.option("--namespace", metavar="NAME", help="Only this namespace.")
 @click.option("--state", type=click.Choice([s.value for s in State]), help="Only this state.")
-@click.option(
-    "--limit", type=click.IntRange(1, MAX_LIMIT), default=100, help="At most (default 100)."
-)
-@json_option
+@limit_option(MAX_LIMIT)
 def list_executions(
-    db: Path,
-    lane: str | None,
-    namespace: str | None,
-    state: str | None,
-    limit: int,
-    as_json: bool,
+    conn: apsw.Connection, lane: str | None, namespace: str | None, state: str | None, limit: int
 ) -> None:
-    """List executions, newest first.
-
-    \b
-    Example:
-      relay execution list --db app.db --lane emails --state failed
-    """
-    conn, _ = open_store(Store(db))
+    """List executions, newest first."""
     found = newest(conn, lane=lane, namespace=namespace, state=state, limit=limit + 1)
-    shown = found[:limit]
-    if as_json:
-        print_json([asdict(one) for one in shown])
-    elif shown:
-        print_table(
-            ["id", "namespace", "lane", "state", "attempt", "priority", "created", "detail"],
-            map(_line, shown),
-        )
-    else:
-        hint("No execution matches.")
-    if len(found) > limit:
-        hint(f"There are more than these {limit:,}; raise --limit, or add a filter.")
+    heads = ["id", "namespace", "lane", "state", "attempt", "priority", "created", "detail"]
+
+    def table(_: object) -> None:
+        print_table(heads, map(_line, found[:limit]))
+
+    emit_list([asdict(one) for one in found], limit, "execution", table, newest=False)
 
 
 def _line(one: Overview) -> list[object]:
@@ -99,40 +75,19 @@ def _detail(one: Overview) -> str | None:
     return None
 
 
-@execution.command()
+@command("execution show receipt-42 --db app.db", group=execution)
 @_id_argument
-@with_db
-@json_option
-def show(execution_id: str, db: Path, as_json: bool) -> None:
-    """Show one execution, with its summary and its latest events.
-
-    \b
-    Example:
-      relay execution show receipt-42 --db app.db
-    """
-    conn, _ = open_store(Store(db))
+@with_conn
+def show(execution_id: str, conn: apsw.Connection) -> None:
+    """Show one execution, with its summary and its latest events."""
     with snapshot(conn):
         found = executions.get(conn, execution_id)
         summary = frames.summary(conn, execution_id, found.attempt)
         events = _latest_events(conn, execution_id)
-    if as_json:
-        print_json(
-            {
-                **asdict(found),
-                **_as_json("payload", found.payload),
-                **_as_json("result", found.result),
-                "summary": summary and asdict(summary),
-                "events": [{"name": event.name, **asdict(event)} for event in events],
-            }
-        )
-        return
-    _print_execution(found, summary)
-    if events:
-        say()
-        print_table(
-            ["time", "attempt", "event", "detail"],
-            [[instant(e.occurred_at_ms), e.attempt, e.name, _event_detail(e)] for e in events],
-        )
+    bodies = _as_json("payload", found.payload) | _as_json("result", found.result)
+    listed = [{"name": event.name, **asdict(event)} for event in events]
+    result = {**asdict(found), **bodies, "summary": summary and asdict(summary), "events": listed}
+    emit(result, lambda _: _print_execution(found, summary, events))
 
 
 def _latest_events(conn: apsw.Connection, execution_id: str) -> deque[Event]:
@@ -149,7 +104,9 @@ def _event_detail(event: Event) -> str | None:
     return next((text.partition("\n")[0][:100] for text in told if text), None)
 
 
-def _print_execution(found: executions.Execution, summary: frames.Summary | None) -> None:
+def _print_execution(
+    found: executions.Execution, summary: frames.Summary | None, events: Sequence[Event]
+) -> None:
     progress = found.progress or executions.Progress(None, None)
     percent = None if progress.percent is None else f"{progress.percent:g}%"
     document = None if summary is None else to_json(summary.document).encode()
@@ -180,6 +137,10 @@ def _print_execution(found: executions.Execution, summary: frames.Summary | None
             "finished": instant(found.finished_at_ms),
         }
     )
+    if events:
+        say()
+        lines = [[instant(e.occurred_at_ms), e.attempt, e.name, _event_detail(e)] for e in events]
+        print_table(["time", "attempt", "event", "detail"], lines)
 
 
 def _excerpt(data: bytes | None) -> str | None:
@@ -199,49 +160,36 @@ def _as_json(name: str, data: bytes | None) -> dict[str, str | None]:
         return {name: None, f"{name}_base64": base64.b64encode(data).decode()}
 
 
-@execution.command()
+@command("execution cancel receipt-42 --db app.db --reason 'order withdrawn'", group=execution)
 @_id_argument
-@with_db
+@with_conn
 @click.option("--reason", help="Why, for the event.")
-@json_option
-def cancel(execution_id: str, db: Path, reason: str | None, as_json: bool) -> None:
-    """End an execution that has not ended. Its worker loses the lease.
-
-    \b
-    Example:
-      relay execution cancel receipt-42 --db app.db --reason 'order withdrawn'
-    """
-    conn, _ = open_store(Store(db))
+def cancel(execution_id: str, conn: apsw.Connection, reason: str | None) -> None:
+    """End an execution that has not ended. Its worker loses the lease."""
     with transaction(conn):
         executions.cancel(conn, execution_id, reason)
         outcome = _outcome(conn, execution_id)
-    print_json(outcome) if as_json else say(f"Cancelled {execution_id}.")
+    emit(outcome, f"Cancelled {execution_id}.")
 
 
-@execution.command()
+@command(
+    "execution signal refund-42 approval --db app.db --payload '{\"ok\": true}'", group=execution
+)
 @_id_argument
 @click.argument("waitpoint")
-@with_db
+@with_conn
 @click.option("--payload", help="What the worker gets with the signal.")
 @click.option("--signal-id", metavar="ID", help="A signal whose id came before is ignored.")
 @click.option("--source", metavar="NAME", default="cli", help="Who sends it (default cli).")
-@json_option
 def signal(
     execution_id: str,
     waitpoint: str,
-    db: Path,
+    conn: apsw.Connection,
     payload: str | None,
     signal_id: str | None,
     source: str,
-    as_json: bool,
 ) -> None:
-    """Resume an execution at a waitpoint, now or when it gets there.
-
-    \b
-    Example:
-      relay execution signal refund-42 approval --db app.db --payload '{"ok": true}'
-    """
-    conn, _ = open_store(Store(db))
+    """Resume an execution at a waitpoint, now or when it gets there."""
     body = None if payload is None else os.fsencode(payload)
     with transaction(conn):
         waited_there = executions.get(conn, execution_id).waitpoint == waitpoint
@@ -249,33 +197,24 @@ def signal(
             conn, execution_id, waitpoint, body, signal_id=signal_id, source=source
         )
         outcome = _outcome(conn, execution_id)
-    if as_json:
-        print_json({**outcome, "delivered": delivered, "resumed": delivered and waited_there})
-    elif not delivered:
-        say(f"Ignored: {execution_id} has had the signal {signal_id} before.")
+    words = f"Kept the signal until {execution_id} waits at {waitpoint}."
+    if not delivered:
+        words = f"Ignored: {execution_id} has had the signal {signal_id} before."
     elif waited_there:
-        say(f"Resumed {execution_id}.")
-    else:
-        say(f"Kept the signal until {execution_id} waits at {waitpoint}.")
+        words = f"Resumed {execution_id}."
+    emit({**outcome, "delivered": delivered, "resumed": delivered and waited_there}, words)
 
 
-@execution.command()
+@command("execution replay receipt-42 --db app.db", group=execution)
 @_id_argument
-@with_db
-@json_option
-def replay(execution_id: str, db: Path, as_json: bool) -> None:
-    """Run an execution that has ended once more, as a new attempt.
-
-    \b
-    Example:
-      relay execution replay receipt-42 --db app.db
-    """
-    conn, _ = open_store(Store(db))
+@with_conn
+def replay(execution_id: str, conn: apsw.Connection) -> None:
+    """Run an execution that has ended once more, as a new attempt."""
     with transaction(conn):
         executions.replay(conn, execution_id)
         outcome = _outcome(conn, execution_id)
     words = f"Replayed {execution_id}: attempt {outcome['attempt']} is waiting."
-    print_json(outcome) if as_json else say(words)
+    emit(outcome, words)
 
 
 def _outcome(conn: apsw.Connection, execution_id: str) -> dict[str, Any]:
@@ -283,9 +222,9 @@ def _outcome(conn: apsw.Connection, execution_id: str) -> dict[str, Any]:
     return {"id": found.id, "state": found.state, "attempt": found.attempt}
 
 
-@execution.command()
+@command("execution tail receipt-42 --db app.db", group=execution, as_json=False)
 @_id_argument
-@with_db
+@with_conn
 @click.option("--attempt", type=click.IntRange(min=0), metavar="N", help="By default, the latest.")
 @click.option("--after", metavar="FRAME", help="Start after this frame id.")
 @click.option("--best-effort/--no-best-effort", default=True, help="Show best-effort frames too.")
@@ -293,32 +232,19 @@ def _outcome(conn: apsw.Connection, execution_id: str) -> dict[str, Any]:
 @click.option("--json", "as_json", is_flag=True, help="Print a line of JSON for each frame.")
 def tail(
     execution_id: str,
-    db: Path,
+    conn: apsw.Connection,
     attempt: int | None,
     after: str | None,
     best_effort: bool,
     wait: bool,
     as_json: bool,
 ) -> None:
-    """Print an attempt's frames as they come, until it ends.
-
-    \b
-    Example:
-      relay execution tail receipt-42 --db app.db
-    """
-    conn, _ = open_store(Store(db))
+    """Print an attempt's frames as they come, until it ends."""
     if attempt is None:
         attempt = executions.get(conn, execution_id).attempt
+    read = partial(frames.tail, conn, execution_id, attempt, best_effort=best_effort, limit=100)
     while True:
-        found = frames.tail(
-            conn,
-            execution_id,
-            attempt,
-            after=after,
-            best_effort=best_effort,
-            limit=100,
-            timeout=None if wait else 0,
-        )
+        found = read(after=after, timeout=None if wait else 0)
         for frame in found.frames:
             _print_frame(frame, as_json)
         if found.ended or not found.frames:

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from relay.cli.bulk import Command, stacked
-from relay.cli.values import Instant, Pattern
+from relay.cli.command import Function, stacked
+from relay.cli.values import INSTANT, PATTERN
 from relay.errors import NotFound
 from relay.outbox.selection import Selection, as_row_id
 from relay.outbox.source import Outbox
@@ -17,20 +17,22 @@ source_option = click.option(
 )
 
 
-def with_selection(statuses: Sequence[str], default: Sequence[str]) -> Callable[[Command], Command]:
+def with_selection(
+    statuses: Sequence[str], default: Sequence[str]
+) -> Callable[[Function], Function]:
     """Add the filters to a command, which gets them as `selection` and `source_name`."""
     options = [
         click.option("--id", "ids", multiple=True, metavar="ID", help="A row id or a message id."),
         click.option("--message", multiple=True, metavar="ID", help="A message id, even a number."),
-        click.option("--subject", type=Pattern(), help="A subject, or a pattern with * and >."),
+        click.option("--subject", type=PATTERN, help="A subject, or a pattern with * and >."),
         click.option("--key", help="An ordering key."),
-        click.option("--since", type=Instant(), help="Created since: 2h, or 2026-01-31T09:00."),
-        click.option("--older-than", type=Instant(), help="Created before, written likewise."),
+        click.option("--since", type=INSTANT, help="Created since: 2h, or 2026-01-31T09:00."),
+        click.option("--older-than", type=INSTANT, help="Created before, written likewise."),
         click.option("--status", multiple=True, type=click.Choice(statuses), help="Only these."),
         source_option,
     ]
 
-    def add(command: Command) -> Command:
+    def add(command: Function) -> Function:
         @wraps(command)
         def gathered(ids: tuple[str, ...], status: tuple[str, ...], **others: Any) -> Any:
             row_ids = {text: as_row_id(text) for text in ids}

@@ -1,12 +1,14 @@
 """`relay status`, `list` and `show`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
+from relay.cli.command import command, emit, emit_list, limit_option
 from relay.cli.delivery import print_deliveries
 from relay.cli.filters import chosen, source_option, with_selection
-from relay.cli.output import hint, json_option, print_fields, print_json, print_table, say
+from relay.cli.output import print_fields, print_table, say
 from relay.cli.settings import open_store, with_store
 from relay.db.transaction import snapshot
 from relay.monitor.status import database_status, show_row
@@ -20,23 +22,14 @@ from relay.text import counted, instant, span
 _AGE = "oldest_pending_age_seconds"
 
 
-@click.command()
+@command("status --db app.db --json")
 @with_store
-@json_option
-def status(store: Store, as_json: bool) -> None:
-    """Count the rows, and say what is not moving.
-
-    \b
-    Example:
-      relay status --db app.db --json
-    """
+def status(store: Store) -> None:
+    """Count the rows, and say what is not moving."""
     conn, sources = open_store(store)
     with snapshot(conn):
         found = database_status(conn, store, sources)
-    if as_json:
-        print_json(found)
-    else:
-        _print_status(found)
+    emit(found, _print_status)
 
 
 def _print_status(found: dict[str, Any]) -> None:
@@ -82,61 +75,36 @@ def _print_status(found: dict[str, Any]) -> None:
         say(line)
 
 
-@click.command("list")
+@command("list --db app.db --status dead --subject 'orders.>' --since 2h", name="list")
 @with_store
 @with_selection(STATUSES, STATUSES)
-@click.option("--limit", type=click.IntRange(1, 10**6), default=100, help="At most (default 100).")
+@limit_option(10**6)
 @click.option("--newest", is_flag=True, help="The newest rows, and not the oldest.")
-@json_option
 def list_rows(
-    store: Store,
-    selection: Selection,
-    source_name: str | None,
-    limit: int,
-    newest: bool,
-    as_json: bool,
+    store: Store, selection: Selection, source_name: str | None, limit: int, newest: bool
 ) -> None:
-    """List rows by status, subject, key and age.
-
-    \b
-    Example:
-      relay list --db app.db --status dead --subject 'orders.>' --since 2h
-    """
+    """List rows by status, subject, key and age."""
     conn, sources = open_store(store)
     sources = chosen(sources, source_name)
     found = [r for s in sources for r in report.rows(conn, s, selection, limit + 1, newest=newest)]
-    shown = found[-limit:] if newest else found[:limit]
-    if as_json:
-        print_json(shown)
-    elif shown:
-        columns = ["source"] * (len(sources) > 1)
-        columns += ["id", "status", "created", "subject", "key", "attempts", "last_error"]
+    columns = ["source"] * (len(sources) > 1)
+    columns += ["id", "status", "created", "subject", "key", "attempts", "last_error"]
+
+    def table(shown: Sequence[RowReport]) -> None:
         dated = [{**row, "created": instant(row["created_at_ms"])} for row in shown]
         print_table(columns, [[row[name] for name in columns] for row in dated])
-    else:
-        hint("No row matches.")
-    if len(found) > limit:
-        hint(f"There are more than these {limit:,}; raise --limit, or use --newest.")
+
+    emit_list(found, limit, "row", table, newest)
 
 
-@click.command()
+@command("show 42 --db app.db")
 @click.argument("id_", metavar="ID")
 @with_store
 @source_option
-@json_option
-def show(id_: str, store: Store, source_name: str | None, as_json: bool) -> None:
-    """Say where one event is, by its row id or its message id.
-
-    \b
-    Example:
-      relay show 42 --db app.db
-    """
+def show(id_: str, store: Store, source_name: str | None) -> None:
+    """Say where one event is, by its row id or its message id."""
     conn, sources = open_store(store)
-    row = show_row(conn, store, chosen(sources, source_name), id_)
-    if as_json:
-        print_json(row)
-    else:
-        _print_row(row)
+    emit(show_row(conn, store, chosen(sources, source_name), id_), _print_row)
 
 
 def _print_row(row: RowReport) -> None:

@@ -1,18 +1,19 @@
 """Writing to a terminal. Whatever came from a row, a broker or an argument stays text."""
 
-import json
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 import click
 
 from relay.text import printable
 
-_LOGIN_IN_URL = re.compile(r"(?<=://)\S*@")
+_LINE_EVERY_S = 3.0
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+_LOGIN_IN_URL = re.compile(r"(?<=://)\S*@")
 
 
 def say(line: str = "") -> None:
@@ -27,10 +28,6 @@ def hint(line: str) -> None:
 def fail(message: str, status: int) -> NoReturn:
     hint(f"relay: {_LOGIN_IN_URL.sub('***@', message)}")
     sys.exit(status)
-
-
-def print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2, allow_nan=False))
 
 
 def print_fields(fields: Mapping[str, object]) -> None:
@@ -48,3 +45,27 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     widths = [min(40, max(map(len, column))) for column in zip(*lines, strict=True)]
     for line in lines:
         click.echo("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+@contextmanager
+def progress(doing: str, expected: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Gives the function to call with each amount done."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import BarColumn, MofNCompleteColumn, Progress
+
+        columns = ("{task.description}", BarColumn(), MofNCompleteColumn())
+        with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+            task = bar.add_task(doing, total=expected)
+            yield lambda amount: bar.advance(task, amount)
+        return
+    done, hinted_at_s = 0, time.monotonic()
+
+    def advance(amount: int) -> None:
+        nonlocal done, hinted_at_s
+        done += amount
+        if time.monotonic() - hinted_at_s >= _LINE_EVERY_S:
+            hinted_at_s = time.monotonic()
+            hint(f"{doing}: {done:,}" + (f" of {expected:,}" if expected else ""))
+
+    yield advance

@@ -7,7 +7,7 @@ import click
 from relay import logs
 from relay.broker.connection import NewStream, Publishing
 from relay.broker.options import BrokerOptions
-from relay.cli.output import json_option, print_json, say
+from relay.cli.command import command, emit
 from relay.cli.settings import DAEMON, settings, with_broker, with_store
 from relay.daemon.main import Daemon, run_loop, run_once
 from relay.daemon.settings import Settings, TenantSettings
@@ -18,29 +18,20 @@ from relay.pipeline.supervisor import BeforePublish
 from relay.text import counted
 
 
-@click.command()
+@command("run --db app.db --nats nats://127.0.0.1:4222 --stream ORDERS --subjects 'orders.>'")
 @with_store
 @with_broker
 @settings(*DAEMON)
 @click.option("--once", is_flag=True, help="Send what is due and exit: 1 if any of it failed.")
-@json_option
-def run(store: Store, broker: BrokerOptions, once: bool, as_json: bool, **given: Any) -> None:
-    """Publish pending rows, oldest first, until stopped.
-
-    \b
-    Example:
-      relay run --db app.db --nats nats://127.0.0.1:4222 --stream ORDERS --subjects 'orders.>'
-    """
+def run(store: Store, broker: BrokerOptions, once: bool, **given: Any) -> None:
+    """Publish pending rows, oldest first, until stopped."""
     chosen = daemon_settings(store, broker, given)
     logs.configure(given["log_level"], given["log_format"])
     if not once:
         run_loop(Daemon(chosen).run())
         return
     published, unsent = run_loop(run_once(chosen))
-    if as_json:
-        print_json({"published": published, "unsent": unsent})
-    else:
-        say(f"Published {counted(published, 'message')}.")
+    emit({"published": published, "unsent": unsent}, f"Published {counted(published, 'message')}.")
     if unsent:
         raise RelayError(f"{counted(unsent, 'row')} could not be sent; `relay status` says why")
 

@@ -11,7 +11,7 @@ import apsw
 import click
 
 from relay.cli.config_file import read_config
-from relay.cli.values import Address, Duration, Name, Patterns
+from relay.cli.values import ADDRESS, PATTERNS, STREAM_NAME, duration
 from relay.errors import ConfigError
 from relay.outbox.foreign.mapping import PRESETS, Mapping, parse_mapping, table_of
 from relay.outbox.source import Outbox
@@ -23,8 +23,12 @@ _NO_DATABASE = "no database is named: give --db FILE, RELAY_DB or --config"
 _FILE = click.Path(path_type=Path, readable=False)
 
 
-def _setting(help: str, type: Any = click.STRING, **more: Any) -> dict[str, Any]:
+def setting(help: str, type: Any = click.STRING, **more: Any) -> dict[str, Any]:
     return {"help": help, "type": type, "show_default": "default" in more, **more}
+
+
+def number(help: str, most: int | None = None, **more: Any) -> dict[str, Any]:
+    return setting(help, click.IntRange(1, most), metavar="N", **more)
 
 
 def _switch(help: str, default: bool = False) -> dict[str, Any]:
@@ -32,67 +36,63 @@ def _switch(help: str, default: bool = False) -> dict[str, Any]:
 
 
 STORE = {
-    "db": _setting("The application's SQLite file.", _FILE, metavar="FILE"),
-    "preset": _setting("Relay a well-known outbox table too.", click.Choice(list(PRESETS))),
-    "follow": _setting("Only read this table, and keep a cursor in --state.", metavar="TABLE"),
-    "state": _setting("The file for a follower's cursor and failed rows.", _FILE, metavar="FILE"),
+    "db": setting("The application's SQLite file.", _FILE, metavar="FILE"),
+    "preset": setting("Relay a well-known outbox table too.", click.Choice(list(PRESETS))),
+    "follow": setting("Only read this table, and keep a cursor in --state.", metavar="TABLE"),
+    "state": setting("The file for a follower's cursor and failed rows.", _FILE, metavar="FILE"),
 }
 
 BROKER = {
-    "nats": _setting(
+    "nats": setting(
         "NATS URLs, separated by commas.", default="nats://127.0.0.1:4222", metavar="URL"
     ),
-    "user": _setting("The NATS user.", metavar="NAME"),
-    "password": _setting("Its password. Other users can see a flag, so prefer the file."),
-    "password_file": _setting("A file that holds the password.", _FILE, metavar="FILE"),
-    "token": _setting("A NATS token. Other users can see a flag, so prefer the file."),
-    "token_file": _setting("A file that holds the token.", _FILE, metavar="FILE"),
-    "creds": _setting("A NATS credentials file, with a JWT and a seed.", _FILE, metavar="FILE"),
-    "nkey": _setting("A file that holds an nkey seed.", _FILE, metavar="FILE"),
-    "tls_ca": _setting("The CA that signed the server's certificate.", _FILE, metavar="FILE"),
-    "tls_cert": _setting("A client certificate, for mutual TLS.", _FILE, metavar="FILE"),
-    "tls_key": _setting("Its private key.", _FILE, metavar="FILE"),
+    "user": setting("The NATS user.", metavar="NAME"),
+    "password": setting("Its password. Other users can see a flag, so prefer the file."),
+    "password_file": setting("A file that holds the password.", _FILE, metavar="FILE"),
+    "token": setting("A NATS token. Other users can see a flag, so prefer the file."),
+    "token_file": setting("A file that holds the token.", _FILE, metavar="FILE"),
+    "creds": setting("A NATS credentials file, with a JWT and a seed.", _FILE, metavar="FILE"),
+    "nkey": setting("A file that holds an nkey seed.", _FILE, metavar="FILE"),
+    "tls_ca": setting("The CA that signed the server's certificate.", _FILE, metavar="FILE"),
+    "tls_cert": setting("A client certificate, for mutual TLS.", _FILE, metavar="FILE"),
+    "tls_key": setting("Its private key.", _FILE, metavar="FILE"),
     "tls_first": _switch("Start TLS before the server's greeting (handshake_first)."),
-    "inbox_prefix": _setting("Where replies come.", default="_INBOX", metavar="SUBJECT"),
+    "inbox_prefix": setting("Where replies come.", default="_INBOX", metavar="SUBJECT"),
 }
 
 DAEMON = {
-    "stream": _setting("Create this stream if it is missing. None is ever altered.", Name()),
-    "subjects": _setting(
+    "stream": setting("Create this stream if it is missing. None is ever altered.", STREAM_NAME),
+    "subjects": setting(
         "The new stream's subjects. Repeat it, or use commas.",
-        Patterns(),
+        PATTERNS,
         multiple=True,
         callback=lambda _ctx, _param, given: sum(given, ()),
     ),
-    "replicas": _setting("The new stream's replicas.", click.IntRange(1, 5), default=1),
-    "listen": _setting("Serve HTTP here, or off.", Address(), default="127.0.0.1:8322"),
+    "replicas": setting("The new stream's replicas.", click.IntRange(1, 5), default=1),
+    "listen": setting("Serve HTTP here, or off.", ADDRESS, default="127.0.0.1:8322"),
     "core": _switch("Use no JetStream: mark a row once the server has read it. Can lose messages."),
     "batches": _switch("Send a backlog in ordered batches where the stream allows it.", True),
     "sync_before_publish": _switch("Sync the WAL before sending, for synchronous=NORMAL."),
-    "max_attempts": _setting(
-        "Make a row dead after so many refusals. By default, never.",
-        click.IntRange(min=1),
-        metavar="N",
-    ),
-    "on_dead": _setting(
+    "max_attempts": number("Make a row dead after so many refusals. By default, never."),
+    "on_dead": setting(
         "Whether a dead row holds its key.", click.Choice(["hold", "skip"]), default="hold"
     ),
-    "retention": _setting(
+    "retention": setting(
         "Prune published and discarded rows after this, or forever.",
-        Duration(off="forever"),
+        duration(off="forever"),
         default="7d",
     ),
-    "ack_timeout": _setting("How long the broker may take.", Duration(least_s=0.1), default="5s"),
-    "drain_timeout": _setting("How long SIGTERM waits for acks.", Duration(), default="10s"),
-    "poll_interval": _setting(
-        "How often to look for rows without a file event.", Duration(least_s=0.001), default="1s"
+    "ack_timeout": setting("How long the broker may take.", duration(least_s=0.1), default="5s"),
+    "drain_timeout": setting("How long SIGTERM waits for acks.", duration(), default="10s"),
+    "poll_interval": setting(
+        "How often to look for rows without a file event.", duration(least_s=0.001), default="1s"
     ),
-    "log_level": _setting(
+    "log_level": setting(
         "The least that is logged.",
         click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
         default="info",
     ),
-    "log_format": _setting(
+    "log_format": setting(
         "auto is text on a terminal, and JSON elsewhere.",
         click.Choice(["auto", "json", "text"]),
         default="auto",
@@ -200,6 +200,13 @@ def with_db(command: Callable[..., Any]) -> Callable[..., Any]:
         return command(db=db, **others)
 
     return settings("db")(config_option(checked))
+
+
+def with_conn(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `with_db`, for a command that gets a connection to it as `conn`."""
+    return with_db(
+        wraps(command)(lambda db, **rest: command(conn=open_store(Store(db))[0], **rest))
+    )
 
 
 def with_store(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,6 +12,7 @@ import click
 
 from relay.broker.options import parse_servers
 from relay.cli import unit_file
+from relay.cli.command import command
 from relay.cli.output import hint
 from relay.cli.settings import ALL, STORE, settings, with_db
 from relay.db.files import user_name
@@ -26,7 +27,9 @@ _GIVEN_HERE = (click.core.ParameterSource.COMMANDLINE, click.core.ParameterSourc
 _BOTH_ENDS_OF_A_LINK = (os.path.abspath, os.path.realpath)
 
 
-@click.command()
+@command(
+    "unit --db /var/lib/shop/app.db --user shop > /etc/systemd/system/relay.service", as_json=False
+)
 @with_db
 @click.option("--user", metavar="NAME", help="The system user. By default, the database's owner.")
 @click.option("--nats-user", metavar="NAME", help="The NATS user.")
@@ -36,10 +39,6 @@ def unit(db: Path, user: str | None, nats_user: str | None, **given: Any) -> Non
 
     systemd loads the secret files that a flag or --config names, so they can belong to root.
     Settings that have no flag here belong in --config.
-
-    \b
-    Example:
-      relay unit --db /var/lib/shop/app.db --user shop > /etc/systemd/system/relay.service
     """
     ctx = click.get_current_context()
     arguments = [*_program(), "run", "--db", os.path.abspath(db)]

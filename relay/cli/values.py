@@ -1,6 +1,7 @@
 """The kinds of value that flags and settings take."""
 
 import re
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
@@ -19,91 +20,60 @@ def _seconds(text: str) -> float | None:
     return float(found[1]) * _UNITS_S[found[2] or "s"] if found else None
 
 
-class _Text(click.ParamType[Any]):
+class Parsed(click.ParamType[Any]):
     """Converts text, and lets a value that is already converted through."""
+
+    def __init__(self, name: str, parse: Callable[[str], object]) -> None:
+        self.name, self._parse = name, parse
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
-            return self.parse(value) if isinstance(value, str) else value
+            return self._parse(value) if isinstance(value, str) else value
         except InvalidArgument as error:
             self.fail(str(error), param, ctx)
 
-    def parse(self, text: str) -> Any:
-        raise NotImplementedError
 
-
-class Duration(_Text):
+def duration(*, least_s: float = 0, off: str | None = None) -> Parsed:
     """Seconds. With `off`, that word gives None."""
 
-    name = "duration"
-
-    def __init__(self, *, least_s: float = 0, off: str | None = None) -> None:
-        self._least_s = least_s
-        self._off = off
-
-    def parse(self, text: str) -> float | None:
-        if text == self._off:
+    def parse(text: str) -> float | None:
+        if text == off:
             return None
-        seconds = _seconds(text)
-        if seconds is None:
-            other = f", or {self._off}" if self._off else ""
+        if (seconds := _seconds(text)) is None:
+            other = f", or {off}" if off else ""
             raise InvalidArgument(f"{text!r} is not a duration such as 30s, 5m or 7d{other}")
-        if seconds < self._least_s:
-            raise InvalidArgument(f"{text} is less than the least, {self._least_s:g}s")
+        if seconds < least_s:
+            raise InvalidArgument(f"{text} is less than the least, {least_s:g}s")
         return seconds
 
+    return Parsed("duration", parse)
 
-class Instant(_Text):
+
+def _instant(text: str) -> int:
     """Unix milliseconds, from how long ago or from a date and time, which is UTC unless it says."""
-
-    name = "when"
-
-    def parse(self, text: str) -> int:
-        if not text.isdecimal() and (seconds := _seconds(text)) is not None:
-            return now_ms() - round(seconds * 1000)
-        try:
-            instant = datetime.fromisoformat(text.removesuffix(" UTC"))
-        except ValueError:
-            raise InvalidArgument(
-                f"{text!r} is neither an age such as 2h nor a time such as 2026-01-31T09:00"
-            ) from None
-        return to_ms(instant if instant.tzinfo else instant.replace(tzinfo=UTC), "the time")
+    if not text.isdecimal() and (seconds := _seconds(text)) is not None:
+        return now_ms() - round(seconds * 1000)
+    try:
+        instant = datetime.fromisoformat(text.removesuffix(" UTC"))
+    except ValueError:
+        raise InvalidArgument(
+            f"{text!r} is neither an age such as 2h nor a time such as 2026-01-31T09:00"
+        ) from None
+    return to_ms(instant if instant.tzinfo else instant.replace(tzinfo=UTC), "the time")
 
 
-class Address(_Text):
+def _address(text: str) -> tuple[str, int] | None:
     """A host and a port, or None for "off"."""
-
-    name = "host:port"
-
-    def parse(self, text: str) -> tuple[str, int] | None:
-        if text == "off":
-            return None
-        found = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]{0,63}))?:([0-9]{1,5})", text, re.ASCII)
-        if not found or not 0 < int(found[3]) < 65536:
-            raise InvalidArgument(f"{text!r} is not an address such as 127.0.0.1:8322, or off")
-        return found[1] or found[2] or "127.0.0.1", int(found[3])
+    if text == "off":
+        return None
+    found = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]{0,63}))?:([0-9]{1,5})", text, re.ASCII)
+    if not found or not 0 < int(found[3]) < 65536:
+        raise InvalidArgument(f"{text!r} is not an address such as 127.0.0.1:8322, or off")
+    return found[1] or found[2] or "127.0.0.1", int(found[3])
 
 
-class Pattern(_Text):
-    name = "pattern"
-
-    def parse(self, text: str) -> str:
-        return check_pattern(text)
-
-
-class Patterns(_Text):
-    """Subject patterns, separated by commas."""
-
-    name = "patterns"
-
-    def parse(self, text: str) -> tuple[str, ...]:
-        return tuple(check_pattern(part.strip()) for part in text.split(","))
-
-
-class Name(_Text):
-    """The name of a stream."""
-
-    name = "name"
-
-    def parse(self, text: str) -> str:
-        return check_stream_name(text)
+INSTANT = Parsed("when", _instant)
+ADDRESS = Parsed("host:port", _address)
+PATTERN = Parsed("pattern", check_pattern)
+PATTERNS = Parsed("patterns", lambda text: tuple(check_pattern(p.strip()) for p in text.split(",")))
+STREAM_NAME = Parsed("name", check_stream_name)

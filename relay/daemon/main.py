@@ -20,9 +20,8 @@ from relay.db.lock import ActiveLock
 from relay.errors import BrokerError, RelayError
 from relay.jobs import alongside
 from relay.logs import log
-from relay.monitor.health import Health
 from relay.monitor.server import Monitor
-from relay.monitor.snapshot import DatabaseState, Snapshot
+from relay.monitor.snapshot import DatabaseState, Health, Snapshot
 from relay.version import __version__
 
 T = TypeVar("T")
@@ -93,7 +92,7 @@ class Daemon:
             quiet_s=time.monotonic() - self._counters.heartbeat_s,
             active=self._active,
             connected_to=database.connected_to,
-            paused=database.paused,
+            paused=database.total.paused,
             stopping=self._stop.is_set(),
             outage=self._connector.outage.cause,
             cannot_create=self._connector.cannot_create.cause,

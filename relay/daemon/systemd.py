@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from relay.jobs import Job
-from relay.monitor.health import Health
+from relay.monitor.snapshot import Health
 
 
 def notify(*assignments: str) -> None:

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from contextlib import ExitStack, aclosing, closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
 
 from relay.broker.connection import Broker, Connector, Outage
-from relay.broker.link import Link, LinkLost
+from relay.broker.link import LinkLost
 from relay.channels.feature import Channels
 from relay.clock import now_ms
 from relay.counters import Counters
@@ -23,7 +23,6 @@ from relay.monitor.snapshot import DatabaseState
 from relay.monitor.stuck import StuckSearch
 from relay.outbox import repair
 from relay.outbox.control import is_paused
-from relay.outbox.row import Row
 from relay.outbox.selection import Selection
 from relay.outbox.store import Store
 from relay.outbox.view import START
@@ -73,7 +72,9 @@ class Tenant:
             self._executions = Executions(database, retention)
             self._channels = Channels(database)
             self._features = (self._losses, self._executions, self._channels)
-            hooks = [*[self._sync] * settings.sync_before_publish, *settings.before_publish]
+            hooks = list(settings.before_publish)
+            if settings.sync_before_publish:
+                hooks.append(lambda *_: asyncio.to_thread(sync_wal, store.db))
             self._supervisors = [
                 Supervisor(database, source, settings.policy, self._features, hooks)
                 for source in sources
@@ -149,17 +150,19 @@ class Tenant:
         return [watcher.run(), guard.run(), *(each.run() for each in self._supervisors)]
 
     async def _use(self, connector: Connector) -> None:
-        async with aclosing(connector.attempts()) as attempts:
-            async for attempt in attempts:
+        while True:
+            attempt, tries = connector.latest, connector.tried.count
+            try:
                 if isinstance(attempt, Outage):
                     await self._record_outage(attempt)
-                    continue
-                try:
+                elif attempt:
                     await self._send(attempt)
-                except LinkLost:
-                    attempt.link.lost()
-                finally:
-                    self._connected_to = None
+            except LinkLost:
+                assert isinstance(attempt, Broker)
+                attempt.link.lost()
+            finally:
+                self._connected_to = None
+            await connector.tried.since(tries)
 
     async def _send(self, broker: Broker) -> None:
         async with alongside(broker.link.wait_until_lost()):
@@ -190,6 +193,3 @@ class Tenant:
     async def _flush(self) -> None:
         for supervisor in self._supervisors:
             await supervisor.recorder.flush()
-
-    async def _sync(self, _link: Link, _rows: list[Row]) -> None:
-        await asyncio.to_thread(sync_wal, self._store.db)

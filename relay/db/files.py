@@ -15,7 +15,7 @@ import apsw
 
 from relay.db.connect import connect
 from relay.db.handle import handle
-from relay.db.schema import FORMAT_VERSION, format_version, migrate, require_utf8
+from relay.db.schema import format_version, migrate, require_utf8
 from relay.errors import ConfigError, DatabaseError
 
 BUSY_TIMEOUT_MS = 30_000
@@ -82,10 +82,9 @@ def open_outbox(path: Path) -> apsw.Connection:
     """Open an existing database that has the relay's tables in this version's format."""
     conn = open_database(path)
     try:
-        found = format_version(conn)
-        if found != FORMAT_VERSION:
-            state = "no relay tables" if found is None else f"the older relay format {found}"
-            raise ConfigError(f"{path} has {state}; check the path, or run {_init_command(path)}")
+        if format_version(conn) is None:
+            remedy = f"check the path, or run {_init_command(path)}"
+            raise ConfigError(f"{path} has no relay tables; {remedy}")
     except BaseException:
         conn.close()
         raise

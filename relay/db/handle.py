@@ -6,6 +6,7 @@ other's locks. So every call runs on the caller's own connection, whichever libr
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import apsw
@@ -102,13 +103,17 @@ def session_of(conn: Connection) -> Connection:
     return conn if hasattr(conn, "in_transaction") else conn()
 
 
-def explain_missing_table(error: Exception) -> None:
-    """Raise the remedy if the error says that one of the relay's tables is missing."""
-    # Each library has an exception of its own, and they share only SQLite's words.
-    if "no such table: relay_" in str(error):
-        raise ConfigError(
-            "the database has no relay tables; call relay.migrate(conn) or run `relay init`"
-        ) from None
+class _ExplainMissingTable(AbstractContextManager[None]):
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        # Each library has an exception of its own, and they share only SQLite's words.
+        if error is not None and "no such table: relay_" in str(error):
+            raise ConfigError(
+                "the database has no relay tables; call relay.migrate(conn) or run `relay init`"
+            ) from None
+
+
+#: Raises the remedy if the block fails because one of the relay's tables is missing.
+explain_missing_table = _ExplainMissingTable()
 
 
 def handle(conn: Connection) -> Handle:

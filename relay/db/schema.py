@@ -1,6 +1,6 @@
-"""The schema, and the migrations that bring an older format up to it."""
+"""The schema. It only ever gains tables, indexes and triggers, so running it again upgrades."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 import apsw
@@ -10,9 +10,6 @@ from relay.db.transaction import transaction
 from relay.errors import ConfigError
 
 FORMAT_VERSION = 1
-
-#: For each format after the first, the SQL that reaches it from the one before.
-MIGRATIONS: Mapping[int, str] = {}
 
 _HAS_META = "SELECT 1 FROM sqlite_master WHERE type = 'table' AND name = 'relay_meta'"
 
@@ -62,10 +59,6 @@ def migrate(conn: Connection) -> None:
     """Add the relay's tables, or bring them up to date. Safe to call at every start."""
     with transaction(conn) as db:
         require_utf8(db)
-        found = format_version(db) or FORMAT_VERSION
-        for version in range(found + 1, FORMAT_VERSION + 1):
-            for statement in statements(MIGRATIONS[version]):
-                db.execute(statement)
-            db.execute("UPDATE relay_meta SET format_version = ?", (version,))
+        format_version(db)
         for statement in statements(schema_sql()):
             db.execute(statement)

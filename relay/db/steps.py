@@ -5,8 +5,10 @@ A command runs a plan with `run_steps`, and the daemon with `Database.run_steps`
 """
 
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from itertools import accumulate
 
 import apsw
 
@@ -20,6 +22,9 @@ Plan = Iterable[Step | None]
 Bar = AbstractContextManager[Callable[[int], None]]
 #: Makes a bar from what is being done, and how much of it is expected.
 Progress = Callable[[str, int | None], Bar]
+
+#: Changing a row makes SQLite write its body again, so a step is bounded in bytes too.
+STEP_BYTES = 4 * 1024 * 1024
 
 _LONGEST_REST_S = 0.25
 
@@ -59,3 +64,9 @@ def total_of(amounts: Iterable[int], bar: Bar) -> int:
             total += amount
             advance(amount)
     return total
+
+
+def fitting(sizes: Iterable[int], most_bytes: int = STEP_BYTES) -> int:
+    """How many things of those sizes it takes to reach so many bytes. All, if they do not."""
+    totals = list(accumulate(sizes))
+    return min(len(totals), bisect_left(totals, most_bytes) + 1)

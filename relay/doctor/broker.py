@@ -5,13 +5,11 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 
 from relay.broker.catalog import Catalog, Stream
-from relay.broker.link import Denied, Dialer, Link
-from relay.broker.options import BrokerOptions
+from relay.broker.link import Denied, Link
 from relay.channels.inspection import inspect_stream
 from relay.channels.model import Channel
 from relay.doctor.database import Waiting
 from relay.doctor.findings import Finding, failure
-from relay.errors import RelayError
 from relay.text import counted, span
 
 _DEFAULT_DUPLICATE_WINDOW_S = 120
@@ -28,18 +26,7 @@ class Needs:
     channels: list[Channel] = field(default_factory=list)
 
 
-async def examine_broker(options: BrokerOptions, needs: Needs) -> list[Finding]:
-    findings = []
-    try:
-        async with Dialer(options).connect() as link:
-            async for finding in _check_broker(link, needs):
-                findings.append(finding)
-    except RelayError as error:
-        findings.append(failure("broker", error))
-    return findings
-
-
-async def _check_broker(link: Link, needs: Needs) -> AsyncIterator[Finding]:
+async def check_broker(link: Link, needs: Needs) -> AsyncIterator[Finding]:
     version = "{}.{}.{}".format(*link.version)
     if link.version < (2, 9):
         yield Finding("fail", "broker", f"nats-server is {version}", "upgrade to 2.9 or later")

@@ -1,10 +1,9 @@
 """Every check, in order."""
 
-import asyncio
-
+from relay.broker.link import Dialer
 from relay.broker.options import BrokerOptions
 from relay.channels.registry import channels
-from relay.doctor.broker import Needs, examine_broker
+from relay.doctor.broker import Needs, check_broker
 from relay.doctor.database import check_files, check_rows, waiting_rows
 from relay.doctor.findings import Finding, failure
 from relay.errors import RelayError
@@ -12,7 +11,9 @@ from relay.outbox import streams
 from relay.outbox.store import Store
 
 
-def examine(store: Store, broker: BrokerOptions, stream: str | None, core: bool) -> list[Finding]:
+async def examine(
+    store: Store, broker: BrokerOptions, stream: str | None, core: bool
+) -> list[Finding]:
     findings: list[Finding] = []
     needs = Needs(core, {stream} if stream else set())
     try:
@@ -22,4 +23,10 @@ def examine(store: Store, broker: BrokerOptions, stream: str | None, core: bool)
             needs.streams |= set(streams.known(conn))
     except RelayError as error:
         findings.append(failure("database", error))
-    return findings + asyncio.run(examine_broker(broker, needs))
+    try:
+        async with Dialer(broker).connect() as link:
+            async for finding in check_broker(link, needs):
+                findings.append(finding)
+    except RelayError as error:
+        findings.append(failure("broker", error))
+    return findings

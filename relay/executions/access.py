@@ -21,27 +21,20 @@ _TAKE_WRITE_LOCK = "UPDATE relay_lanes SET executions = 0 WHERE 0"
 @contextmanager
 def writing(conn: Connection) -> Iterator[tuple[Handle, int]]:
     """A transaction or a savepoint, and the time: read under the lock, which may take a while."""
-    try:
-        with transaction(conn) as db:
-            db.execute(_TAKE_WRITE_LOCK)
-            yield db, clock.now_ms()
-    except Exception as error:
-        explain_missing_table(error)
-        raise
+    with explain_missing_table, transaction(conn) as db:
+        db.execute(_TAKE_WRITE_LOCK)
+        yield db, clock.now_ms()
 
 
 @contextmanager
 def reading(conn: Connection) -> Iterator[Handle]:
     """One snapshot for all of the block's queries. It takes no write lock."""
-    with borrowed(conn) as db:
+    with explain_missing_table, borrowed(conn) as db:
         ours = not db.in_transaction
         if ours:
             db.execute("BEGIN")
         try:
             yield db
-        except Exception as error:
-            explain_missing_table(error)
-            raise
         finally:
             if ours and db.in_transaction:
                 db.execute("COMMIT")

@@ -8,13 +8,12 @@ from functools import partial
 from typing import Any
 
 from relay.db.handle import Connection, Handle, handle
-from relay.db.steps import Plan
+from relay.db.steps import Plan, fitting
 from relay.executions.checks import MAX_INTEGER
 from relay.outbox.source import Expiry
 
 _STEP_EXECUTIONS = 200
 _STEP_FRAMES = 1000
-_STEP_BYTES = 4 * 1024 * 1024
 
 _ENDED = f"""
 SELECT coalesce(length(payload), 0) + coalesce(length(result), 0), finished_at_ms, seq, {{held}}
@@ -93,9 +92,4 @@ def _on_each(db: Handle, sql: str, ids: Sequence[int], *parameters: int) -> list
 
 def _fitting(found: list[Any]) -> list[Any]:
     """Of rows that start with a size, those up to the one that fills a step."""
-    size = 0
-    for count, row in enumerate(found, 1):
-        size += row[0]
-        if size >= _STEP_BYTES:
-            return found[:count]
-    return found
+    return found[: fitting(row[0] for row in found)]

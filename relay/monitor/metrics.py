@@ -4,12 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
 import apsw
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client import core
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from relay.counters import Histogram
 from relay.monitor.snapshot import Snapshot
@@ -19,7 +15,7 @@ from relay.version import __version__
 
 def metrics(snapshot: Snapshot) -> Iterator[Metric]:
     health, counters, database = snapshot.health, snapshot.counters, snapshot.database
-    events = counters.events
+    events, total = counters.events, database.total
     for name, meaning, event in (
         ("messages_published", "Rows acknowledged and marked.", "published"),
         ("duplicate_messages", "Rows whose id the stream already had.", "duplicates"),
@@ -29,11 +25,11 @@ def metrics(snapshot: Snapshot) -> Iterator[Metric]:
     ):
         yield CounterMetricFamily(f"relay_{name}", meaning, events[event])
     for name, meaning, value in (
-        ("pending_messages", "Rows that wait to be published.", database.pending),
-        ("dead_messages", "Rows that wait for an operator.", database.dead),
-        ("delayed_messages", "Pending rows that are not due yet.", database.delayed),
-        ("held_keys", "Keys that wait behind a failing or dead row.", database.held_keys),
-        ("oldest_pending_age_seconds", "Of the first due row.", database.oldest_pending_age_s),
+        ("pending_messages", "Rows that wait to be published.", total.pending),
+        ("dead_messages", "Rows that wait for an operator.", total.dead),
+        ("delayed_messages", "Pending rows that are not due yet.", total.delayed),
+        ("held_keys", "Keys that wait behind a failing or dead row.", total.held_keys),
+        ("oldest_pending_age_seconds", "Of the first due row.", total.oldest_pending_age_s),
         ("broker_connected", "1 while connected.", health.connected_to is not None),
         ("active", "1 on the active relay, 0 on a standby.", health.active),
         ("paused", "1 after `relay pause`.", health.paused),
@@ -78,4 +74,4 @@ def _labelled(
 def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
     labels = [*map(str, histogram.bounds[:-1]), "+Inf"]
     buckets = list(zip(labels, map(float, accumulate(histogram.counts)), strict=True))
-    return HistogramMetricFamily(f"relay_{name}_seconds", meaning, buckets, histogram.total)
+    return core.HistogramMetricFamily(f"relay_{name}_seconds", meaning, buckets, histogram.total)

@@ -4,6 +4,7 @@ import errno
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from math import inf
 
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector
@@ -27,20 +28,16 @@ _BIND_EVERY_S = 0.5
 _WATCHED_FOR_S = 10.0
 
 
+@dataclass(eq=False)
 class Monitor:
     """It answers in HTTP threads, from snapshots alone."""
 
-    def __init__(
-        self,
-        listen: tuple[str, int] | None,
-        snapshot: Callable[[], Snapshot],
-        store: Store,
-        servers: list[str],
-    ) -> None:
-        self._listen = listen
-        self._snapshot = snapshot
-        self._store = store
-        self._servers = servers
+    _listen: tuple[str, int] | None
+    _snapshot: Callable[[], Snapshot]
+    _store: Store
+    _servers: list[str]
+
+    def __post_init__(self) -> None:
         self._history = History()
         self._viewed_at_s = -inf
         self._http: HttpServer | None = None
@@ -92,9 +89,8 @@ class Monitor:
 
     def _page(self) -> Response:
         self._viewed_at_s, now = time.monotonic(), self._snapshot()
-        return respond_with(
-            Facts(self._store, self._servers, now.health, now.counters, now.database, self._history)
-        )
+        parts = now.health, now.counters, now.database
+        return respond_with(Facts(*parts, self._store, self._servers, self._history))
 
     def _metrics(self) -> Response:
         return Response(200, generate_latest(self._registry), CONTENT_TYPE_LATEST)
@@ -105,4 +101,4 @@ class Monitor:
 
     async def _sample(self) -> None:
         now = self._snapshot()
-        self._history.sample(time.monotonic(), now.counters, now.database.pending)
+        self._history.sample(time.monotonic(), now.counters, now.database.total.pending)

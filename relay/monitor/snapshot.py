@@ -2,15 +2,52 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from relay.channels.feature import ChannelState
-from relay.clock import now_ms
 from relay.counters import Counters
 from relay.executions.model import State
-from relay.monitor.health import Health
 from relay.monitor.stuck import Stuck
 from relay.outbox.streams import Loss
 from relay.pipeline.supervisor import SourceState
+
+_STALLED_AFTER_S = 20.0
+
+
+@dataclass(frozen=True)
+class Health:
+    #: Since the main work last went round.
+    quiet_s: float = 0.0
+    #: False while another relay holds the lock.
+    active: bool = False
+    #: The URL of the server in use, without credentials.
+    connected_to: str | None = None
+    paused: bool = False
+    stopping: bool = False
+    #: Why the broker cannot be reached, the stream created or the database written, if so.
+    outage: str | None = None
+    cannot_create: str | None = None
+    cannot_write: str | None = None
+
+    @property
+    def healthy(self) -> bool:
+        return self.quiet_s < _STALLED_AFTER_S
+
+    @property
+    def ready(self) -> bool:
+        return self.healthy and self.active and self.connected_to is not None and not self.stopping
+
+    @property
+    def summary(self) -> str:
+        if not self.healthy:
+            return f"stalled for {self.quiet_s:.0f} s"
+        if self.stopping:
+            return "stopping"
+        if not self.active:
+            return "standby: another relay is active"
+        if self.connected_to is None:
+            return self.outage or "connecting"
+        return self.cannot_write or ("paused" if self.paused else "relaying")
 
 
 @dataclass(frozen=True)
@@ -26,29 +63,9 @@ class DatabaseState:
     connected_to: str | None = None
     cannot_write: str | None = None
 
-    @property
-    def paused(self) -> bool:
-        return any(source.paused for source in self.sources.values())
-
-    @property
-    def pending(self) -> int:
-        return sum(source.backlog.pending for source in self.sources.values())
-
-    @property
-    def dead(self) -> int:
-        return sum(source.backlog.dead for source in self.sources.values())
-
-    @property
-    def delayed(self) -> int:
-        return sum(source.delayed for source in self.sources.values())
-
-    @property
-    def held_keys(self) -> int:
-        return sum(source.held_keys for source in self.sources.values())
-
-    @property
-    def oldest_pending_age_s(self) -> float:
-        return max((s.backlog.oldest_age_s(now_ms()) for s in self.sources.values()), default=0)
+    @cached_property
+    def total(self) -> SourceState:
+        return sum(self.sources.values(), SourceState())
 
 
 @dataclass(frozen=True)

@@ -53,20 +53,16 @@ class Stuck:
     first_held: RowReport | None = None
 
 
+@dataclass(eq=False)
 class StuckSearch:
     """Searches ahead of time, so that a request for the page runs no query."""
 
-    def __init__(
-        self,
-        database: Database,
-        supervisors: Sequence[Supervisor],
-        dead_holds_key: bool,
-        is_watched: Callable[[], bool],
-    ) -> None:
-        self._database = database
-        self._supervisors = supervisors
-        self._find = partial(find_stuck, dead_holds_key=dead_holds_key)
-        self._is_watched = is_watched
+    _database: Database
+    _supervisors: Sequence[Supervisor]
+    _dead_holds_key: bool
+    _is_watched: Callable[[], bool]
+
+    def __post_init__(self) -> None:
         self._commits = -1
         self._signs: list[int] = []
         self._began_s, self._took_s = -inf, 0.0
@@ -75,7 +71,7 @@ class StuckSearch:
 
     async def _search_if_due(self) -> None:
         states, now_s = [each.state for each in self._supervisors], time.monotonic()
-        signs = [count for state in states for count in (state.backlog.dead, state.held_keys)]
+        signs = [count for state in states for count in (state.dead, state.held_keys)]
         signs.append(self._database.counters.events["connects"])
         failed_at_s = max(each.recorder.failed_at_s for each in self._supervisors)
         suspect = self.found or any(signs[:-1]) or now_s - failed_at_s < _SUSPECT_FOR_S
@@ -85,10 +81,10 @@ class StuckSearch:
             suspect and rested and self._commits != self._database.commits.count
         ):
             self._commits, self._signs, self._began_s = self._database.commits.count, signs, now_s
+            find = partial(find_stuck, now_ms=now_ms(), dead_holds_key=self._dead_holds_key)
             found = []
             for each in self._supervisors:
-                search = partial(self._find, source=each.source, now_ms=now_ms())
-                found += await self._database.read(search)
+                found += await self._database.read(partial(find, source=each.source))
             self.found, self._took_s = found, time.monotonic() - now_s
 
 

@@ -67,11 +67,8 @@ def enqueue(
     db = handle(conn)
     if db.commits_each_write:
         raise NotInTransaction(_DUAL_WRITE)
-    try:
+    with explain_missing_table:
         db.execute(_INSERT, values)
-    except Exception as error:
-        explain_missing_table(error)
-        raise
     return values[0]
 
 
@@ -107,12 +104,8 @@ def _as_message(item: Message | tuple[str, object]) -> Message:
 
 
 def _insert_all(conn: Connection, rows: list[_Values]) -> None:
-    try:
-        with transaction(conn) as db:
-            db.executemany(_INSERT, rows)
-    except Exception as error:
-        explain_missing_table(error)
-        raise
+    with explain_missing_table, transaction(conn) as db:
+        db.executemany(_INSERT, rows)
 
 
 def _values(

@@ -12,6 +12,7 @@ import apsw
 
 from relay.clock import now_ms
 from relay.db.large import set_aside
+from relay.db.steps import fitting
 from relay.outbox.outcomes import acks_json, failures_json, layers
 from relay.outbox.row import HUGE_BYTES, MESSAGE_ID, Ack, Failure
 from relay.outbox.source import Expiry, Outbox, Write, next_autoincrement
@@ -21,7 +22,6 @@ TABLE = "relay_outbox"
 
 _SHORTEST_RUN = 32
 _PRUNE_STEP_ROWS = 500
-_PRUNE_STEP_BYTES = 4 * 1024 * 1024
 
 _MARK_RUN = """
 UPDATE main.relay_outbox
@@ -131,19 +131,11 @@ class OwnTable(Outbox):
     ) -> tuple[list[int], int | None]:
         sql = _PRUNE_CANDIDATES.format(expired=f"{_EXPIRED} AND NOT {expiry.held(TABLE)}")
         values = {"before_ms": expiry.before_ms, "after": after, "limit": _PRUNE_STEP_ROWS}
-        ids: list[int] = []
-        size = 0
-        all_young = True
-        for id_, body_size, young, expired in list(conn.execute(sql, values)):
-            after = id_
-            all_young = all_young and young and not expired
-            if expired:
-                ids.append(id_)
-                size += body_size
-                if size > _PRUNE_STEP_BYTES:
-                    break
+        rows = list(conn.execute(sql, values))
+        rows = rows[: fitting(size if expired else 0 for _, size, _, expired in rows)]
         # Ids follow time, so a step that meets only young rows has passed all the old ones.
-        return ids, None if all_young else after
+        all_young = all(young and not expired for _, _, young, expired in rows)
+        return [id_ for id_, _, _, expired in rows if expired], None if all_young else rows[-1][0]
 
     def remove(self, conn: apsw.Connection, ids: list[int], expiry: Expiry) -> int:
         conn.execute(

@@ -9,16 +9,8 @@ from relay.outbox.selection import Selection
 from relay.outbox.view import END, IS_DUE, View
 
 _TEXTS = ("message_id", "subject", "key", "status", "last_error", "stream")
-_NUMBERS = (
-    "attempts",
-    "refusals",
-    "stream_seq",
-    "created_at_ms",
-    "deliver_at_ms",
-    "retry_at_ms",
-    "failed_at_ms",
-    "published_at_ms",
-)
+_TIMES = ("created_at_ms", "deliver_at_ms", "retry_at_ms", "failed_at_ms", "published_at_ms")
+_NUMBERS = ("attempts", "refusals", "stream_seq", *_TIMES)
 _LONGEST_TEXT_BYTES = 4096
 
 
@@ -120,5 +112,5 @@ def totals(conn: apsw.Connection, source: View, now_ms: int) -> dict[str, Any]:
         "delayed": source.delayed(conn, END, now_ms)[0],
         "failing": count("attempts > 0"),
         "held_keys": conn.execute(f"SELECT count(*) FROM ({troubled})").get,
-        "oldest_pending_age_seconds": backlog.oldest_age_s(now_ms),
+        "oldest_pending_age_seconds": backlog.oldest_pending_age_s,
     }

@@ -8,11 +8,11 @@ from typing import Any
 
 import apsw
 
+from relay.db.steps import fitting
 from relay.outbox.subjects import matches
 from relay.outbox.view import END, IN_IDS, START, STATUSES, View, id_list
 
 _STEP_ROWS = 500
-_STEP_BYTES = 4 * 1024 * 1024
 
 
 @dataclass(frozen=True)
@@ -93,11 +93,7 @@ def in_steps(conn: apsw.Connection, source: View, selection: Selection) -> Itera
     query = selection.query(conn, source, "id, coalesce(octet_length(body), 0)")
     after, top = START, conn.execute(source.top).get
     while top is not None and (rows := query.page(_STEP_ROWS, after, top)):
-        ids, size = [], 0
-        for id_, body_size in rows:
-            ids.append(id_)
-            if (size := size + body_size) > _STEP_BYTES:
-                break
+        ids = [id_ for id_, _ in rows[: fitting(size for _, size in rows)]]
         after = ids[-1]
         yield ids
 

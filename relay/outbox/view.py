@@ -12,6 +12,7 @@ from typing import Any
 
 import apsw
 
+from relay.clock import now_ms
 from relay.outbox.row import KEY
 
 #: Below every row id: SQLite allows negative ones.
@@ -35,8 +36,9 @@ class Backlog:
     #: When the first row that is due became so. None if no row is due, 0 if the table has no time.
     oldest_due_at_ms: float | None = None
 
-    def oldest_age_s(self, now_ms: int) -> float:
-        return max(0.0, (now_ms - self.oldest_due_at_ms) / 1000) if self.oldest_due_at_ms else 0.0
+    @property
+    def oldest_pending_age_s(self) -> float:
+        return max(0.0, (now_ms() - self.oldest_due_at_ms) / 1000) if self.oldest_due_at_ms else 0.0
 
 
 class View:

@@ -9,6 +9,7 @@ from typing import Any
 
 import apsw
 
+from relay.db.steps import fitting
 from relay.db.transaction import snapshot
 from relay.outbox.row import COLUMNS, MESSAGE_ID, Row, decode, decode_page, total_size
 from relay.outbox.source import Source
@@ -96,11 +97,7 @@ class Reader:
         for part in self._source.pending:
             sql = f"SELECT id, {_SIZE} FROM ({part}) WHERE id {IN_IDS}"
             sizes.update(self._conn.execute(sql, id_list(ids)))
-        for count, id_ in enumerate(ids, 1):
-            max_bytes -= sizes.get(id_, 0)
-            if max_bytes <= 0:
-                return ids[:count]
-        return ids
+        return ids[: fitting((sizes.get(id_, 0) for id_ in ids), max_bytes)]
 
     def _check_head(self) -> None:
         conn = self._conn

@@ -3,20 +3,19 @@
 import asyncio
 import math
 import time
-from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
 from typing import NoReturn
 
 import apsw
 
 from relay.clock import now_ms
 from relay.db.database import Database
+from relay.db.steps import STEP_BYTES, fitting
 from relay.jobs import Signal
 from relay.logs import Alarm
-from relay.outbox.row import Ack, Failure, Reason, Row, total_size
+from relay.outbox.row import Ack, Failure, Reason, total_size
 from relay.outbox.source import Source, Write
 from relay.pipeline.feature import Feature
 
@@ -29,8 +28,6 @@ _GROUP_ROWS = 2048
 # Channels and foreign tables make a row dearer to mark, so a group shrinks to keep the lock brief.
 _LOCK_S = 0.015
 _FEWEST_GROUP_ROWS = 256
-# Marking a row makes SQLite write its body again.
-_GROUP_BYTES = 4 * 1024 * 1024
 
 
 class Recorder:
@@ -94,11 +91,9 @@ class Recorder:
     async def flush(self) -> None:
         """Return when everything added so far is written."""
         self.hurry()
-        written, wanted = asyncio.Event(), self._hurried
-        with self.written.calling(written.set):
-            while self._recorded < wanted:
-                await written.wait()
-                written.clear()
+        wanted = self._hurried
+        while self._recorded < wanted:
+            await self.written.since(self.written.count)
 
     async def run(self) -> NoReturn:
         loop = asyncio.get_running_loop()
@@ -115,11 +110,11 @@ class Recorder:
                 self._due.set()
 
     def _has_full_group(self) -> bool:
-        return self.unrecorded >= self._group_rows or self._bytes >= _GROUP_BYTES
+        return self.unrecorded >= self._group_rows or self._bytes >= STEP_BYTES
 
     async def _write_group(self) -> None:
-        failed = [failure.row for failure in self._failures[: self._group_rows]]
-        failures = self._failures[: _fitting(failed, _GROUP_BYTES)]
+        failures = self._failures[: self._group_rows]
+        failures = failures[: fitting(failure.row.size for failure in failures)]
         # A row's failures are written before its success.
         acks = self._take_acks() if len(failures) == len(self._failures) else []
         sent = [row for ack in acks for row in ack.rows]
@@ -128,8 +123,8 @@ class Recorder:
         for write, published in [*((write, []) for write in others), (last, acks)]:
             took_s += await self._database.write(partial(self._write, write, published))
         if (rows := len(sent) + len(failures)) >= _FEWEST_GROUP_ROWS:
-            fitting = (self._group_rows + round(rows * _LOCK_S / took_s)) // 2
-            self._group_rows = max(_FEWEST_GROUP_ROWS, min(_GROUP_ROWS, fitting))
+            wanted = (self._group_rows + round(rows * _LOCK_S / took_s)) // 2
+            self._group_rows = max(_FEWEST_GROUP_ROWS, min(_GROUP_ROWS, wanted))
         del self._failures[: len(failures)]
         self._acked -= len(sent)
         self._bytes -= total_size(sent)
@@ -140,13 +135,12 @@ class Recorder:
         self.is_writing = False
 
     def _take_acks(self) -> list[Ack]:
-        taken, rows, size = [], self._group_rows, _GROUP_BYTES
+        taken, rows, size = [], self._group_rows, STEP_BYTES
         while self._acks and rows and size > 0:
             ack = self._acks.popleft()
-            if (fitting := _fitting(ack.rows[:rows], size)) < len(ack.rows):
-                ack, rest = ack.split(fitting)
+            if (count := fitting([row.size for row in ack.rows[:rows]], size)) < len(ack.rows):
+                ack, rest = ack.split(count)
                 self._acks.appendleft(rest)
-                size = 0
             taken.append(ack)
             rows, size = rows - len(ack.rows), size - total_size(ack.rows)
         return taken
@@ -175,10 +169,3 @@ class Recorder:
             event = "a row is dead" if dead else "a row failed, and will be retried"
             alarm = self._alarms.setdefault((dead, reason), Alarm(event))
             alarm.report(failure.cause.error, id=failure.row.id, source=self._source.name)
-
-
-def _fitting(rows: list[Row], size: int) -> int:
-    """How many of the rows fit in that size, and at least one."""
-    if total_size(rows) <= size:
-        return len(rows)
-    return max(1, bisect_right(list(accumulate(row.size for row in rows)), size))

@@ -5,6 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import apsw
 
@@ -26,6 +27,7 @@ from relay.pipeline.schedule import Policy, Schedule
 
 BeforePublish = Callable[[Link, list[Row]], Awaitable[None]]
 
+_SUMMED = ("pending", "dead", "held_keys", "delayed")
 _COUNT_EVERY_S = 0.5
 _COUNT_SHARE = 0.01
 _PATIENCE_FOR_WRITE_S = 0.1
@@ -34,29 +36,29 @@ _CHEAP_TO_MARK = f"coalesce(octet_length(body), 0) <= {HUGE_BYTES}"
 
 
 @dataclass(frozen=True)
-class SourceState:
-    backlog: Backlog
+class SourceState(Backlog):
     held_keys: int = 0
     delayed: int = 0
     paused: bool = False
 
+    def __add__(self, other: Self) -> Self:
+        both = (self, other)
+        oldest = min(filter(None, (state.oldest_due_at_ms for state in both)), default=None)
+        sums = {name: sum(getattr(state, name) for state in both) for name in _SUMMED}
+        return replace(self, oldest_due_at_ms=oldest, paused=self.paused or other.paused, **sums)
 
+
+@dataclass(eq=False)
 class Supervisor:
-    def __init__(
-        self,
-        database: Database,
-        source: Source,
-        policy: Policy,
-        features: Sequence[Feature],
-        before_publish: Sequence[BeforePublish],
-    ) -> None:
-        self.source = source
-        self.recorder = Recorder(database, source, features)
-        self.state = SourceState(Backlog())
-        self._database = database
-        self._policy = policy
-        self._features = features
-        self._before_publish = before_publish
+    _database: Database
+    source: Source
+    _policy: Policy
+    _features: Sequence[Feature]
+    _before_publish: Sequence[BeforePublish]
+
+    def __post_init__(self) -> None:
+        self.recorder = Recorder(self._database, self.source, self._features)
+        self.state = SourceState()
         self._pipeline: Pipeline | None = None
         self._stopping = False
         #: The dead rows that the recorder did not write.
@@ -95,7 +97,7 @@ class Supervisor:
 
     def stop(self) -> None:
         self._stopping = True
-        if self._pipeline is not None:
+        if self._pipeline:
             self._pipeline.stop()
 
     async def rewind(self) -> None:
@@ -140,7 +142,7 @@ class Supervisor:
             schedule = pipeline.schedule
             state = replace(state, held_keys=schedule.held_keys, delayed=schedule.delayed)
         # With no change to the table, only the clock can make a delayed row the oldest.
-        blind = not pipeline and state.backlog.pending and state.backlog.oldest_due_at_ms is None
+        blind = not pipeline and state.pending and state.oldest_due_at_ms is None
         counted, self._counted = self._counted, (self._database.commits.count, state.delayed)
         self.state = state
         if counted == self._counted and not blind:
@@ -160,7 +162,7 @@ class Supervisor:
             return self.source.backlog(conn, now_ms()), is_paused(conn), disagrees
 
         backlog, paused, disagrees = await self._database.read(count)
-        self.state = replace(state, backlog=backlog, paused=paused)
+        self.state = replace(state, **vars(backlog), paused=paused)
         if pipeline is not None and disagrees:
             pipeline.stop(Stale("rows were changed behind the cursor"))
 

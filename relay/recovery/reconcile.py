@@ -22,12 +22,11 @@ from relay.outbox.streams import Known, Loss
 from relay.recovery.comparison import Comparison, StreamFacts
 
 
-def reconcile(
+def resend_lost(
     conn: apsw.Connection,
     sources: Sequence[Repairable],
     selection: Selection,
     broker: BrokerOptions,
-    *,
     may_resend: Callable[[int], bool],
     settles: bool,
     progress: Progress,

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 import relay
-from relay.monitor.health import Health
+from relay.monitor.snapshot import Health
 from tests.support import outbox
 from tests.support.nats_server import newest
 from tests.support.processes import RELAY, cli, environment

@@ -11,7 +11,6 @@ from relay.jobs import Signal
 from relay.monitor.page.history import History, quantile
 from relay.monitor.stuck import MOST_ROWS, StuckSearch, find_stuck
 from relay.outbox.own import OwnTable
-from relay.outbox.view import Backlog
 from relay.pipeline.supervisor import SourceState
 from tests.support import outbox
 
@@ -92,7 +91,7 @@ def test_searches_take_a_small_share_of_the_time(dead, committing, watched, sear
         return []
 
     database = SimpleNamespace(read=read, commits=Signal(), counters=Counters())
-    recorder, state = SimpleNamespace(failed_at_s=-1000), SourceState(Backlog(dead=dead))
+    recorder, state = SimpleNamespace(failed_at_s=-1000), SourceState(dead=dead)
     supervisor = SimpleNamespace(source=None, state=state, recorder=recorder)
     job = StuckSearch(database, [supervisor], True, lambda: watched).job
 

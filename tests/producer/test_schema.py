@@ -37,26 +37,6 @@ def test_least_insert_gets_a_random_id_and_the_time(conn):
     assert abs(first["created_at_ms"] - relay.clock.now_ms()) < 60_000
 
 
-def test_every_format_after_the_first_has_a_migration():
-    assert sorted(schema.MIGRATIONS) == list(range(2, schema.FORMAT_VERSION + 1))
-
-
-def test_migrations_run_in_order_and_all_or_nothing(conn, monkeypatch):
-    outbox.insert(conn)
-    steps = {
-        2: "ALTER TABLE relay_outbox ADD COLUMN two;\n",
-        3: "UPDATE relay_outbox SET no = 3;\n",
-    }
-    monkeypatch.setattr(schema, "FORMAT_VERSION", 3)
-    monkeypatch.setattr(schema, "MIGRATIONS", steps)
-    with pytest.raises(Exception, match="no such column"):
-        relay.migrate(conn)
-    assert schema.format_version(conn) == 1
-    steps[3] = "UPDATE relay_outbox SET two = 3;\n"
-    relay.migrate(conn)
-    assert (schema.format_version(conn), outbox.row(conn, 1)["two"]) == (3, 3)
-
-
 def test_newer_format_is_refused(conn):
     conn.execute("UPDATE relay_meta SET format_version = 99")
     with pytest.raises(relay.ConfigError, match="upgrade"):

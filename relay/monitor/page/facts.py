@@ -3,21 +3,16 @@
 import shlex
 from dataclasses import dataclass
 
-from relay.counters import Counters
-from relay.monitor.health import Health
 from relay.monitor.page.history import History
-from relay.monitor.snapshot import DatabaseState
+from relay.monitor.snapshot import Snapshot
 from relay.outbox.store import Store
 
 
 @dataclass(frozen=True)
-class Facts:
+class Facts(Snapshot):
     store: Store
     #: The brokers' URLs, without credentials.
     servers: list[str]
-    health: Health
-    counters: Counters
-    database: DatabaseState
     history: History
 
     def command(self, verb: str, *arguments: object) -> str:

@@ -58,8 +58,8 @@ def _plots(facts: Facts) -> Markup:
     backlog = {"main": [point.most_pending for point in points]}
     latencies = {"tail": [p.p99_s for p in points], "main": [p.median_s for p in points]}
     median_s, p99_s = (now.median_s, now.p99_s) if now else (None, None)
-    age_s = database.oldest_pending_age_s
-    delayed = database.delayed
+    age_s = database.total.oldest_pending_age_s
+    delayed = database.total.delayed
     return tag(
         "section.plots",
         _card(
@@ -74,7 +74,7 @@ def _plots(facts: Facts) -> Markup:
         ),
         _card(
             "Backlog",
-            f"{database.pending:,}",
+            f"{database.total.pending:,}",
             "pending",
             [
                 tag("span", f"oldest due {span(age_s)} ago" if age_s else "none is due"),
@@ -120,7 +120,7 @@ def _stuck_rows(facts: Facts) -> Markup | None:
     ]
     statuses = [stuck.row["status"] for stuck in facts.database.stuck]
     note = None
-    if facts.database.dead > statuses.count("dead") or statuses.count("pending") >= MOST_ROWS:
+    if facts.database.total.dead > statuses.count("dead") or statuses.count("pending") >= MOST_ROWS:
         command = facts.command("list", "--status", "dead", "--status", "pending")
         note = join("These are the oldest. For the others:", _command(command))
     return _table(

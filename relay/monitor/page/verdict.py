@@ -36,7 +36,7 @@ def verdicts(facts: Facts) -> list[Verdict]:
     flowing = recent is not None and recent.published_per_s > 0
     if wrong := [*_stoppages(facts), *_snags(facts, flowing)]:
         return wrong
-    if flowing or facts.database.oldest_pending_age_s:
+    if flowing or facts.database.total.oldest_pending_age_s:
         return [Verdict("good", "Messages are flowing", "Nothing is dead, held or failing.")]
     return [Verdict("good", "Up to date", "Everything that is due has been published.")]
 
@@ -70,22 +70,22 @@ def _stoppages(facts: Facts) -> Iterator[Verdict]:
 
 def _snags(facts: Facts, flowing: bool) -> Iterator[Verdict]:
     database = facts.database
-    age_s = database.oldest_pending_age_s
+    age_s = database.total.oldest_pending_age_s
     sending = facts.health.connected_to is not None and not facts.health.paused
     failing = sending and any(stuck.row["status"] == "pending" for stuck in facts.database.stuck)
     if failing and not flowing:
         detail = f"The broker takes none of the rows below. The oldest has waited {span(age_s)}."
         yield Verdict("bad", "Messages are not flowing", detail, facts.broker_command("doctor"))
-    if database.dead:
+    if database.total.dead:
         held = sum(stuck.held for stuck in facts.database.stuck if stuck.row["status"] == "dead")
         behind = f", holding {counted(held, 'more row')}" if held else ""
         others = " Other messages are flowing." if flowing and sending else ""
-        detail = f"{counted(database.dead, 'dead row')}{behind}.{others}"
+        detail = f"{counted(database.total.dead, 'dead row')}{behind}.{others}"
         yield Verdict("warn", "Some messages are stuck", detail)
     if failing and flowing:
         yield Verdict("warn", "Some messages are failing", "The relay keeps trying them.")
     if sending and not facts.database.stuck and age_s > _BEHIND_AFTER_S:
-        detail = f"{counted(database.pending, 'row')} pending, the oldest for {span(age_s)}."
+        detail = f"{counted(database.total.pending, 'row')} pending, the oldest for {span(age_s)}."
         if flowing:
             yield Verdict("warn", "Catching up", detail)
         else:

@@ -96,7 +96,7 @@ def parse_mapping(entry: object) -> Mapping:
     try:
         mapping = msgspec.convert(_with_preset(entry), Mapping)
     except msgspec.ValidationError as error:
-        raise ConfigError(f"a source is wrong: {error}; see docs/existing-tables.md") from None
+        raise ConfigError(f"a source is wrong: {error}; see docs/reference/mapping.md") from None
     mapping = msgspec.structs.replace(mapping, name=mapping.name or mapping.table)
     if problem := _contradiction(mapping):
         raise ConfigError(f"source {mapping.name} {problem}")

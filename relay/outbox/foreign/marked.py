@@ -124,10 +124,8 @@ class MarkedTable(ForeignSource):
 
     def _mark(self, conn: apsw.Connection, acks: list[Ack]) -> None:
         changes = self._set(status=self._spelt("published"), published_at=":at_ms")
-        values: dict[str, Any] = {
-            **id_list([row.id for ack in acks for row in ack.rows]),
-            "at_ms": acks[-1].at_ms,
-        }
+        ids = id_list([row.id for ack in acks for row in ack.rows])
+        values: dict[str, Any] = {**ids, "at_ms": acks[-1].at_ms}
         conn.execute(f"UPDATE {self._table} SET {changes} WHERE {self._id} {IN_IDS}", values)
 
     def _mark_failed(self, conn: apsw.Connection, failures: list[Failure]) -> None:
