@@ -16,14 +16,14 @@ class Signal:
     """Tells its listeners, on the loop, that something has happened."""
 
     def __init__(self) -> None:
-        self._listeners: list[Callable[[], None]] = []
+        self._listeners: list[Callable[..., None]] = []
         #: How often it has fired.
         self.count = 0
 
-    def fire(self) -> None:
+    def fire(self, *details: object) -> None:
         self.count += 1
         for listener in self._listeners:
-            listener()
+            listener(*details)
 
     async def since(self, count: int) -> None:
         """Return when it has fired since it had that count."""
@@ -32,7 +32,7 @@ class Signal:
                 await fired.wait()
 
     @contextmanager
-    def calling(self, listener: Callable[[], None]) -> Iterator[None]:
+    def calling(self, listener: Callable[..., None]) -> Iterator[None]:
         self._listeners.append(listener)
         try:
             yield

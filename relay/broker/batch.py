@@ -11,7 +11,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
-import nats.errors
 from nats.aio.msg import Msg
 
 from relay.broker import replies
@@ -112,14 +111,9 @@ class _Batch:
 
     async def send(self) -> Ack:
         """Return those of the rows that the stream surely has."""
-        self._link.on_denied.append(self._on_denied)
-        try:
+        with self._link.denied.calling(self._on_denied):
             async with self._link.subscribed(f"{self._inbox}.>", self._on_reply):
                 await self._exchange()
-        except nats.errors.Error:
-            raise self._link.lost() from None
-        finally:
-            self._link.on_denied.remove(self._on_denied)
         ack = self._acknowledge(self._closing) if self._closing else Ack([])
         self._pace.learn(len(ack.rows), self._work_s)
         return ack
@@ -144,14 +138,14 @@ class _Batch:
                 return
 
     async def _publish_some(self) -> None:
-        publish = self._link.nc.publish
+        publish = self._link.publish
         total = len(self.rows)
         first, last = self._sent + 1, min(self._allowed, total, self._sent + _CHUNK)
         head, tail = f"{self._inbox}.{self._flow}.fail.", f".{_APPEND}.$FI"
         special = {1: f".{_START}.$FI", total: f".{_COMMIT}.$FI"}.get
         for number, row in enumerate(self.rows[first - 1 : last], first):
             reply = f"{head}{number}{special(number, tail)}"
-            await publish(row.subject, row.body, reply, headers_of(row))
+            await publish(row.subject, row.body, headers_of(row), reply)
         self._sent = last
 
     async def _hear(self, timeout_s: float) -> bool:

@@ -22,6 +22,7 @@ from nats.aio.msg import Msg
 from relay.broker.client import Client
 from relay.broker.options import BrokerOptions, Server
 from relay.errors import BrokerError
+from relay.jobs import Signal
 
 TIMEOUT_S = 5.0
 
@@ -61,8 +62,8 @@ class Link:
         self.server = server
         self.timeout_s = timeout_s
         self.nc = Client()
-        #: Each is called with the lower-cased subject of a publish that the broker denied.
-        self.on_denied: list[Callable[[str], None]] = []
+        #: Fires with the lower-cased subject of each publish that the broker denies.
+        self.denied = Signal()
         #: The way to the server and back. Slower pings waited behind what was published.
         self._quickest_ping_s = timeout_s
         self._cause: str | None = None
@@ -183,10 +184,10 @@ class Link:
             if denied_subject == subject.lower() and not denied.done():
                 denied.set_result(None)
 
-        self.on_denied.append(on_denied)
         try:
             outcomes: list[asyncio.Future[Any]] = [asking, denied]
-            await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
+            with self.denied.calling(on_denied):
+                await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
             if not asking.done():
                 raise Denied(f"this NATS user may not publish to {subject}; allow it that subject")
             reply: dict[str, Any] = json.loads(asking.result().data)
@@ -201,7 +202,6 @@ class Link:
                 f"JetStream did not answer {subject} in {self.timeout_s:g} s; check its health"
             ) from None
         finally:
-            self.on_denied.remove(on_denied)
             if not asking.cancel() and not asking.cancelled():
                 asking.exception()
         if error := reply.get("error"):
@@ -222,8 +222,7 @@ class Link:
     async def _on_error(self, error: Exception) -> None:
         violation = _VIOLATION.search(str(error))
         if violation and violation[1] == "publish":
-            for listener in self.on_denied:
-                listener(_unquote(violation[2]))
+            self.denied.fire(_unquote(violation[2]))
         elif violation:
             # Every ack would go unheard, although each message was stored.
             self._cause = (

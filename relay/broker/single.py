@@ -17,6 +17,7 @@ from relay.broker.client import headers_of
 from relay.broker.link import Link
 from relay.broker.pace import Pace
 from relay.broker.publisher import Publisher, Queue, Results
+from relay.jobs import alongside
 from relay.outbox.row import Ack, Cause, Reason, Row
 
 # The server reads a message a moment before its stream answers.
@@ -46,11 +47,8 @@ class _OneByOne(Publisher):
         return results
 
     async def run(self) -> NoReturn:
-        self._link.on_denied.append(self._on_denied)
-        try:
+        with self._link.denied.calling(self._on_denied):
             await self._attend()
-        finally:
-            self._link.on_denied.remove(self._on_denied)
 
     def _fail(self, row: Row, cause: Cause) -> None:
         self._results.failed.append((row, cause))
@@ -181,8 +179,7 @@ class JetStreamPublisher(_OneByOne):
 
     async def _attend(self) -> NoReturn:
         inbox = self._link.subscribed(f"{self._inbox}.*", self._on_reply)
-        async with inbox, asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._explain_unrouted())
+        async with inbox, alongside(self._explain_unrouted()):
             await self._time_out()
 
     async def _explain_unrouted(self) -> NoReturn:

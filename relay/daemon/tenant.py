@@ -25,7 +25,7 @@ from relay.outbox import repair
 from relay.outbox.control import is_paused
 from relay.outbox.selection import Selection
 from relay.outbox.store import Store
-from relay.outbox.view import START
+from relay.outbox.view import IS_DUE, START
 from relay.pipeline.retention import Retention
 from relay.pipeline.supervisor import Supervisor
 from relay.recovery.watch import LossWatch
@@ -126,7 +126,7 @@ class Tenant:
         async with alongside(*self._groundwork()):
             for supervisor in self._supervisors:
                 await supervisor.rewind()
-            conn, started_ms = self._database.conn, now_ms()
+            conn, at_ms = self._database.conn, now_ms()
             found = {each: conn.execute(each.source.top).get for each in self._supervisors}
             tops = {each: START if top is None else top for each, top in found.items()}
             try:
@@ -137,8 +137,9 @@ class Tenant:
                 await self._record_outage(Outage(str(lost), 0))
                 await self._flush()
                 raise
+        due = f"id <= :top AND {IS_DUE}"
         return sum(
-            each.recorder.deaths + each.source.count_due(conn, top, started_ms)
+            each.recorder.deaths + each.source.count(conn, "pending", due, top=top, now_ms=at_ms)
             for each, top in tops.items()
             if not is_paused(conn)
         )

@@ -60,26 +60,14 @@ class View:
         indexed = {"pending": self.pending, "dead": [self.dead]}
         return indexed.get(status) or [f"SELECT * FROM ({self.rows}) WHERE status = '{status}'"]
 
-    def count(self, conn: apsw.Connection, status: str) -> int:
-        parts = self.with_status(status)
-        return sum(conn.execute(f"SELECT count(*) FROM ({part})").get for part in parts)
+    def count(self, conn: apsw.Connection, status: str, where: str = "1", **values: int) -> int:
+        counts = (f"SELECT count(*) FROM ({p}) WHERE {where}" for p in self.with_status(status))
+        return sum(conn.execute(sql, values).get for sql in counts)
 
     def dead_keys(self, conn: apsw.Connection) -> dict[bytes, int]:
         """The first dead row of each key."""
         sql = f"SELECT {KEY}, min(id) FROM ({self.dead}) WHERE key IS NOT NULL GROUP BY 1"
         return {key: id_ for key, id_ in conn.execute(sql) if isinstance(key, bytes)}
-
-    def count_pending(self, conn: apsw.Connection, through: int) -> int:
-        return sum(
-            conn.execute(f"SELECT count(*) FROM ({part}) WHERE id <= ?", (through,)).get
-            for part in self.pending
-        )
-
-    def count_due(self, conn: apsw.Connection, through: int, now_ms: int) -> int:
-        values = {"through": through, "now_ms": now_ms}
-        where = f"WHERE id <= :through AND {IS_DUE}"
-        counts = (f"SELECT count(*) FROM ({part}) {where}" for part in self.pending)
-        return sum(conn.execute(sql, values).get for sql in counts)
 
     def delayed(self, conn: apsw.Connection, through: int, now_ms: int) -> tuple[int, float]:
         """How many pending rows are not due yet, and when the first will be."""

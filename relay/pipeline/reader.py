@@ -39,8 +39,10 @@ class Reader:
         ]
         # A restore through SQLite's backup API raises the schema version.
         self._pragmas = [f"PRAGMA {schema}.schema_version" for schema in source.schemas]
+        token = f"coalesce(token, {MESSAGE_ID})"
+        self._token_sql = f"SELECT {token} FROM ({source.rows}) WHERE id = :cursor"
         self._head_sql = (
-            f"SELECT epoch, paused, ({source.top}), ({self._token_sql()}) FROM relay_meta"
+            f"SELECT epoch, paused, ({source.top}), ({self._token_sql}) FROM relay_meta"
         )
         self._stamp: list[int] | None = None
         self._anchor: object = None
@@ -49,9 +51,6 @@ class Reader:
         #: The highest id in the table at the last read.
         self.top = START
         self.paused = False
-
-    def _token_sql(self) -> str:
-        return f"SELECT coalesce(token, {MESSAGE_ID}) FROM ({self._source.rows}) WHERE id = :cursor"
 
     @property
     def has_more(self) -> bool:
@@ -72,9 +71,7 @@ class Reader:
             if rows and rows[-1].id == self.cursor:
                 self._anchor = rows[-1].token
             else:
-                self._anchor = _as_token(
-                    conn.execute(self._token_sql(), {"cursor": self.cursor}).get
-                )
+                self._anchor = _as_token(conn.execute(self._token_sql, {"cursor": self.cursor}).get)
             return rows
 
     def fetch(self, ids: list[int], max_bytes: int) -> list[Row]:

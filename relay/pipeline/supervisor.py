@@ -174,7 +174,8 @@ class Supervisor:
         delayed, first_at_ms, at_ms = schedule.delayed, schedule.first_delayed_at_ms, now_ms()
 
         def audit(conn: apsw.Connection) -> bool:
-            if (source.count_pending(conn, cursor), source.count(conn, "dead")) != (pending, dead):
+            read = source.count(conn, "pending", "id <= :cursor", cursor=cursor)
+            if (read, source.count(conn, "dead")) != (pending, dead):
                 return False
             if first_at_ms is None or first_at_ms <= at_ms:
                 return True
