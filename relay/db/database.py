@@ -18,6 +18,7 @@ import apsw
 from relay.backoff import Backoff
 from relay.counters import Counters
 from relay.db.files import FileGuard
+from relay.db.schema_watch import SchemaWatch
 from relay.db.steps import Plan, rest_s
 from relay.db.transaction import snapshot, transaction
 from relay.jobs import Signal
@@ -49,6 +50,7 @@ class Database:
         with ExitStack() as stack:
             #: For reads on the loop that take a millisecond or so. End each before awaiting.
             self.conn = stack.enter_context(closing(connect()))
+            self.schema = SchemaWatch(self.conn)
             self._reading = stack.enter_context(closing(connect()))
             self._writing = stack.enter_context(closing(connect()))
             self._reader = stack.enter_context(ThreadPoolExecutor(1, "reader"))

@@ -4,6 +4,7 @@ A process must not open one file with two SQLite libraries, because closing eith
 other's locks. So every call runs on the caller's own connection, whichever library made it.
 """
 
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -16,6 +17,10 @@ from relay.errors import ConfigError, InvalidArgument
 #: An apsw, sqlite3 or Django connection, or a SQLAlchemy connection or session.
 Connection = Any
 Parameters = Sequence[Any] | Mapping[str, Any]
+
+MIGRATE = "call relay.migrate(conn) or run `relay init`"
+
+_NO_SUCH_TABLE = re.compile(r"no such table: (?:main\.)?(relay_\w+)")
 
 
 class Handle(Protocol):
@@ -106,9 +111,9 @@ def session_of(conn: Connection) -> Connection:
 class _ExplainMissingTable(AbstractContextManager[None]):
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         # Each library has an exception of its own, and they share only SQLite's words.
-        if error is not None and "no such table: relay_" in str(error):
+        if error is not None and (found := _NO_SUCH_TABLE.search(str(error))):
             raise ConfigError(
-                "the database has no relay tables; call relay.migrate(conn) or run `relay init`"
+                f"the database has no relay tables, or lacks {found[1]}; {MIGRATE}"
             ) from None
 
 

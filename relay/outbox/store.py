@@ -10,7 +10,7 @@ import apsw
 
 from relay.db.files import BUSY_TIMEOUT_MS, beside, initialise, open_database, open_outbox
 from relay.db.lock import ActiveLock
-from relay.db.schema import format_version, migrate
+from relay.db.schema import add_missing, format_version, migrate, stand_in_for_missing
 from relay.db.transaction import transaction
 from relay.errors import ConfigError
 from relay.outbox.foreign import functions, registry
@@ -89,10 +89,11 @@ class Store:
             open_outbox(self.home).close()
 
     def prepare(self, *, serving: bool) -> None:
-        """Add what foreign tables need. Only the relay that serves them may replace a mapping."""
+        """Add what the file lacks. Only the relay that serves a table may replace its mapping."""
         if self._awaits_tables():
             initialise(self.home)
         with closing(self.open()) as conn:
+            add_missing(conn)
             known, database = registry.registrations(conn), self.db.resolve()
             for projection in self._projections(conn):
                 before = known.pop(projection.mapping.name, None)
@@ -106,11 +107,14 @@ class Store:
         """Before `prepare` has added the relay's tables, empty ones in memory stand in."""
         stands_in = self._awaits_tables()
         if stands_in:
-            conn = apsw.Connection("", flags=apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_URI)
+            conn = apsw.Connection(
+                ":memory:", flags=apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_URI
+            )
             conn.set_busy_timeout(BUSY_TIMEOUT_MS)
             migrate(conn)
         else:
             conn = open_outbox(self.home)
+            stand_in_for_missing(conn)
         functions.register(conn)
         if self.state or stands_in:
             mode = "rw" if self._writes_db else "ro"

@@ -41,8 +41,9 @@ class Reader:
         self._pragmas = [f"PRAGMA {schema}.schema_version" for schema in source.schemas]
         token = f"coalesce(token, {MESSAGE_ID})"
         self._token_sql = f"SELECT {token} FROM ({source.rows}) WHERE id = :cursor"
+        # The aggregates give a row even if a test suite's cleaner has emptied the table.
         self._head_sql = (
-            f"SELECT epoch, paused, ({source.top}), ({self._token_sql}) FROM relay_meta"
+            f"SELECT max(epoch), max(paused), ({source.top}), ({self._token_sql}) FROM relay_meta"
         )
         self._stamp: list[int] | None = None
         self._anchor: object = None
