@@ -124,6 +124,8 @@ class Tenant:
     async def run_once(self, connector: Connector) -> int:
         """Try each row that is due now. Returns how many of those are not published."""
         async with alongside(*self._groundwork()):
+            for feature in self._features:
+                await feature.before_once()
             for supervisor in self._supervisors:
                 await supervisor.rewind()
             conn, at_ms = self._database.conn, now_ms()

@@ -1,35 +1,69 @@
-"""Writing an event: an ordinary outbox row, in the transaction of the change that it tells."""
+"""Writing events: ordinary outbox rows, in the transaction of the changes that they tell."""
 
-import json
+import os
+
+import msgspec
 
 from relay.db.handle import Handle
-from relay.executions.rows import Row
-from relay.outbox.enqueue import enqueue
+from relay.executions.rows import Row, places
+from relay.outbox.tracing import with_trace_context
+from relay.outbox.wire import to_json
 
-_MARK_AS_EVENT = """
-INSERT INTO relay_execution_events (outbox_id, execution_id, namespace, lane)
-VALUES (last_insert_rowid(), ?, ?, ?)
+_INSERT = (
+    "INSERT INTO relay_outbox (message_id, subject, key, headers, body) VALUES {} RETURNING id"
+)
+
+_MARK_AS_EVENTS = """
+INSERT INTO relay_execution_events (outbox_id, execution_id, namespace, lane) VALUES {}
 """
 
 
+class Events:
+    """Those of one moment. However many they are, they take two statements."""
+
+    def __init__(self, now_ms: int) -> None:
+        self._now_ms = now_ms
+        self._rows: list[Row] = []
+        self._values: list[str | None] = []
+        trace = with_trace_context({})
+        self._headers = to_json(trace) if trace else None
+
+    def add(self, row: Row, name: str, **details: object) -> None:
+        """`name` is `kind.type`. The details override what the row says."""
+        kind, type_ = name.split(".")
+        body = {
+            "execution_id": row.id,
+            "kind": kind,
+            "type": type_,
+            "state": row.state,
+            "attempt": row.attempt,
+            "occurred_at_ms": self._now_ms,
+            # Copied, so that a filter still finds the event when the execution is gone.
+            "namespace": row.namespace,
+            "lane": row.lane,
+            "tags": msgspec.json.decode(row.tags),
+            **details,
+        }
+        subject, key = f"executions.{row.namespace}.{row.lane}.{name}", f"execution:{row.id}"
+        self._rows.append(row)
+        self._values += (None, subject, key, self._headers, msgspec.json.encode(body).decode())
+
+    def write(self, db: Handle) -> None:
+        if not (count := len(self._rows)):
+            return
+        self._values[::5] = os.urandom(16 * count).hex(" ", 16).split()
+        ids = sorted(db.execute(_INSERT.format(places(count, 5)), self._values))
+        marks: list[object] = []
+        for (outbox_id,), row in zip(ids, self._rows, strict=True):
+            marks += (outbox_id, row.id, row.namespace, row.lane)
+        db.execute(_MARK_AS_EVENTS.format(places(count, 4)), marks)
+
+
 def announce(db: Handle, row: Row, name: str, now_ms: int, **details: object) -> None:
-    """`row` is the execution after the change, and `name` is `kind.type`."""
-    kind, type_ = name.split(".")
-    body = {
-        "execution_id": row.id,
-        "kind": kind,
-        "type": type_,
-        "state": row.state,
-        "attempt": row.attempt,
-        "occurred_at_ms": now_ms,
-        # Copied, so that a filter still finds the event when the execution is gone.
-        "namespace": row.namespace,
-        "lane": row.lane,
-        "tags": json.loads(row.tags),
-        **details,
-    }
-    enqueue(db, f"executions.{row.namespace}.{row.lane}.{name}", body, key=f"execution:{row.id}")
-    db.execute(_MARK_AS_EVENT, (row.id, row.namespace, row.lane))
+    """Write one event. `row` is the execution after the change."""
+    events = Events(now_ms)
+    events.add(row, name, **details)
+    events.write(db)
 
 
 def lease_details(row: Row) -> dict[str, object]:

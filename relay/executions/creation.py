@@ -73,10 +73,10 @@ def create(
         "tags": to_json(checks.tags(tags)),
     }
     with writing(conn) as (db, now_ms):
-        inserted = rows.select(db, _INSERT, {**values, "now_ms": now_ms})
+        inserted = db.execute(_INSERT, {**values, "now_ms": now_ms})
         if not inserted:
             return Creation(**vars(describe(db, rows.load(db, execution_id))), created=False)
-        [row] = inserted
+        row = rows.Row(*inserted[0])
         db.execute(_INSERT_PAYLOAD, (row.seq, stored_payload))
         for name in required:
             db.execute(_INSERT_CAPABILITY, (row.seq, name))

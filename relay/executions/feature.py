@@ -45,9 +45,12 @@ class Executions(Feature):
         commits = self._database.commits
         return [
             *self._retention.jobs(self._database, prune, "executions_pruned"),
-            Job(self._end_timers, after=commits, gap_s=_TIMERS_GAP_S, once=True),
+            Job(self._end_timers, after=commits, gap_s=_TIMERS_GAP_S),
             Job(self._count, after=commits, gap_s=_COUNTS_GAP_S),
         ]
+
+    async def before_once(self) -> None:
+        await self._end_timers()
 
     async def run_connected(self, broker: Broker) -> None:
         await Job(partial(self._publish_live, broker.link), after=self._database.commits).run()

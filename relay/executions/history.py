@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +21,7 @@ FROM relay_execution_horizon
 """
 
 _AFTER = """
-SELECT outbox_id, message_id, subject, body
+SELECT outbox_id, message_id, subject, CAST(body AS BLOB)
 FROM relay_execution_events CROSS JOIN relay_outbox ON id = outbox_id
 WHERE outbox_id > :after {conditions} ORDER BY outbox_id LIMIT :limit
 """
@@ -105,16 +106,18 @@ def _read(
     step = _STEP_ROWS if tags else limit
     found: list[Event] = []
     while stored := db.execute(sql, {**equal, "after": after, "limit": step}):
-        for event in map(_decode, stored):
-            after = event.cursor
-            if tags.items() <= event.tags.items():
-                found.append(event)
-                if len(found) == limit:
-                    return EventPage(found, after)
+        for values in stored:
+            after = values[0]
+            # A row that plain SQL has made into something else is no event.
+            with suppress(ValueError, TypeError, KeyError, AttributeError):
+                if tags.items() <= (event := _decode(values)).tags.items():
+                    found.append(event)
+            if len(found) == limit:
+                return EventPage(found, after)
     return EventPage(found, newest)
 
 
-def _decode(stored: tuple[int, str, str, str]) -> Event:
+def _decode(stored: tuple[int, str, str, bytes]) -> Event:
     cursor, message_id, subject, text = stored
     body = json.loads(text)
     common = (

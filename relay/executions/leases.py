@@ -117,6 +117,8 @@ def held(db: Handle, lease: Lease, now_ms: int) -> Row:
     row = rows.find(db, lease.execution_id)
     if row is None:
         cause = "the execution no longer exists"
+    elif row.flaw:
+        cause = f"the execution is malformed, as {row.flaw}"
     elif row.state != State.RUNNING:
         cause = f"the execution is now {row.state}"
     elif (row.attempt, row.lease_epoch, row.lease_id) != (lease.attempt, lease.epoch, lease.id):

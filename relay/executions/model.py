@@ -53,6 +53,8 @@ class Lease:
     signal: Signal | None
     timed_out: bool
     payload: bytes = field(repr=False)
+    #: Every signal that has ended a wait since creation or the last replay, in the order sent.
+    signals: tuple[Signal, ...] = ()
 
 
 @dataclass(frozen=True)

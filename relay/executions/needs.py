@@ -29,6 +29,14 @@ def as_text(names: Sequence[str]) -> str:
     return "".join(name + _END for name in names)
 
 
+def is_well_formed(needs: object) -> bool:
+    """Whether a seek can rely on it. The last space may be missing."""
+    if not isinstance(needs, str):
+        return False
+    text = as_text(sorted(set(needs.split())))
+    return needs in (text, text.removesuffix(_END)) and all(char >= _END for char in needs)
+
+
 def are_met(needs: str, offered: Sequence[str]) -> bool:
     return set(needs.split()).issubset(offered)
 

@@ -3,16 +3,20 @@
 from datetime import datetime
 
 from relay.db.handle import Connection, Handle
-from relay.executions import checks, rows
+from relay.executions import checks, flaws, rows
 from relay.executions.access import writing
 from relay.executions.announce import announce, lease_details
 from relay.executions.model import State
 from relay.executions.rows import NEXT_ATTEMPT, NO_TIMER, Row, transition
 
-_STOP = transition(f"""
-    state = :ending, finished_at_ms = :now_ms, {NO_TIMER},
-    lease_id = iif(state = 'running', NULL, lease_id)
-""")
+# No `transition`, which refuses a malformed row.
+_STOP = f"""
+UPDATE relay_executions
+SET state = :ending, finished_at_ms = :now_ms, updated_at_ms = :now_ms, {NO_TIMER},
+    lease_id = iif(state = 'running', NULL, lease_id),
+    last_failure = coalesce(:failure, last_failure)
+WHERE seq = :seq
+"""
 
 _CHANGE_PRIORITY = transition("priority = :priority")
 
@@ -20,6 +24,9 @@ _REPLAY = transition(f"""
     state = 'waiting', {NEXT_ATTEMPT}, finished_at_ms = NULL, retries_used = 0,
     waitpoint = NULL, resumed_by = NULL, deadline_at_ms = :deadline_at_ms
 """)
+
+# They stay, so that a repeat of a `signal_id` is still known.
+_RETIRE_SIGNALS = "UPDATE relay_execution_signals SET used = 2 WHERE execution = ? AND used <> 2"
 
 _CLEAR_RESULT = """
 UPDATE relay_execution_bodies SET result = NULL WHERE execution = ? AND result IS NOT NULL
@@ -40,8 +47,17 @@ def stop(db: Handle, row: Row, ending: State, now_ms: int, **details: object) ->
     """End an execution from outside, whatever it is doing."""
     if row.state == State.RUNNING:
         details.update(lease_details(row))
-    after = rows.change(db, _STOP, row, now_ms, ending=ending.value)
+    failure = details["reason"] if ending is State.FAILED else None
+    db.execute(
+        _STOP, {"seq": row.seq, "ending": ending.value, "failure": failure, "now_ms": now_ms}
+    )
+    after = row._replace(state=ending.value)
     announce(db, after, f"completion.{ending}", now_ms, previous_state=row.state, **details)
+
+
+def fail_malformed(db: Handle, row: Row, flaw: str, now_ms: int) -> None:
+    """Take it out of everybody's way. The bad value stays, for its author to mend."""
+    stop(db, row, State.FAILED, now_ms, reason=flaws.reason(flaw), permanent=True)
 
 
 def change_priority(conn: Connection, execution_id: str, priority: int) -> None:
@@ -70,5 +86,6 @@ def replay(conn: Connection, execution_id: str, *, deadline: datetime | None = N
             deadline_at_ms = row.deadline_at_ms
         after = rows.change(db, _REPLAY, row, now_ms, deadline_at_ms=deadline_at_ms)
         db.execute(_CLEAR_RESULT, (row.seq,))
+        db.execute(_RETIRE_SIGNALS, (row.seq,))
         details = {"previous_state": row.state, "deadline_at_ms": deadline_at_ms}
         announce(db, after, "operator.replayed", now_ms, **details)

@@ -3,15 +3,13 @@
 import json
 
 from relay.db.handle import Connection, Handle
-from relay.executions import checks, rows
+from relay.executions import checks, flaws, rows
 from relay.executions.access import reading
 from relay.executions.model import Execution, Overview, Progress, State
 from relay.executions.rows import Row
 
-_BODIES = "SELECT payload, result FROM relay_execution_bodies WHERE execution = ?"
-
-_CAPABILITIES = """
-SELECT capability FROM relay_execution_capabilities WHERE execution = ? ORDER BY capability
+_BODIES = """
+SELECT CAST(payload AS BLOB), CAST(result AS BLOB) FROM relay_execution_bodies WHERE execution = ?
 """
 
 _NEWEST = f"""
@@ -21,7 +19,7 @@ WHERE coalesce(lane = :lane, 1) AND coalesce(namespace = :namespace, 1)
 ORDER BY seq DESC LIMIT :limit
 """
 
-_COUNTS = "SELECT lane, state, executions FROM relay_lanes"
+_COUNTS = "SELECT CAST(lane AS BLOB), CAST(state AS BLOB), executions FROM relay_lanes"
 
 
 def get(conn: Connection, execution_id: str) -> Execution:
@@ -31,7 +29,7 @@ def get(conn: Connection, execution_id: str) -> Execution:
 
 
 def describe(db: Handle, row: Row) -> Execution:
-    [(payload, result)] = db.execute(_BODIES, (row.seq,))
+    [(payload, result)] = db.execute(_BODIES, (row.seq,)) or [(b"", None)]
     return Execution(**vars(_overview(db, row)), payload=payload, result=result)
 
 
@@ -53,7 +51,8 @@ def counts(conn: Connection) -> dict[str, dict[State, int]]:
     lanes: dict[str, dict[State, int]] = {}
     with reading(conn) as db:
         for lane, state, executions in db.execute(_COUNTS):
-            lanes.setdefault(lane, dict.fromkeys(State, 0))[State(state)] = executions
+            (state,), _ = flaws.mended(["state"], [flaws.as_text(state)])
+            lanes.setdefault(flaws.as_text(lane), dict.fromkeys(State, 0))[state] += executions
     return lanes
 
 
@@ -68,10 +67,10 @@ def _overview(db: Handle, row: Row) -> Overview:
         state=state,
         attempt=row.attempt,
         priority=row.priority,
-        capabilities=tuple(name for (name,) in db.execute(_CAPABILITIES, (row.seq,))),
+        capabilities=tuple(row.needs.split()),
         tags=json.loads(row.tags),
         progress=Progress(row.percent, row.message) if has_progress else None,
-        last_failure=row.last_failure,
+        last_failure=flaws.reason(row.flaw) if row.flaw else row.last_failure,
         retries_left=row.retries - row.retries_used,
         worker=row.worker if running else None,
         lease_expires_at_ms=row.timer_at_ms if running else None,

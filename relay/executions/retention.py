@@ -3,13 +3,14 @@
 A step is planned without the write lock, so that taking it is a few statements.
 """
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from relay.db.handle import Connection, Handle, handle
 from relay.db.steps import Plan, fitting
-from relay.executions.checks import MAX_INTEGER
+from relay.executions.rows import TERMINAL
 from relay.outbox.source import Expiry
 
 _STEP_EXECUTIONS = 200
@@ -57,9 +58,9 @@ WHERE id IN ({}) AND +execution IS NULL AND NOT EXISTS (SELECT 1 FROM relay_fram
 
 def prune(conn: Connection, expiry: Expiry) -> Plan:
     """Each step returns how many executions it removed. Their frames go in the steps after it."""
-    held = expiry.held("relay_executions")
+    held = _held(expiry)
     # The finish time and `seq` of the last execution looked at, whether or not it is held.
-    reached = (-MAX_INTEGER, 0)
+    reached = (-math.inf, 0)
     while True:
         db = handle(conn)
         if logs := [log for _, log in _fitting(db.execute(_DISOWNED_LOGS))]:
@@ -72,8 +73,13 @@ def prune(conn: Connection, expiry: Expiry) -> Plan:
             return
 
 
+def _held(expiry: Expiry) -> str:
+    # Plain SQL may have revived one by its state alone.
+    return f"(state NOT IN {TERMINAL} OR {expiry.held('relay_executions')})"
+
+
 def _remove(conn: Connection, seqs: list[int], expiry: Expiry) -> int:
-    db, sql = handle(conn), _DELETE_EXECUTIONS.replace("{held}", expiry.held("relay_executions"))
+    db, sql = handle(conn), _DELETE_EXECUTIONS.replace("{held}", _held(expiry))
     _on_each(db, sql, seqs, expiry.before_ms)
     return int(db.execute("SELECT changes()")[0][0])
 

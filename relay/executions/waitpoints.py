@@ -6,6 +6,7 @@ from relay.db.handle import Connection, Handle
 from relay.executions import checks, rows
 from relay.executions.access import writing
 from relay.executions.announce import announce, lease_details
+from relay.executions.flaws import as_text
 from relay.executions.leases import held
 from relay.executions.model import Lease, Signal, State
 from relay.executions.rows import NO_TIMER, TIMER, Row, transition
@@ -28,9 +29,10 @@ INSERT INTO relay_execution_signals (execution, id, waitpoint, source, sent_at_m
 VALUES (?, ?, ?, ?, ?, ?)
 """
 
-_SIGNAL = """
-SELECT id, waitpoint, source, sent_at_ms, payload FROM relay_execution_signals
-WHERE execution = ? AND id = ?
+_USED = """
+SELECT CAST(id AS BLOB), CAST(waitpoint AS BLOB), CAST(source AS BLOB),
+    CAST(sent_at_ms AS INTEGER), CAST(payload AS BLOB)
+FROM relay_execution_signals WHERE execution = ? AND used = 1 ORDER BY seq
 """
 
 
@@ -106,7 +108,11 @@ def time_out(db: Handle, row: Row, now_ms: int) -> Row:
     return row
 
 
-def resuming_signal(db: Handle, row: Row) -> Signal | None:
-    if row.resumed_by is None:
-        return None
-    return Signal(*db.execute(_SIGNAL, (row.seq, row.resumed_by))[0])
+def used_signals(db: Handle, row: Row) -> tuple[Signal, ...]:
+    """Those that have ended a wait since the execution was created or last replayed."""
+    if row.waitpoint is None:
+        return ()
+    return tuple(
+        Signal(as_text(id_), as_text(waitpoint), source and as_text(source), *rest)
+        for id_, waitpoint, source, *rest in db.execute(_USED, (row.seq,))
+    )

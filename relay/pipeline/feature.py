@@ -27,6 +27,9 @@ class Feature:
     async def run_connected(self, broker: Broker) -> None:
         """Runs anew for each connection, and is cancelled when that is lost."""
 
+    async def before_once(self) -> None:
+        """Awaited under `--once` before it picks its rows, so that those written here go too."""
+
     async def run_once(self, broker: Broker) -> None:
         """Runs in place of that under `--once`, after the rows have been sent."""
 

@@ -78,6 +78,7 @@ def test_once_ends_timers_and_prunes(db, conn, lease, new_server):
     run = ("run", "--once", "--db", db, "--nats", new_server.url, *STREAM)
     cli(*run, "--retention", "forever")
     assert (state(conn), state(conn, "late")) == ("completed", "expired")
+    assert outbox.count(conn, "pending") == 0
     cli(*run, "--retention", "0s")
     assert count(conn, "relay_executions") == 0
 

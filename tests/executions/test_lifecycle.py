@@ -313,3 +313,26 @@ def test_a_replay_starts_clean_with_all_retries_and_no_spent_deadline(conn, cloc
     executions.cancel(conn, "job", "enough")
     executions.replay(conn, "job", deadline=clock.after(7))
     assert executions.get(conn, "job").deadline_at_ms == clock.ms + 7000
+
+
+def test_a_replay_starts_with_no_signal_but_still_knows_their_ids(conn, lease):
+    executions.suspend(conn, lease, "approval")
+    for click in ("first", "second"):
+        executions.signal(conn, "job", "approval", signal_id=click)
+    executions.complete(conn, executions.claim(conn, "emails"))
+    executions.replay(conn, "job")
+    assert executions.suspend(conn, executions.claim(conn, "emails"), "approval") == "suspended"
+    assert not executions.signal(conn, "job", "approval", signal_id="second")
+    executions.signal(conn, "job", "approval", signal_id="third")
+    assert [signal.id for signal in executions.claim(conn, "emails").signals] == ["third"]
+
+
+def test_a_lease_has_every_signal_that_the_run_has_used(conn, lease):
+    executions.signal(conn, "job", "never awaited")
+    for waitpoint in ("approval", "payment"):
+        executions.suspend(conn, lease, waitpoint)
+        executions.signal(conn, "job", waitpoint, waitpoint.upper())
+        lease = executions.claim(conn, "emails")
+    used = [(signal.waitpoint, signal.payload) for signal in lease.signals]
+    assert used == [("approval", b"APPROVAL"), ("payment", b"PAYMENT")]
+    assert lease.signal == lease.signals[-1]

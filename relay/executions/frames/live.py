@@ -1,9 +1,10 @@
 """The best-effort frames of all attempts, as the plain messages that the daemon publishes."""
 
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from relay.db.handle import Connection
+from relay.executions import checks
 from relay.executions.access import reading
 from relay.executions.frames import model
 from relay.executions.frames.model import FrameId, Mode
@@ -19,7 +20,8 @@ WHERE position > ? ORDER BY position LIMIT {_PAGE_ROWS}
 """
 
 _FRAMES = """
-SELECT e.namespace, e.lane, e.id, l.attempt, f.ms, f.seq, f.fields, f.payload
+SELECT CAST(e.namespace AS BLOB), CAST(e.lane AS BLOB), CAST(e.id AS BLOB),
+    l.attempt, f.ms, f.seq, CAST(f.fields AS BLOB), CAST(f.payload AS BLOB)
 FROM relay_frames AS f
 CROSS JOIN relay_frame_logs AS l ON l.id = f.log
 CROSS JOIN relay_executions AS e ON e.seq = l.execution
@@ -60,12 +62,19 @@ def page_after(conn: Connection, position: int) -> LivePage:
             if size >= _PAGE_BYTES:
                 break
         stored = db.execute(_FRAMES, (position, last)) if last > position else []
-    frames = [
-        LiveFrame(
-            f"live.{model.subject(*attempt)}",
-            model.headers(FrameId(ms, seq), Mode.BEST_EFFORT, json.loads(fields or "{}")),
-            payload,
+    return LivePage(list(filter(None, map(_live, stored))), last, last < newest)
+
+
+def _live(stored: tuple[Any, ...]) -> LiveFrame | None:
+    """None if plain SQL has made it unfit to send: it would close the broker's connection."""
+    *names, attempt, ms, seq, fields, payload = stored
+    try:
+        namespace, lane, id_ = (checks.token(name.decode(), "a name") for name in names)
+        frame_id, fields = (
+            FrameId(int(ms), int(seq)),
+            model.check_fields(json.loads(fields or "{}")),
         )
-        for *attempt, ms, seq, fields, payload in stored
-    ]
-    return LivePage(frames, last, last < newest)
+        subject = model.subject(namespace, lane, id_, int(attempt))
+    except (ValueError, OverflowError):
+        return None
+    return LiveFrame(f"live.{subject}", model.headers(frame_id, Mode.BEST_EFFORT, fields), payload)
