@@ -25,6 +25,7 @@ __all__ = ["Event", "decode", "encode", "enqueue"]
 
 _PREFIX = "ce-"
 _VERSION = "1.0"
+_STRUCTURED_TYPE = "application/cloudevents"
 _REQUIRED = ("id", "source", "type")
 _OPTIONAL = ("subject", "datacontenttype", "dataschema")
 _RESERVED = {*_REQUIRED, *_OPTIONAL, "specversion", "time", "data"}
@@ -115,26 +116,75 @@ def encode(event: Event) -> tuple[dict[str, str], bytes]:
 
 
 def decode(headers: Mapping[str, str] | None, body: bytes) -> Event:
-    """The event in a message. Its data is parsed where its type is JSON, and else stays bytes."""
+    """The event in a message, in binary or structured mode.
+
+    Its data is parsed where its type is JSON, and else stays bytes.
+    """
+    given = {name.lower(): value for name, value in (headers or {}).items()}
+    is_labelled = given.get("content-type", "").strip().lower().startswith(_STRUCTURED_TYPE)
+    # Producers that were written before NATS had headers send the structured mode with no label.
+    if is_labelled or _PREFIX + "specversion" not in given:
+        return _from_document(body)
     attributes = {
-        name.lower().removeprefix(_PREFIX): _unescaped(name, value)
-        for name, value in (headers or {}).items()
-        if name.lower().startswith(_PREFIX)
+        name.removeprefix(_PREFIX): _unescaped(name, value)
+        for name, value in given.items()
+        if name.startswith(_PREFIX)
     }
+    return _event(attributes, _data(body, attributes.get("datacontenttype")), _PREFIX)
+
+
+def _from_document(body: bytes) -> Event:
+    try:
+        members = json.loads(bytes(body))
+    except (ValueError, RecursionError):
+        members = None
+    if not isinstance(members, dict):
+        raise InvalidMessage(
+            "the message is no CloudEvent; send ce-* headers, or one event as a JSON object"
+        )
+    data, encoded = members.pop("data", None), members.pop("data_base64", None)
+    attributes = {
+        name: _attribute(name, value) for name, value in members.items() if value is not None
+    }
+    content_type = attributes.get("datacontenttype")
+    if encoded is not None:
+        if data is not None:
+            raise InvalidMessage("the event has both data and data_base64; send only one")
+        data = _data(_from_base64(encoded), content_type)
+    elif isinstance(data, str) and content_type and not _JSON_TYPE.fullmatch(content_type):
+        data = _body(data, content_type)
+    return _event(attributes, data)
+
+
+def _from_base64(encoded: Any) -> bytes:
+    try:
+        return base64.b64decode(encoded, validate=True)
+    except (TypeError, ValueError):
+        raise InvalidMessage("the event's data_base64 is not Base64; mend its producer") from None
+
+
+def _attribute(name: str, value: object) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, int) and name not in _RESERVED:
+        return wire.to_json(value)
+    raise InvalidMessage(
+        f"the event's {name[:60]!a} is a {type(value).__name__}; its producer must send text"
+    )
+
+
+def _event(attributes: dict[str, str], data: Any, prefix: str = "") -> Event:
     if attributes.pop("specversion", None) != _VERSION:
         raise InvalidMessage(
-            "the message has no ce-specversion of 1.0; send it as a CloudEvent in binary mode"
+            f"the message has no {prefix}specversion of 1.0; send it as a CloudEvent of 1.0"
         )
     for name in _REQUIRED:
         if not attributes.get(name):
-            raise InvalidMessage(f"the message has no ce-{name}; its producer must send one")
+            raise InvalidMessage(f"the message has no {prefix}{name}; its producer must send one")
     time = attributes.pop("time", None)
     named = {name: attributes.pop(name) for name in (*_REQUIRED, *_OPTIONAL) if name in attributes}
     return Event(
-        **named,
-        data=_data(body, named.get("datacontenttype")),
-        time=None if time is None else _instant(time),
-        extensions=attributes,
+        **named, data=data, time=None if time is None else _instant(time), extensions=attributes
     )
 
 
@@ -160,7 +210,7 @@ def _data(body: bytes, content_type: str | None) -> Any:
         return json.loads(bytes(body))
     except (ValueError, RecursionError):
         raise InvalidMessage(
-            "the body is not the JSON that ce-datacontenttype promises; mend its producer"
+            "the data is not the JSON that its datacontenttype promises; mend its producer"
         ) from None
 
 
@@ -191,7 +241,7 @@ def _instant(text: str) -> datetime:
     except ValueError:
         instant = None
     if instant is None or instant.tzinfo is None:
-        raise InvalidMessage("ce-time is not an RFC 3339 time; send it as 2026-01-31T09:00:00Z")
+        raise InvalidMessage("the event's time is not RFC 3339; send it as 2026-01-31T09:00:00Z")
     return instant
 
 

@@ -6,9 +6,10 @@ other's locks. So every call runs on the caller's own connection, whichever libr
 
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from contextvars import copy_context
+from typing import Any, Protocol, TypeVar
 
 import apsw
 
@@ -17,6 +18,8 @@ from relay.errors import ConfigError, InvalidArgument
 #: An apsw, sqlite3 or Django connection, or a SQLAlchemy connection or session.
 Connection = Any
 Parameters = Sequence[Any] | Mapping[str, Any]
+
+_T = TypeVar("_T")
 
 MIGRATE = "call relay.migrate(conn) or run `relay init`"
 
@@ -93,6 +96,55 @@ class _Sqlite3:
         self._conn.executemany(sql, rows)
 
 
+class _InRunSync:
+    """SQLAlchemy's adapter of aiosqlite, whose `run_async` lets the event loop go on meanwhile."""
+
+    __slots__ = ("_adapter",)
+
+    def __init__(self, adapter: Any) -> None:
+        self._adapter = adapter
+
+    def _call(self, use: Callable[[Handle], _T]) -> _T:
+        result: _T = self._adapter.run_async(
+            lambda conn: on_its_thread(conn, lambda inner: use(_Sqlite3(inner)))
+        )
+        return result
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._call(lambda db: db.in_transaction)
+
+    @property
+    def commits_each_write(self) -> bool:
+        return self._call(lambda db: db.commits_each_write)
+
+    def execute(self, sql: str, parameters: Parameters = ()) -> list[Any]:
+        return self._call(lambda db: db.execute(sql, parameters))
+
+    def executemany(self, sql: str, rows: Iterable[Parameters]) -> None:
+        self._call(lambda db: db.executemany(sql, rows))
+
+
+def is_aiosqlite(conn: Connection) -> bool:
+    aiosqlite = sys.modules.get("aiosqlite")
+    return aiosqlite is not None and isinstance(conn, aiosqlite.Connection)
+
+
+async def on_its_thread(conn: Connection, function: Callable[[Connection], _T]) -> _T:
+    """Call a function with aiosqlite's sqlite3 connection. aiosqlite has no public way to."""
+    result: _T = await conn._execute(copy_context().run, function, conn._conn)
+    return result
+
+
+def loop_sleep(db: Handle) -> Callable[[float], None] | None:
+    """Inside SQLAlchemy's `run_sync`, a `sleep` that lets the event loop go on."""
+    if not isinstance(db, _InRunSync):
+        return None
+    import asyncio
+
+    return lambda seconds: db._adapter.run_async(lambda _: asyncio.sleep(seconds))
+
+
 def is_django(conn: Connection) -> bool:
     return hasattr(conn, "in_atomic_block")
 
@@ -125,14 +177,17 @@ def handle(conn: Connection) -> Handle:
     """The handle for a caller's connection. A handle is its own handle."""
     if isinstance(conn, apsw.Connection):
         return _Apsw(conn)
-    if isinstance(conn, _Apsw | _Sqlite3):
+    if isinstance(conn, _Apsw | _Sqlite3 | _InRunSync):
         return conn
     driver = _driver_connection(conn)
     sqlite3 = sys.modules.get("sqlite3")
     if sqlite3 is None or not isinstance(driver, sqlite3.Connection):
+        if is_aiosqlite(getattr(driver, "driver_connection", None)):
+            return _InRunSync(driver)
         raise InvalidArgument(
             f"{type(driver).__name__} is not a SQLite connection; pass one from relay.connect,"
-            " apsw, sqlite3 or Django, or a synchronous SQLAlchemy connection or session"
+            " apsw, sqlite3 or Django, or a SQLAlchemy connection or session, and use relay.aio"
+            " with an asynchronous one"
         )
     return _Sqlite3(driver)
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Self
 
 from relay.db.changes import BLIND_POLL_S, WalWatch
-from relay.db.handle import Connection
+from relay.db.handle import Connection, loop_sleep
 from relay.errors import InvalidArgument
 from relay.executions import checks
-from relay.executions.access import database_file, has_open_transaction
+from relay.executions.access import borrowed, database_file, has_open_transaction
 
 #: Beside an application that writes flat out, hints never stop. This bounds what they cost.
 _LEAST_GAP_S = 0.002
@@ -32,6 +32,7 @@ class Waiter:
         self._woke_at = time.monotonic()
         self._ends_at = self._woke_at + allowed_s
         self._watch: WalWatch | None = None
+        self._sleep: Callable[[float], None] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -45,18 +46,25 @@ class Waiter:
         now = time.monotonic()
         if now >= self._ends_at:
             return False
-        if (too_soon_s := self._woke_at + _LEAST_GAP_S - now) > 0:
-            time.sleep(too_soon_s)
-        pause_s = min(self._ends_at - now, math.inf if at_most_s is None else at_most_s)
         # A late watch misses nothing, because its first waits are short ones.
-        if self._watch is None and (file := database_file(self._conn)):
-            self._watch = WalWatch(Path(file))
+        sleep = self._sleep = self._sleep or self._start_watching()
+        if (too_soon_s := self._woke_at + _LEAST_GAP_S - now) > 0:
+            sleep(too_soon_s)
+        pause_s = min(self._ends_at - now, math.inf if at_most_s is None else at_most_s)
         if self._watch is None:
-            time.sleep(min(pause_s, BLIND_POLL_S))
+            sleep(min(pause_s, BLIND_POLL_S))
         else:
             self._watch.wait(pause_s)
         self._woke_at = time.monotonic()
         return True
+
+    def _start_watching(self) -> Callable[[float], None]:
+        """Returns how to sleep. On an event loop there is no watch, because its wait blocks."""
+        with borrowed(self._conn) as db:
+            sleep = loop_sleep(db)
+        if sleep is None and (file := database_file(self._conn)):
+            self._watch = WalWatch(Path(file))
+        return sleep or time.sleep
 
     def until(self, seconds_left: Callable[[], float | None]) -> bool:
         """Wait until the function returns zero. Returns false if the time is up first."""

@@ -103,11 +103,12 @@ def encode_body(body: object, name: str = "body") -> bytes | str:
             stored: bytes | str = bytes(body)
             size = len(stored)
         else:
-            stored = text = body if isinstance(body, str) else to_json(body)
+            stored = text = body if isinstance(body, str) else _body_json(body)
             size = len(text) if text.isascii() else len(text.encode())
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidMessage(
-            f"{name} cannot be encoded: {error}; pass bytes, text or a JSON value without NaN"
+            f"{name} cannot be encoded: {error}; pass bytes, text, or a JSON value, dataclass or"
+            " model without NaN"
         ) from None
     if size > MAX_BODY_BYTES:
         raise InvalidMessage(
@@ -115,3 +116,13 @@ def encode_body(body: object, name: str = "body") -> bytes | str:
             " store it elsewhere and send a reference"
         )
     return stored
+
+
+def _body_json(body: object) -> str:
+    try:
+        return to_json(body)
+    except TypeError:
+        # Imported here, so that a producer of plain values loads neither uuid nor decimal.
+        from relay.outbox.typed import plain
+
+        return to_json(plain(body))

@@ -67,6 +67,39 @@ def test_an_event_that_the_package_wrote_is_read():
     assert cloudevents.decode(message.headers, message.body) == EVENT
 
 
+@pytest.mark.parametrize(
+    "headers", [None, {"content-type": "Application/CloudEvents+JSON; charset=utf-8"}, {"A": "b"}]
+)
+@pytest.mark.parametrize(
+    ("content_type", "data", "read"),
+    [
+        ("application/json", EVENT.data, EVENT.data),
+        ("image/png", b"\xff\0", b"\xff\0"),
+        ("text/plain", "é", "é".encode()),
+        ("application/json", None, None),
+    ],
+)
+def test_a_structured_event_that_the_package_wrote_is_read(headers, content_type, data, read):
+    names = ("id", "source", "type", "time", "subject", "dataschema")
+    attributes = {name: getattr(EVENT, name) for name in names}
+    attributes |= {"specversion": "1.0", "datacontenttype": content_type, "n": 1, "ok": True}
+    body = http.to_structured_event(CloudEvent(attributes, data)).body
+    expected = replace(
+        EVENT, datacontenttype=content_type, data=read, extensions={"n": "1", "ok": "true"}
+    )
+    assert cloudevents.decode(headers, body) == expected
+
+
+def structured(**changes):
+    members = {"specversion": "1.0", "id": "1", "source": "/a", "type": "t"}
+    return json.dumps(members | changes).encode()
+
+
+def test_a_structured_event_may_have_nulls_and_no_content_type():
+    event = cloudevents.decode({}, structured(subject=None, data="text"))
+    assert event == Event("t", "/a", "text", id="1", time=None)
+
+
 def test_events_of_two_sources_with_one_id_both_arrive(conn, relayed):
     for source in ("/a", "/b"):
         cloudevents.enqueue(conn, "orders.x", replace(EVENT, source=source), standalone=True)
@@ -153,6 +186,11 @@ def test_a_header_cannot_replace_an_attribute(conn):
         (HEADERS | {"ce-time": "yesterday"}, b""),
         (HEADERS | {"ce-subject": "%C0%A0"}, b""),
         (HEADERS, b"{"),
+        ({"Content-Type": "application/cloudevents-batch+json"}, b"[]"),
+        (None, structured(id=1)),
+        (None, structured(tenant={})),
+        (None, structured(data_base64="!")),
+        (None, structured(data_base64="", data=1)),
     ],
 )
 def test_a_message_that_is_no_event_is_refused(headers, body):

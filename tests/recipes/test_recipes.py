@@ -42,7 +42,9 @@ def django(tmp_path, python):
     return admin
 
 
-@pytest.mark.parametrize("library", ["apsw", "sqlite3", "sqlalchemy"])
+@pytest.mark.parametrize(
+    "library", ["apsw", "sqlite3", "sqlalchemy", "async_sqlalchemy", "aiosqlite"]
+)
 def test_python(library, python, check):
     check(python(APPS / f"with_{library}.py"))
 
@@ -79,6 +81,8 @@ def test_node(node_modules, tmp_path, check):
         "with_apsw.py",
         "with_sqlite3.py",
         "with_sqlalchemy.py",
+        "with_async_sqlalchemy.py",
+        "with_aiosqlite.py",
         "django/settings.py",
         "django/shop/migrations/0002_relay.py",
         "django/shop/orders.py",
