@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from relay.stderr import stderr
+
 
 @dataclass(frozen=True)
 class Histogram:
@@ -44,6 +46,8 @@ class Counters:
     latency: Histogram = field(default_factory=lambda: Histogram.of(*_LATENCY_S))
     write_lock: Histogram = field(default_factory=lambda: Histogram.of(*_WRITE_LOCK_S))
     longest_write_lock_s: float = 0.0
+    #: As of `copy`.
+    dropped_log_lines: int = 0
     heartbeat_s: float = field(default_factory=time.monotonic)
 
     def beat(self) -> None:
@@ -51,4 +55,5 @@ class Counters:
         self.heartbeat_s = time.monotonic()
 
     def copy(self) -> Self:
-        return replace(self, events=self.events.copy(), failures=self.failures.copy())
+        events, failures = self.events.copy(), self.failures.copy()
+        return replace(self, events=events, failures=failures, dropped_log_lines=stderr.dropped)

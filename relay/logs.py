@@ -1,17 +1,18 @@
 """Logging: JSON for a machine, columns for a terminal, and no flood from a fault that lasts."""
 
 import logging
-import os
 import sys
 import time
-from contextlib import suppress
 from typing import Any, Literal
 
 import structlog
 
+from relay.stderr import stderr
+
 log: structlog.typing.FilteringBoundLogger = structlog.get_logger()
 
 _REPEAT_AFTER_S = 30.0
+_FLUSH_AT_EXIT_S = 1.0
 
 
 def configure(level: str, form: Literal["auto", "json", "text"]) -> None:
@@ -34,18 +35,11 @@ def configure(level: str, form: Literal["auto", "json", "text"]) -> None:
             renderer,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=lambda *_: _Stderr(),
+        logger_factory=lambda *_: stderr,
     )
     logging.basicConfig(handlers=[_FromLibraries()], level=logging.WARNING, force=True)
-
-
-class _Stderr:
-    def write(self, line: str) -> None:
-        # A log that cannot be written, as on a full disk, is no reason to stop relaying.
-        with suppress(OSError):
-            os.write(sys.stderr.fileno(), f"{line}\n".encode(errors="backslashreplace"))
-
-    debug = info = warning = error = critical = write
+    logging.captureWarnings(True)
+    stderr.flush_timeout_s = _FLUSH_AT_EXIT_S
 
 
 class _FromLibraries(logging.Handler):

@@ -10,6 +10,7 @@ import click
 
 from relay.cli.output import fail
 from relay.errors import ConfigError, RelayError
+from relay.stderr import stderr
 from relay.version import __version__
 
 _EX_CONFIG = 78
@@ -19,7 +20,9 @@ _EX_CONFIG = 78
 _SECTIONS = {
     "Run": {"init": "setup", "run": "run", "dev": "dev"},
     "Look": {"status": "inspect", "show": "inspect", "list": "inspect", "doctor": "doctor"},
-    "Repair": dict.fromkeys(("retry", "discard", "replay", "prune", "pause", "resume"), "repair")
+    "Repair": dict.fromkeys(
+        ("retry", "edit", "discard", "replay", "prune", "pause", "resume"), "repair"
+    )
     | {"reconcile": "reconcile"},
     "Work and fan-out": {"execution": "execution", "channel": "channel", "delivery": "delivery"},
     "Deploy": {"schema": "setup", "unit": "unit"},
@@ -59,6 +62,23 @@ def relay() -> None:
 
 
 def main() -> NoReturn:
+    _stand_in_for_closed_streams()
+    try:
+        _run()
+    finally:
+        stderr.flush()
+
+
+def _stand_in_for_closed_streams() -> None:
+    """Otherwise the next file or socket to be opened would get the number, and the output."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            # It gets the lowest free number. Writing to it fails, as it did while it was closed.
+            os.open(os.devnull, os.O_RDONLY)
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
+
+
+def _run() -> NoReturn:
     try:
         status = relay.main(prog_name="relay", standalone_mode=False)
         sys.stdout.flush()

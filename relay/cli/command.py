@@ -3,6 +3,7 @@
 import inspect
 import json
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -33,11 +34,29 @@ def help_of(function: Function, *examples: str) -> str:
     return "\n  relay ".join([f"{inspect.getdoc(function)}\n\n\b\nExample:", *examples])
 
 
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """The last value of a repeated option wins, which must not happen in silence."""
+        if not ctx.resilient_parsing:
+            for option, times in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
+                if times > 1 and _takes_one_value(option):
+                    name = "/".join([*option.opts[:1], *option.secondary_opts])
+                    hint(f"relay: warning: {name} is given {times} times, and only the last counts")
+        return super().parse_args(ctx, args)
+
+
+def _takes_one_value(option: click.Parameter) -> bool:
+    if not isinstance(option, click.Option) or option.multiple:
+        return False
+    return not option.is_flag or bool(option.secondary_opts)
+
+
 def command(
     *examples: str, name: str | None = None, group: click.Group | None = None, as_json: bool = True
 ) -> Callable[[Function], click.Command]:
     def make(function: Function) -> click.Command:
-        made = (group or click).command(name, help=help_of(function, *examples))(function)
+        text = help_of(function, *examples)
+        made = (group or click).command(name, cls=_Command, help=text)(function)
         return flag("--json", help="Print JSON.")(made) if as_json else made
 
     return make

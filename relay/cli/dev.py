@@ -1,6 +1,8 @@
 """`relay dev`."""
 
+import os
 import signal
+import threading
 from typing import Any
 
 import click
@@ -20,6 +22,7 @@ from relay.outbox.wire import MESSAGE_ID_HEADER
 
 _FIXED = {"stream": None, "subjects": None, "replicas": 1, "core": False}
 _LONGEST_BODY_SHOWN = 2000
+_TERMINAL_CLOSES_WITHIN_S = 1.0
 
 
 @command("dev --db app.db --port 4222", as_json=False)
@@ -37,13 +40,27 @@ def dev(store: Store, port: int | None, **given: Any) -> None:
     store.check()
     if store.lock().is_held():
         raise RelayError(f"another relay is active on {store.home}; stop it first")
-    # A closed terminal must stop the server too.
-    signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
+    _stop_with_terminal()
     with private_server(beside(store.home, "-nats"), port) as url:
         hint(f"nats-server is at {url}, with the stream {STREAM}. Ctrl-C stops it.")
         broker, stream = BrokerOptions(parse_servers(url)), OpenStream(_show)
         logs.configure(given["log_level"], given["log_format"])
         run_loop(Daemon(daemon_settings(store, broker, given | _FIXED, stream.make_room_for)).run())
+
+
+def _stop_with_terminal() -> None:
+    """A closed terminal must stop the server too. Any other SIGHUP changes nothing."""
+    terminals = list(filter(os.isatty, range(3)))
+
+    def stop_if_closed() -> None:
+        if not all(map(os.isatty, terminals)):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    # A shell that exits signals its jobs first, and its terminal closes after it.
+    signal.signal(
+        signal.SIGHUP,
+        lambda *_: threading.Timer(_TERMINAL_CLOSES_WITHIN_S, stop_if_closed).start(),
+    )
 
 
 def _show(subject: str, headers: dict[str, str], body: bytes) -> None:

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import click
 
+from relay.stderr import stderr
 from relay.text import printable
 
 _LINE_EVERY_S = 3.0
@@ -20,9 +21,18 @@ def say(line: str = "") -> None:
     click.echo(printable(line))
 
 
+def say_bytes(data: bytes) -> None:
+    """Exactly these bytes, except that a terminal gets its control characters spelled out."""
+    if not sys.stdout.isatty():
+        click.echo(data, nl=False)
+        return
+    for line in data.splitlines():
+        say(line.decode(errors="backslashreplace"))
+
+
 def hint(line: str) -> None:
     """Something for the person at the terminal, which is no part of the result."""
-    click.echo(printable(line), err=True)
+    stderr.write(printable(line))
 
 
 def fail(message: str, status: int) -> NoReturn:

@@ -10,7 +10,10 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-_MAX_CONNECTIONS = 32
+from relay.logs import log
+
+#: One more closes the oldest, so clients that never finish a request cannot keep others out.
+_MAX_CONNECTIONS = 128
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,9 @@ class HttpServer(socketserver.ThreadingTCPServer):
         """Binds and starts serving, or raises OSError."""
         self.address_family = socket.AF_INET6 if ":" in address[0] else socket.AF_INET
         self.routes = routes
-        self._places = threading.BoundedSemaphore(_MAX_CONNECTIONS)
+        #: Oldest first.
+        self._clients: list[socket.socket] = []
+        self._lock = threading.Lock()
         super().__init__(address, _Handler)
         threading.Thread(target=self._accept, name="http", daemon=True).start()
 
@@ -45,16 +50,27 @@ class HttpServer(socketserver.ThreadingTCPServer):
 
     def _accept(self) -> None:
         while self.socket.fileno() != -1:
-            self._places.acquire()
             try:
-                self.process_request(*self.get_request())
+                client, address = self.get_request()
             except OSError:
-                self._places.release()
                 time.sleep(0.1)
+                continue
+            with self._lock, suppress(OSError):
+                self._clients.append(client)
+                if len(self._clients) > _MAX_CONNECTIONS:
+                    self._clients.pop(0).shutdown(socket.SHUT_RDWR)
+            try:
+                self.process_request(client, address)
+            except RuntimeError:  # The system allows no more threads.
+                self.shutdown_request(client)
 
     def shutdown_request(self, request: Any) -> None:
+        with self._lock, suppress(ValueError):
+            self._clients.remove(request)
         super().shutdown_request(request)
-        self._places.release()
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        log.exception("an HTTP request failed")
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -24,6 +24,8 @@ def metrics(snapshot: Snapshot) -> Iterator[Metric]:
         ("broker_connects", "Connections made to the broker.", "connects"),
     ):
         yield CounterMetricFamily(f"relay_{name}", meaning, events[event])
+    dropped = counters.dropped_log_lines
+    yield CounterMetricFamily("relay_log_lines_dropped", "Lines that stderr did not take.", dropped)
     for name, meaning, value in (
         ("pending_messages", "Rows that wait to be published.", total.pending),
         ("dead_messages", "Rows that wait for an operator.", total.dead),
