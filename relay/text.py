@@ -1,13 +1,22 @@
 """Small pieces of text for people, shared by the command line and the status page."""
 
+import unicodedata
+
 from relay.clock import from_ms
+
+# Persian, Indic scripts and emoji are spelled with these.
+_JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
 
 
 def printable(text: str) -> str:
     """Spell out control characters, direction overrides and bytes that are not UTF-8."""
     if text.isprintable():
         return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    return "".join(char if _is_text(char) else ascii(char)[1:-1] for char in text)
+
+
+def _is_text(char: str) -> bool:
+    return char.isprintable() or char in _JOINERS or unicodedata.category(char) == "Zs"
 
 
 def span(seconds: float) -> str:

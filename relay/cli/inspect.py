@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
-from relay.cli.command import command, emit, emit_list, limit_option
+from relay.cli.command import command, emit, emit_list, is_set, limit_option
 from relay.cli.delivery import print_deliveries
 from relay.cli.filters import chosen, source_option, with_selection
-from relay.cli.output import print_fields, print_table, say
+from relay.cli.output import print_fields, print_table, say, say_bytes
 from relay.cli.settings import open_store, with_store
 from relay.db.transaction import snapshot
 from relay.monitor.status import database_status, show_row
@@ -97,14 +97,24 @@ def list_rows(
     emit_list(found, limit, "row", table, newest)
 
 
-@command("show 42 --db app.db")
+@command("show 42 --db app.db", "show 42 --db app.db --body > body.json")
 @click.argument("id_", metavar="ID")
 @with_store
 @source_option
-def show(id_: str, store: Store, source_name: str | None) -> None:
+@click.option("--body", is_flag=True, help="Print the body, and nothing else.")
+def show(id_: str, store: Store, source_name: str | None, body: bool) -> None:
     """Say where one event is, by its row id or its message id."""
+    if body and is_set("--json"):
+        raise click.UsageError("--body prints the body as it is, so it takes no --json")
     conn, sources = open_store(store)
-    emit(show_row(conn, store, chosen(sources, source_name), id_), _print_row)
+    sources = chosen(sources, source_name)
+    if not body:
+        emit(show_row(conn, store, sources, id_), _print_row)
+        return
+    with snapshot(conn):
+        source, row = report.only(report.named(conn, sources, id_))
+        content = report.body(conn, source, row["id"])
+    say_bytes(content)
 
 
 def _print_row(row: RowReport) -> None:

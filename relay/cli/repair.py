@@ -1,10 +1,12 @@
-"""`relay retry`, `discard`, `replay`, `prune`, `pause` and `resume`."""
+"""`relay retry`, `edit`, `discard`, `replay`, `prune`, `pause` and `resume`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
+
+import click
 
 from relay.cli.command import (
     Function,
@@ -18,14 +20,16 @@ from relay.cli.command import (
     require_filter,
     stacked,
 )
-from relay.cli.filters import chosen, with_selection
+from relay.cli.filters import chosen, source_option, with_selection
 from relay.cli.output import progress
 from relay.cli.settings import open_store, settings, with_store
 from relay.clock import now_ms
 from relay.db.steps import run_steps, total_of
+from relay.db.transaction import transaction
 from relay.errors import ConfigError, NotFound, RelayError
 from relay.outbox import repair
 from relay.outbox.control import set_paused
+from relay.outbox.report import named, only
 from relay.outbox.selection import Selection, in_steps
 from relay.outbox.source import Expiry
 from relay.outbox.store import Store
@@ -46,6 +50,33 @@ def retry(**given: Any) -> None:
     Without a filter it takes them all.
     """
     _change(Verb("Retry", "retried", repair.retry), repair.RETRYABLE, "dead or failing", **given)
+
+
+@command("edit 42 --db app.db --subject orders.paid")
+@click.argument("id_", metavar="ID")
+@with_store
+@source_option
+@click.option(
+    "--subject",
+    required=True,
+    prompt="New subject",
+    prompt_required=False,
+    help="The subject to give it. Without a value, it is asked for.",
+)
+def edit(id_: str, store: Store, source_name: str | None, subject: str) -> None:
+    """Correct the subject of a dead row, and try the row again.
+
+    It keeps its message id, and its place among the rows of its key.
+    """
+    conn, sources = open_store(store, to_write=True)
+    # Searching by message id reads the whole table, which the application must not wait for.
+    source, row = only(named(conn, chosen(sources, source_name), id_))
+    with transaction(conn):
+        _, row = only(named(conn, [source], str(row["id"])))
+        repair.check_editable(conn, source, row)
+        repair.edit(conn, source, row["id"], subject)
+    result = {"id": row["id"], "subject": subject, "previous_subject": row["subject"]}
+    emit(result, f"Row {row['id']} has the subject {subject}, and is pending again.")
 
 
 @_bulk(

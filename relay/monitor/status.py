@@ -9,17 +9,15 @@ from relay.channels.deliveries import Filter, count_created, count_errors
 from relay.channels.registry import channels
 from relay.clock import now_ms
 from relay.db.transaction import snapshot
-from relay.errors import NotFound
 from relay.outbox import report, streams
 from relay.outbox.control import is_paused
 from relay.outbox.report import Hold, RowReport
-from relay.outbox.selection import Selection, as_row_id
+from relay.outbox.selection import Selection
 from relay.outbox.source import Outbox
 from relay.outbox.store import Store
 from relay.text import instant
 
 _AGE = "oldest_pending_age_seconds"
-_MOST_WITH_ONE_ID = 20
 _MOST_DELIVERIES = 1000
 
 
@@ -58,7 +56,7 @@ def database_status(conn: apsw.Connection, store: Store, sources: list[Outbox]) 
 def show_row(conn: apsw.Connection, store: Store, sources: list[Outbox], id_: str) -> RowReport:
     """The row with that id or message id, with what holds it and what became of it."""
     with snapshot(conn):
-        found = _find(conn, sources, id_)
+        found = report.named(conn, sources, id_)
         source, row = found[0]
         row["headers"] = report.headers(conn, source, row["id"])
         row["held_by"] = _held_by(conn, store, source, row) if row["status"] == "pending" else None
@@ -66,25 +64,6 @@ def show_row(conn: apsw.Connection, store: Store, sources: list[Outbox], id_: st
         row["deliveries"] = deliveries.report(conn, _MOST_DELIVERIES, newest=False)
     row["same_id"] = [{"source": other["source"], "id": other["id"]} for _, other in found[1:]]
     return row
-
-
-def _find(
-    conn: apsw.Connection, sources: list[Outbox], text: str
-) -> list[tuple[Outbox, RowReport]]:
-    selections = [Selection(message_ids=[text])]
-    if (row_id := as_row_id(text)) is not None:
-        selections.insert(0, Selection(ids=[row_id]))
-    for selection in selections:
-        found = [
-            (s, r) for s in sources for r in report.rows(conn, s, selection, _MOST_WITH_ONE_ID)
-        ]
-        if found:
-            return found
-    if any(report.rows(conn, source, Selection(key=text), 1) for source in sources):
-        raise NotFound(f"{text!r} is a key, and not an id; `relay list --key` shows its rows")
-    raise NotFound(
-        f"no row has the id or message id {text!r}; it was never committed, or has been pruned"
-    )
 
 
 def _held_by(conn: apsw.Connection, store: Store, source: Outbox, row: RowReport) -> dict[str, Any]:

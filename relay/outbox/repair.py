@@ -6,9 +6,13 @@ from functools import partial
 import apsw
 
 from relay.db.steps import Plan
+from relay.errors import IllegalTransition
 from relay.outbox.control import announce_change
+from relay.outbox.own import OwnTable
+from relay.outbox.report import RowReport, rows
 from relay.outbox.selection import Selection
 from relay.outbox.source import Expiry, Repairable
+from relay.outbox.subjects import check_subject
 from relay.outbox.view import END, IN_IDS, START, id_list
 from relay.outbox.wire import ORIGINAL_ID_HEADER
 
@@ -32,6 +36,35 @@ Change = Callable[[apsw.Connection, Repairable, list[int]], None]
 def retry(conn: apsw.Connection, source: Repairable, ids: list[int]) -> None:
     source.retry(conn, ids)
     announce_change(conn)
+
+
+def check_editable(conn: apsw.Connection, source: Repairable, row: RowReport) -> None:
+    name = f"row {row['id']}"
+    if not isinstance(source, OwnTable):
+        raise IllegalTransition(
+            f"{name} is in the application's table {source.name}, whose messages the relay never"
+            " changes; correct the row or the source's `subject`, and then `relay retry` it"
+        )
+    if row["status"] == "pending":
+        # The broker may have it under its present subject, with the ack still on its way.
+        raise IllegalTransition(
+            f"{name} is pending, so it may be on its way, and only a dead row can be edited;"
+            " give its subject a stream, or `relay discard` it"
+        )
+    if row["status"] != "dead":
+        raise IllegalTransition(f"{name} is {row['status']}, and only a dead row can be edited")
+    if not rows(conn, source, Selection(ids=[row["id"]], condition=REPLAYABLE), 1):
+        raise IllegalTransition(
+            f"{name} is a resend to one channel, and its subject says which;"
+            " `relay discard` it, and use `relay delivery retry`"
+        )
+
+
+def edit(conn: apsw.Connection, source: Repairable, id_: int, subject: str) -> None:
+    """Give a row that `check_editable` has passed another subject, and another try."""
+    sql = "UPDATE main.relay_outbox SET subject = ? WHERE id = ?"
+    conn.execute(sql, (check_subject(subject), id_))
+    retry(conn, source, [id_])
 
 
 def discard(conn: apsw.Connection, source: Repairable, ids: list[int]) -> None:

@@ -1,17 +1,22 @@
-"""What an operator is told of rows: their state, what holds them, and the totals. No bodies."""
+"""What an operator is told of rows: their state, what holds them, and the totals."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import apsw
 
-from relay.outbox.selection import Selection
+from relay.errors import InvalidArgument, NotFound
+from relay.outbox.selection import Selection, as_row_id
 from relay.outbox.view import END, IS_DUE, View
 
 _TEXTS = ("message_id", "subject", "key", "status", "last_error", "stream")
 _TIMES = ("created_at_ms", "deliver_at_ms", "retry_at_ms", "failed_at_ms", "published_at_ms")
 _NUMBERS = ("attempts", "refusals", "stream_seq", *_TIMES)
 _LONGEST_TEXT_BYTES = 4096
+_MOST_WITH_ONE_ID = 20
+
+V = TypeVar("V", bound=View)
 
 
 def _text(column: str) -> str:
@@ -51,6 +56,33 @@ def rows(
 def headers(conn: apsw.Connection, source: View, id_: int) -> object:
     sql = f"SELECT {_text('headers')} FROM ({source.rows}) WHERE id = ?"
     return _decoded(conn.execute(sql, (id_,)).get)
+
+
+def body(conn: apsw.Connection, source: View, id_: int) -> bytes:
+    sql = f"SELECT CAST(body AS BLOB) FROM ({source.rows}) WHERE id = ?"
+    return conn.execute(sql, (id_,)).get or b""
+
+
+def named(conn: apsw.Connection, sources: Sequence[V], text: str) -> list[tuple[V, RowReport]]:
+    """The rows with that id, or else with that message id. Raises `NotFound`."""
+    selections = [Selection(message_ids=[text])]
+    if (row_id := as_row_id(text)) is not None:
+        selections.insert(0, Selection(ids=[row_id]))
+    for selection in selections:
+        if found := [(s, r) for s in sources for r in rows(conn, s, selection, _MOST_WITH_ONE_ID)]:
+            return found
+    if any(rows(conn, source, Selection(key=text), 1) for source in sources):
+        raise NotFound(f"{text!r} is a key, and not an id; `relay list --key` shows its rows")
+    raise NotFound(
+        f"no row has the id or message id {text!r}; it was never committed, or has been pruned"
+    )
+
+
+def only(found: list[tuple[V, RowReport]]) -> tuple[V, RowReport]:
+    if len(found) > 1:
+        names = " and ".join(f"row {row['id']} of {row['source']}" for _, row in found)
+        raise InvalidArgument(f"{names} have that id; choose one by its row id and --source")
+    return found[0]
 
 
 def failing(conn: apsw.Connection, source: View, limit: int) -> list[RowReport]:

@@ -1,0 +1,79 @@
+"""`relay edit`, `relay show --body`, and options that are given twice."""
+
+import subprocess
+
+import pytest
+
+from tests.support import outbox
+from tests.support.nats_server import newest
+from tests.support.processes import RELAY, cli, cli_json, environment
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def nats_version():
+    return newest()
+
+
+def test_an_edited_row_goes_with_its_id_and_before_the_rows_that_it_held(
+    db, conn, client, relay_to_orders
+):
+    outbox.insert(conn, "orders paid", "first", key="k", message_id="paid-1")
+    outbox.insert(conn, "orders.shipped", "second", key="k")
+    relay_to_orders()
+    until(lambda: outbox.count(conn, "dead"))
+    done = cli_json("edit", "paid-1", "--db", db, "--subject", "orders.paid")
+    assert done == {"id": 1, "subject": "orders.paid", "previous_subject": "orders paid"}
+    until(lambda: client.count("ORDERS") == 2)
+    first, second = client.messages("ORDERS")
+    assert (first.subject, first.headers["Nats-Msg-Id"]) == ("orders.paid", "paid-1")
+    assert (first.data, second.data) == (b"first", b"second")
+
+
+@pytest.mark.parametrize(
+    ("columns", "subject", "cause"),
+    [
+        ({"status": "published"}, "a.b", "is published"),
+        ({"status": "pending"}, "a.b", "may be on its way"),
+        ({"status": "dead", "resend_of": 1}, "a.b", "resend to one channel"),
+        ({"status": "dead"}, "a b", "use no spaces"),
+        ({"status": "dead"}, "$JS.API.STREAM.DELETE.X", "reserved"),
+    ],
+)
+def test_a_refused_edit_says_why_and_changes_nothing(db, conn, columns, subject, cause):
+    before = outbox.row(conn, outbox.insert(conn, **columns))
+    assert cause in cli("edit", 1, "--db", db, "--subject", subject, expect=1).stderr
+    assert outbox.row(conn, 1) == before
+
+
+def test_a_row_of_the_applications_table_is_shown_and_not_edited(db, conn, server):
+    conn.execute("CREATE TABLE events (id INTEGER PRIMARY KEY, topic, data, sent_at)")
+    conn.execute("INSERT INTO events VALUES (1, 'a b', 'theirs', NULL)")
+    outbox.insert(conn, status="dead")
+    config = db.with_name("relay.toml")
+    config.write_text(
+        'db = "app.db"\n[[source]]\ntable = "events"\nsubject = "{topic}"\nbody = "data"\n'
+        'published_at = "sent_at"\n'
+    )
+    cli("run", "--config", config, "--nats", server.url, "--once", expect=1)
+    edit = ["edit", 1, "--db", db, "--subject", "a.b"]
+    assert "--source" in cli(*edit, expect=1).stderr
+    assert "the application's table" in cli(*edit, "--source", "events", expect=1).stderr
+    assert cli("show", 1, "--db", db, "--source", "events", "--body").stdout == "theirs"
+
+
+def test_the_body_is_printed_byte_for_byte(db, conn):
+    outbox.insert(conn, body=bytes(range(256)))
+    command = [*RELAY, "show", "1", "--db", db, "--body"]
+    assert subprocess.check_output(command, env=environment()) == bytes(range(256))
+    assert cli("show", outbox.insert(conn, body=None), "--db", db, "--body").stdout == ""
+
+
+def test_the_last_of_a_repeated_option_counts_with_a_warning(db, conn):
+    outbox.insert(conn)
+    done = cli("list", "--db", "absent.db", f"--db={db}", "--key", "a", "--key", "secret")
+    assert "--db is given 2 times" in done.stderr
+    assert "--key is given 2 times" in done.stderr
+    assert "secret" not in done.stderr
+    assert "--lane is" in cli("execution", "list", "--db", db, *["--lane", "a"] * 2).stderr
+    assert cli("list", "--db", db, "--status", "dead", "--status", "pending").stderr == ""
