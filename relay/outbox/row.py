@@ -18,6 +18,8 @@ from relay.outbox.subjects import MAX_SUBJECT_BYTES, check_subject
 MAX_ERROR_CHARS = 500
 #: A row above this is costly even to write a failure on.
 HUGE_BYTES = 16 * 1024 * 1024
+#: A view that cannot read a row's `deliver_at_ms` gives text in its place, which starts like this.
+UNREADABLE_TIME = "cannot read the time in"
 
 # The protocol's first line, the id's name, and the line ends.
 _ID_HEADER_OVERHEAD = len(f"NATS/1.0\r\n{wire.MESSAGE_ID_HEADER}: \r\n\r\n")
@@ -134,7 +136,8 @@ MESSAGE_ID = _bounded("message_id", wire.MAX_MESSAGE_ID_BYTES)
 COLUMNS = f"""
     id, token, {MESSAGE_ID}, {_bounded("subject", MAX_SUBJECT_BYTES)}, {KEY},
     {_bounded("headers", wire.MAX_HEADER_BYTES)}, {_bounded("body", ":max_payload")},
-    CASE WHEN typeof(deliver_at_ms) IN ('text', 'blob') THEN x'' ELSE deliver_at_ms END,
+    iif(typeof(deliver_at_ms) IN ('text', 'blob'),
+        CAST(substr(deliver_at_ms || '', 1, {MAX_ERROR_CHARS}) AS BLOB), deliver_at_ms),
     CAST(created_at_ms AS INTEGER), CAST(refusals AS INTEGER), resend_of IS NOT NULL
 """
 
@@ -177,6 +180,8 @@ def decode(stored: tuple[Any, ...], max_payload: int) -> Row:
             raise _too_large("key", key, wire.MAX_KEY_BYTES)
         row.key = key or None
         if deliver_at is not None:
+            if type(deliver_at) is bytes and deliver_at.startswith(UNREADABLE_TIME.encode()):
+                raise InvalidMessage(deliver_at.decode(errors="replace"))
             if type(deliver_at) is bytes or not isfinite(deliver_at):
                 raise InvalidMessage("deliver_at_ms is not a number; use Unix milliseconds or NULL")
             row.deliver_at_ms, row.due_at_ms = deliver_at, max(row.due_at_ms, deliver_at)

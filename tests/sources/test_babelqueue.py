@@ -4,6 +4,7 @@ import re
 
 import pytest
 from babelqueue import EnvelopeCodec
+from babelqueue.dead_letter import annotate
 from babelqueue.outbox import Outbox
 
 from tests.support.babelqueue import Store
@@ -66,3 +67,19 @@ def test_failure_leaves_the_row_pending_and_holds_no_other(db, conn, flags, stre
     found = cli_json("status", "--db", db)
     assert (found["pending"], found["dead"], found["published"]) == (1, 1, 1)
     assert found["oldest_pending_age_seconds"] < 600
+
+
+def test_retries_and_dead_letters_of_a_job_are_all_stored(conn, flags, stream, once):
+    job = EnvelopeCodec.make("urn:shop:mail", {}, queue="orders")
+    unknown_urn = annotate(job, "unknown_urn", "orders", 0)
+    for envelope, queue in (
+        (job, "orders"),
+        (job | {"attempts": 1}, "orders"),
+        (job | {"attempts": 1}, "orders.dlq"),
+        (job, "orders.dlq"),
+        (unknown_urn, "orders.failed"),
+    ):
+        Store(conn).save(EnvelopeCodec.encode(envelope), queue)
+    once(*flags)
+    assert [m.message_id == job["meta"]["id"] for m in stream()] == [True, *[False] * 4]
+    assert {m.headers["bq-message-id"] for m in stream()} == {job["meta"]["id"]}

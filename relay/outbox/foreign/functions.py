@@ -9,8 +9,10 @@ import apsw
 import msgspec
 
 from relay.outbox import wire
+from relay.outbox.foreign import times
 
 _NOT_IN_A_TOKEN = re.compile(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff*>.%]")
+_DEAD_LETTER_QUEUE = re.compile(rb"[.-]dlq(\.fifo)?\Z")
 
 _ENVELOPE_HEADERS: dict[str, list[tuple[str, ...]]] = {
     "bq-message-id": [("meta", "id")],
@@ -43,19 +45,33 @@ class _Envelope(msgspec.Struct):
     trace_id: Any = None
     attempts: Any = None
     meta: Any = None
+    dead_letter: Any = None
 
 
 @lru_cache(maxsize=1)
-def _envelope_headers(body: bytes | None) -> dict[str, str]:
+def _envelope(body: bytes | None) -> dict[str, Any]:
     try:
-        envelope = msgspec.structs.asdict(msgspec.json.decode(body or b"", type=_Envelope))
+        return msgspec.structs.asdict(msgspec.json.decode(body or b"", type=_Envelope))
     except (ValueError, RecursionError):
         return {}
+
+
+def _envelope_id(body: bytes | None, queue: bytes | None) -> str | None:
+    """A retry and a dead letter keep the job's `meta.id`, which the broker has already seen."""
+    envelope = _envelope(body)
+    is_retry = envelope.get("attempts") not in (None, 0, "0")
+    if is_retry or envelope.get("dead_letter") or _DEAD_LETTER_QUEUE.search(queue or b""):
+        return None
+    return _header_text(envelope, ("meta", "id")) or None
+
+
+def _envelope_headers(body: bytes | None) -> str:
+    envelope = _envelope(body)
     headers: dict[str, str] = {}
     for name, paths in _ENVELOPE_HEADERS.items():
         for text in filter(None, (_header_text(envelope, path) for path in paths)):
             headers.setdefault(name, text)
-    return headers
+    return wire.to_json(headers)
 
 
 def _header_text(value: Any, path: tuple[str, ...]) -> str | None:
@@ -71,8 +87,10 @@ def register(conn: apsw.Connection) -> None:
     functions: dict[str, Any] = {
         "relay_digest": digest,
         "relay_token": token,
-        "relay_envelope_id": lambda body: _envelope_headers(body).get("bq-message-id"),
-        "relay_envelope_headers": lambda body: wire.to_json(_envelope_headers(body)),
+        "relay_envelope_id": _envelope_id,
+        "relay_envelope_headers": _envelope_headers,
+        "relay_time": times.time_if_known,
+        "relay_due_time": times.due_time,
     }
     for name, function in functions.items():
-        conn.create_scalar_function(name, function, 1, deterministic=True)
+        conn.create_scalar_function(name, function, deterministic=True)

@@ -4,6 +4,7 @@ import re
 from string import Formatter
 
 from relay.errors import ConfigError, InvalidMessage
+from relay.outbox.foreign import times
 from relay.outbox.foreign.mapping import Mapping, TimeFormat
 from relay.outbox.foreign.table import Column, Table, literal
 from relay.outbox.row import HUGE_BYTES
@@ -41,13 +42,14 @@ class Projection:
             "headers": self._use(mapping.headers),
             "message_id": f"nullif(CAST({_as_text(self._use(mapping.message_id))} AS TEXT), '')",
             "created_at_ms": self.read_time(mapping.created_at),
-            "deliver_at_ms": self.read_time(mapping.deliver_at),
+            "deliver_at_ms": self.read_time(mapping.deliver_at, must_be_known=True),
         }
         self._use(mapping.created_at)
         if mapping.preset == "babelqueue":
             body = self.message["body"]
             envelope = f"iif(octet_length({body}) <= {HUGE_BYTES}, CAST({body} AS BLOB), NULL)"
-            self.message["message_id"] = f"relay_envelope_id({envelope})"
+            queue = f"CAST(substr({self.message['subject']}, -9) AS BLOB)"
+            self.message["message_id"] = f"relay_envelope_id({envelope}, {queue})"
             self.message["headers"] = f"relay_envelope_headers({envelope})"
         if both := [column.name for column in self._written if column.name in self._read]:
             raise ConfigError(
@@ -120,17 +122,13 @@ class Projection:
             return "unix_ms"
         return "unix" if re.search("INT|REAL|FLOA|DOUB", column.type) else "text"
 
-    def read_time(self, name: str | None) -> str:
-        """Unix milliseconds, from text, seconds or milliseconds. Anything else comes as it is."""
+    def read_time(self, name: str | None, *, must_be_known: bool = False) -> str:
         if name is None:
             return "NULL"
         column = self.table.column(name)
-        value = column.sql
-        if self._time_format(column) == "unix_ms":
-            return value
-        return f"""CASE WHEN typeof({value}) = 'text'
-            THEN coalesce(CAST(round(unixepoch({value}, 'subsec') * 1000) AS INTEGER), {value})
-            WHEN {value} < 1e11 THEN CAST({value} * 1000 AS INTEGER) ELSE {value} END"""
+        if self.table.name == "relay_outbox":
+            return column.sql
+        return times.reading(column.sql, literal(column.name), must_be_known=must_be_known)
 
     def write_time(self, name: str, unix_ms: str) -> str:
         return _WRITE_TIME[self._time_format(self.table.column(name))].format(ms=unix_ms)
