@@ -2,9 +2,10 @@
 
 from typing import Any, NoReturn
 
-from relay.channels.handling import Handler, Received, Reject, Unusable, applying
+from relay.channels.handling import Handler, Received, Reject, applying
 from relay.channels.inbox import KEEP_S, check_seconds, first_time
 from relay.channels.model import check_name
+from relay.channels.write_lock import Unusable
 from relay.db.handle import Connection
 from relay.errors import InvalidArgument
 from relay.outbox.subjects import check_stream_name
@@ -21,12 +22,16 @@ async def consume(
     stream: str,
     retry_delay: float = 1.0,
     keep: float = KEEP_S,
+    ordered: bool = False,
 ) -> NoReturn:
     """Call `handler(conn, message)` for each new message of a channel, until cancelled.
 
     Each call is in a transaction that also records the message's id, and the ack follows the
     commit. If the handler raises, both roll back, and the broker delivers the message again after
     `retry_delay` seconds, doubled each time up to a minute. `nats` is a URL or a nats-py client.
+    With `ordered=True`, later messages of a failed one's key wait for it.
+
+    `conn` is a connection, which may be asynchronous, or a factory such as `async_sessionmaker`.
     """
     from relay.channels.consuming import Consuming
 
@@ -37,4 +42,4 @@ async def consume(
     if not callable(handler):
         raise InvalidArgument("handler is not callable; pass a function of (conn, message)")
     async with applying(conn, channel, handler, keep) as apply:
-        await Consuming(nats, stream, channel, apply, retry_delay).run()
+        await Consuming(nats, stream, channel, apply, retry_delay, ordered).run()

@@ -15,6 +15,7 @@ from relay.errors import BrokerError
 
 _NOTHING_MORE = ("404", "408")
 _LOOK_EVERY_S = 0.25
+_FINISH_S = 0.1
 
 
 class Puller:
@@ -47,9 +48,17 @@ class Puller:
         """What is ready now."""
         return await self._ask(stream, consumer, {"batch": most, "no_wait": True}, 0)
 
-    async def wait(self, stream: str, consumer: str, wait_s: float) -> list[Msg]:
-        """The next message, if one comes in that time."""
-        return await self._ask(stream, consumer, {"batch": 1, "expires": int(wait_s * 1e9)}, wait_s)
+    async def wait(self, stream: str, consumer: str, wait_s: float, most: int = 1) -> list[Msg]:
+        """The next messages, as soon as there are that many or the time is up."""
+        request = {"batch": most, "expires": int(wait_s * 1e9)}
+        return await self._ask(stream, consumer, request, wait_s)
+
+    async def left_over(self) -> list[Msg]:
+        """What a request that was cancelled has brought, given a moment to finish."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FINISH_S):
+                await self._answered.wait()
+        return self._messages
 
     async def _ask(
         self, stream: str, consumer: str, request: dict[str, int], wait_s: float

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
+import sys
 import time
-from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import NoReturn
@@ -12,13 +12,16 @@ import nats.errors
 import nats.js.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
+from nats.js.api import ConsumerInfo
 
 from relay.backoff import RECONNECT, Backoff
 from relay.broker.link import TIMEOUT_S, Dialer, LinkLost
 from relay.broker.options import BrokerOptions, parse_servers
 from relay.broker.pull import Puller
-from relay.channels.handling import Apply, Received, Reject, Unusable
+from relay.channels.hand import Hand, OrderedHand
+from relay.channels.handling import Apply, Received, Reject
 from relay.channels.model import MAX_REASON_CHARS, ORIGINAL_SUBJECT_HEADER, REDO_PREFIX
+from relay.channels.write_lock import Unusable
 from relay.errors import BrokerError, ConfigError, InvalidArgument, NotFound
 from relay.outbox.wire import MESSAGE_ID_HEADER, ORIGINAL_ID_HEADER
 from relay.text import printable
@@ -27,6 +30,7 @@ log = logging.getLogger("relay.inbox")
 
 _BATCH = 64
 _WAIT_S = 2.0
+_SHORTEST_WAIT_S = 0.005
 _LONGEST_RETRY_DELAY_S = 60.0
 _LOG_OUTAGE_EVERY_S = 30.0
 _FIRST_WITH_TERM_REASONS = (2, 11)
@@ -34,7 +38,13 @@ _FIRST_WITH_TERM_REASONS = (2, 11)
 
 class Consuming:
     def __init__(
-        self, broker: object, stream: str, channel: str, apply: Apply, retry_delay_s: float
+        self,
+        broker: object,
+        stream: str,
+        channel: str,
+        apply: Apply,
+        retry_delay_s: float,
+        ordered: bool,
     ) -> None:
         self._broker: Dialer | Client
         if isinstance(broker, str):
@@ -50,7 +60,9 @@ class Consuming:
         self._apply = apply
         self._retry = Backoff(retry_delay_s, _LONGEST_RETRY_DELAY_S)
         self._max_deliver: int | None = None
-        self._in_hand: deque[Msg] = deque()
+        self._max_ack_pending = sys.maxsize
+        self._new_hand = OrderedHand if ordered else Hand
+        self._hand = self._new_hand()
         self._has_found_channel = False
         self._failures = 0
 
@@ -82,26 +94,59 @@ class Consuming:
 
     async def _serve(self, nc: Client) -> None:
         ack_wait_s = await self._look_up(nc)
-        async with Puller(nc, TIMEOUT_S).listening() as puller:
-            keeping = asyncio.create_task(self._keep_in_hand(nc, ack_wait_s / 3))
-            try:
-                while True:
-                    self._in_hand += await puller.take(self._stream, self._channel, _BATCH)
-                    if not self._in_hand:
-                        self._in_hand += await puller.wait(self._stream, self._channel, _WAIT_S)
-                    self._failures = 0
-                    await self._work_through(nc)
-            except asyncio.CancelledError:
-                await self._hand_back(nc)
-                raise
-            finally:
-                keeping.cancel()
-                self._in_hand.clear()
-
-    async def _look_up(self, nc: Client) -> float:
-        """Returns the consumer's ack wait."""
+        self._hand = self._new_hand()
+        keeping = asyncio.create_task(self._keep_in_hand(nc, ack_wait_s / 3))
         try:
-            config = (await nc.jetstream().consumer_info(self._stream, self._channel)).config
+            async with Puller(nc, TIMEOUT_S).listening() as puller:
+                try:
+                    while True:
+                        await self._fill_hand(nc, puller)
+                        self._failures = 0
+                        await self._work_through(nc)
+                except asyncio.CancelledError:
+                    self._hand.add(await puller.left_over())
+                    raise
+        except asyncio.CancelledError:
+            # Only once nothing listens, or our own open request would be given them again.
+            await self._hand_back(nc)
+            raise
+        finally:
+            keeping.cancel()
+
+    async def _fill_hand(self, nc: Client, puller: Puller) -> None:
+        hand, consumer = self._hand, (self._stream, self._channel)
+        for message in hand.rested():
+            await _say(nc, message, "-NAK")
+        if not hand.is_incomplete:
+            # The broker leaves a request for more than `max_ack_pending` allows unanswered.
+            room = min(_BATCH, self._max_ack_pending - len(hand))
+            messages = await puller.take(*consumer, room) if room > 0 else []
+            wait_s = _bounded(hand.seconds_to_next_try())
+            hand.add(messages or await puller.wait(*consumer, wait_s))
+        await self._complete_hand(nc, puller)
+
+    async def _complete_hand(self, nc: Client, puller: Puller) -> None:
+        began_at_s = logged_at_s = time.monotonic()
+        while self._hand.is_incomplete:
+            wait_s = _bounded((time.monotonic() - began_at_s) / 4)
+            self._hand.add(await puller.wait(self._stream, self._channel, wait_s, _BATCH))
+            info = await self._info(nc)
+            last_delivery = info.delivered.consumer_seq if info.delivered else 0
+            self._hand.compare(info.num_ack_pending or 0, last_delivery)
+            if time.monotonic() - logged_at_s > _LOG_OUTAGE_EVERY_S:
+                logged_at_s = time.monotonic()
+                log.warning(
+                    "channel %s keeps its order by waiting for messages that another consumer was"
+                    " given; if that one is still running, stop it",
+                    self._channel,
+                )
+
+    async def _info(self, nc: Client) -> ConsumerInfo:
+        try:
+            asking = nc.jetstream().consumer_info(self._stream, self._channel)
+            # On Python 3.11 a request swallows a cancellation that comes together with its reply.
+            # `gather` raises it all the same.
+            info: ConsumerInfo = (await asyncio.gather(asking))[0]
         except nats.js.errors.NotFoundError:
             # At the start it is a mistake. Later, a broker may be on its way back.
             raise (BrokerError if self._has_found_channel else NotFound)(
@@ -109,22 +154,32 @@ class Consuming:
             ) from None
         except (nats.errors.Error, TimeoutError) as error:
             raise BrokerError(f"cannot look up the consumer: {error}") from None
+        return info
+
+    async def _look_up(self, nc: Client) -> float:
+        """Returns the consumer's ack wait."""
+        config = (await self._info(nc)).config
         if config.deliver_subject or config.ack_policy != "explicit":
             raise ConfigError(
                 f"{self._channel} is not a pull consumer with explicit acks; make one with"
                 " `relay channel add`"
             )
         self._has_found_channel, self._max_deliver = True, config.max_deliver
+        limit = config.max_ack_pending or 0
+        self._max_ack_pending = limit if limit > 0 else sys.maxsize
         return config.ack_wait or 30.0
 
     async def _work_through(self, nc: Client) -> None:
-        while self._in_hand:
-            answer = await self._answer_to(nc, restored(self._in_hand[0]))
-            await _say(nc, self._in_hand.popleft(), answer)
+        for delivered in self._hand.ready():
+            if answer := await self._answer_to(nc, delivered):
+                self._hand.remove(delivered)
+                await _say(nc, delivered, answer)
             # A handler need not await anything, and the answer leaves only when the loop turns.
             await asyncio.sleep(0)
 
-    async def _answer_to(self, nc: Client, message: Received) -> str:
+    async def _answer_to(self, nc: Client, delivered: Msg) -> str | None:
+        """None for a message that stays in the hand."""
+        message = restored(delivered)
         try:
             await self._apply(message)
         except Unusable:
@@ -137,7 +192,9 @@ class Consuming:
             if message.deliveries == self._max_deliver:
                 # An exception's text can quote the message, so only its type leaves this process.
                 return _terminate(nc, f"{type(error).__name__} at the last delivery")
-            return f'-NAK {{"delay": {self._retry.delay_s(message.deliveries) * 1e9:.0f}}}'
+            delay_s = self._retry.delay_s(message.deliveries)
+            is_kept = self._hand.rest(delivered, delay_s)
+            return None if is_kept else f'-NAK {{"delay": {delay_s * 1e9:.0f}}}'
         return "+ACK"
 
     async def _keep_in_hand(self, nc: Client, every_s: float) -> None:
@@ -145,17 +202,21 @@ class Consuming:
         with suppress(LinkLost):
             while True:
                 await asyncio.sleep(every_s)
-                for message in list(self._in_hand):
+                for message in self._hand.held():
                     await _say(nc, message, "+WPI")
 
     async def _hand_back(self, nc: Client) -> None:
         """Let another worker have what is left, and get the last answers out."""
         with suppress(LinkLost, nats.errors.Error, TimeoutError):
-            for message in self._in_hand:
+            for message in self._hand.held():
                 await _say(nc, message, "-NAK")
             # nats-py writes a ping ahead of what it still has queued.
             for _ in range(2):
                 await nc.flush(1)
+
+
+def _bounded(wait_s: float) -> float:
+    return min(max(wait_s, _SHORTEST_WAIT_S), _WAIT_S)
 
 
 def restored(delivered: Msg) -> Received:

@@ -3,27 +3,28 @@
 import asyncio
 import inspect
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
+from urllib.parse import unquote
+from weakref import WeakValueDictionary
 
 from relay.channels.inbox import first_time
-from relay.db.handle import (
-    Connection,
-    explain_missing_table,
-    handle,
-    is_django,
-    is_sqlalchemy,
-    session_of,
-)
+from relay.channels.write_lock import Unusable, check_no_transaction, locked
+from relay.db import awaiting
+from relay.db.handle import Connection, explain_missing_table, handle, is_django
 from relay.db.transaction import transaction
-from relay.errors import ConfigError, InvalidArgument
+from relay.errors import InvalidArgument
 from relay.outbox.tracing import continued_trace
+from relay.outbox.wire import KEY_HEADER
 
 _TRY_INBOX = "SELECT 1 FROM relay_inbox LIMIT 0"
+
+#: Consumers of one file on one loop queue here. SQLite's lock has no queue, so a consumer with a
+#: backlog would keep it from the others.
+_queues: WeakValueDictionary[tuple[object, str], asyncio.Lock] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,12 @@ class Received:
     #: Whether it comes from `relay delivery retry` or `redo`.
     resent: bool = False
 
+    @property
+    def key(self) -> str | None:
+        """The message's key, if the relay runs with `--key-header`."""
+        sent = self.headers.get(KEY_HEADER)
+        return None if sent is None else unquote(sent)
+
     def json(self) -> Any:
         return json.loads(self.body)
 
@@ -47,26 +54,53 @@ class Reject(Exception):
     """Raise it in a handler to make the delivery an `error` now. Its text goes in the ledger."""
 
 
-class Unusable(ConfigError):
-    """The connection is in a state in which no message can be applied."""
-
-
 Handler = Callable[[Connection, Received], object]
 Apply = Callable[[Received], Awaitable[None]]
 
 
+def applying(
+    conn: Connection, channel: str, handler: Handler, keep: float
+) -> AbstractAsyncContextManager[Apply]:
+    """Gives the function that returns once a message's effect is committed."""
+    return (_on_a_thread if is_django(conn) else _on_the_loop)(conn, channel, handler, keep)
+
+
 @asynccontextmanager
-async def applying(
+async def _on_the_loop(
+    source: Connection, channel: str, handler: Handler, keep: float
+) -> AsyncIterator[Apply]:
+    async with locked(source) as conn:
+        file = await _call(conn, _checked_file)
+    queue = _queues.setdefault((asyncio.get_running_loop(), file), asyncio.Lock())
+
+    async def apply(message: Received) -> None:
+        with continued_trace(f"process {channel}", message.headers):
+            async with queue, locked(source) as conn:
+                if await _call(conn, lambda own: first_time(own, channel, message.id, keep=keep)):
+                    await _handle(conn, handler, message)
+
+    yield apply
+
+
+async def _handle(conn: Connection, handler: Handler, message: Received) -> None:
+    if inspect.isawaitable(result := handler(conn, message)):
+        await result
+    elif awaiting.is_async(conn):
+        # Its statements were never awaited, so the message would be acked with no effect.
+        raise Unusable("the connection is asynchronous; use an async def handler")
+
+
+async def _call(conn: Connection, function: Callable[[Connection], Any]) -> Any:
+    return await awaiting.run_sync(conn, function) if awaiting.is_async(conn) else function(conn)
+
+
+@asynccontextmanager
+async def _on_a_thread(
     conn: Connection, channel: str, handler: Handler, keep: float
 ) -> AsyncIterator[Apply]:
-    """Gives the function that returns once a message's effect is committed."""
-    if not is_django(conn):
-        _check(conn)
-        yield partial(_apply, conn, channel, handler, keep)
-        return
+    """Django refuses to work on a thread that runs an event loop, and has a connection for each."""
     if inspect.iscoroutinefunction(handler):
         raise InvalidArgument("Django has no asynchronous transactions; use a plain def handler")
-    # Django refuses to work on a thread that runs an event loop, and has a connection per thread.
     from django.db import connections
 
     alias = conn.alias
@@ -79,45 +113,26 @@ async def applying(
             return in_thread(lambda own: _apply_plainly(own, channel, handler, keep, message))
 
         try:
-            await in_thread(_check)
+            await in_thread(check_no_transaction)
+            await in_thread(_checked_file)
             yield apply
         finally:
             thread.submit(lambda: connections[alias].close())
 
 
-async def _apply(
-    conn: Connection, channel: str, handler: Handler, keep: float, message: Received
-) -> None:
-    with _once(conn, channel, keep, message) as is_new:
-        if is_new and inspect.isawaitable(result := handler(conn, message)):
-            await result
-
-
 def _apply_plainly(
     conn: Connection, channel: str, handler: Handler, keep: float, message: Received
 ) -> None:
-    with _once(conn, channel, keep, message) as is_new:
+    check_no_transaction(conn)
+    with continued_trace(f"process {channel}", message.headers), transaction(conn):
+        is_new = first_time(conn, channel, message.id, keep=keep)
         if is_new and inspect.isawaitable(handler(conn, message)):
             raise Unusable("Django has no asynchronous transactions; use a plain def handler")
 
 
-@contextmanager
-def _once(conn: Connection, channel: str, keep: float, message: Received) -> Iterator[bool]:
-    _check_no_transaction(conn)
-    with continued_trace(f"process {channel}", message.headers), transaction(conn):
-        yield first_time(conn, channel, message.id, keep=keep)
-
-
-def _check(conn: Connection) -> None:
-    _check_no_transaction(conn)
-    with explain_missing_table, transaction(conn) as db:
+def _checked_file(conn: Connection) -> str:
+    """The path of the database, once it is known to have the inbox."""
+    db = handle(conn)
+    with explain_missing_table:
         db.execute(_TRY_INBOX)
-
-
-def _check_no_transaction(conn: Connection) -> None:
-    """Inside somebody's transaction ours would be a savepoint, and be acked before its commit."""
-    if session_of(conn).in_transaction() if is_sqlalchemy(conn) else handle(conn).in_transaction:
-        raise Unusable(
-            "the connection has a transaction open, so a message could be acknowledged before it is"
-            " committed; give each consumer a connection of its own, in autocommit mode"
-        )
+    return str(db.execute("PRAGMA database_list")[0][2])

@@ -19,6 +19,7 @@ MAX_BODY_BYTES = 64 * 1024 * 1024
 
 MESSAGE_ID_HEADER = "Nats-Msg-Id"
 ORIGINAL_ID_HEADER = "Relay-Original-Id"
+KEY_HEADER = "Relay-Key"
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+\-.^_`|~0-9A-Za-z]+")
 # Clients trim a value and turn line breaks into spaces, so two different values would arrive alike.

@@ -1,0 +1,224 @@
+"""`inbox.consume(..., ordered=True)`, against each real server."""
+
+import asyncio
+import random
+from contextlib import asynccontextmanager, suppress
+
+import pytest
+
+from relay import inbox
+from tests.channels.helpers import STREAM, consumer, take
+
+
+class Channel:
+    """A message's id is its key and a number. An id that starts with `-` has no key."""
+
+    def __init__(self, client, url, conn):
+        self.client, self.url, self.conn = client, url, conn
+        self.failing, self.rejected, self.tries = set(), set(), []
+        conn.execute("CREATE TABLE effects (id)")
+        client.add_stream(STREAM, ["orders.>"])
+
+    def add(self, ack_wait_s=30, **more):
+        config = {"durable_name": "billing", "ack_policy": "explicit", **more}
+        config["ack_wait"] = int(ack_wait_s * 1e9)
+        request = {"stream_name": STREAM, "config": config}
+        assert "error" not in self.client.api(f"CONSUMER.DURABLE.CREATE.{STREAM}.billing", request)
+
+    def send(self, ids):
+        for id_ in ids.split():
+            headers = {"Nats-Msg-Id": id_} | ({} if id_[0] == "-" else {"Relay-Key": id_[0]})
+            self.client.run(self.client.nc.jetstream().publish("orders.x", b"", headers=headers))
+
+    def handle(self, conn, message):
+        self.tries.append(message.id)
+        conn.execute("INSERT INTO effects VALUES (?)", (message.id,))
+        if message.id in self.rejected:
+            raise inbox.Reject("never")
+        if message.id in self.failing:
+            raise KeyError
+
+    def applied(self):
+        return [id_ for (id_,) in self.conn.execute("SELECT id FROM effects ORDER BY rowid")]
+
+    @asynccontextmanager
+    async def consuming(self, retry_delay=0.01, handler=None):
+        options = {"nats": self.url, "stream": STREAM, "retry_delay": retry_delay, "ordered": True}
+        handler = handler or self.handle
+        task = asyncio.create_task(inbox.consume(self.conn, "billing", handler, **options))
+        try:
+            yield
+        finally:
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task
+
+    async def reaches(self, ids):
+        try:
+            await eventually(lambda: len(self.applied()) >= len(ids.split()))
+        finally:
+            assert self.applied() == ids.split()
+
+
+async def eventually(condition):
+    async with asyncio.timeout(25):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+@pytest.fixture
+def channel(client, server, conn):
+    return Channel(client, server.url, conn)
+
+
+def run(steps):
+    asyncio.run(steps())
+
+
+def test_a_failure_holds_its_key_alone_and_nothing_that_waits_is_acked(channel):
+    channel.add()
+    channel.send("a1 -1 b1 a2 -2 b2 a3")
+    channel.failing = {"a1", "-1"}
+
+    @run
+    async def _():
+        async with channel.consuming():
+            await eventually(lambda: channel.tries.count("a1") > 2)
+            channel.send("b3")
+            await channel.reaches("b1 b2 b3")
+            await eventually(lambda: consumer(channel.client, "billing")["num_ack_pending"] == 5)
+            channel.failing = {"-1"}
+            await channel.reaches("b1 b2 b3 a1 a2 a3")
+            channel.failing = set()
+            await channel.reaches("b1 b2 b3 a1 a2 a3 -1 -2")
+
+
+def test_a_rejected_or_exhausted_message_releases_its_key(channel):
+    channel.add(max_deliver=3)
+    channel.send("a1 a2 a3 a4")
+    channel.failing, channel.rejected = {"a1"}, {"a3"}
+
+    @run
+    async def _():
+        async with channel.consuming():
+            await channel.reaches("a2 a4")
+
+    assert channel.tries == ["a1", "a1", "a1", "a2", "a3", "a4"]
+
+
+def test_waiting_for_longer_than_the_ack_wait_uses_up_no_delivery(channel):
+    channel.add(ack_wait_s=0.9, max_deliver=2)
+    channel.send("a1 a2")
+    seen = []
+
+    def handler(conn, message):
+        seen.append((message.id, message.key, message.deliveries))
+        assert len(seen) > 1
+
+    @run
+    async def _():
+        async with channel.consuming(retry_delay=2, handler=handler):
+            await eventually(lambda: len(seen) == 3)
+
+    assert seen == [("a1", "a", 1), ("a1", "a", 2), ("a2", "a", 1)]
+
+
+def test_the_order_survives_a_stop_with_no_wait_for_the_retry_or_the_ack_wait(channel):
+    channel.add(ack_wait_s=600)
+    channel.send("a1 a2 b1")
+    channel.failing = {"a1"}
+
+    @run
+    async def _():
+        async with channel.consuming(retry_delay=600):
+            await channel.reaches("b1")
+        channel.failing = set()
+        channel.send("a3")
+        async with channel.consuming():
+            await channel.reaches("b1 a1 a2 a3")
+
+
+@pytest.mark.parametrize(("max_deliver", "applied"), [(5, "a1 a2 a3"), (1, "a3")])
+def test_messages_that_a_crashed_consumer_held_come_first(channel, max_deliver, applied):
+    channel.add(ack_wait_s=0.9, max_deliver=max_deliver)
+    channel.send("a1 a2 a3")
+    take(channel.client, "billing", 2)
+
+    @run
+    async def _():
+        async with channel.consuming():
+            await channel.reaches(applied)
+
+
+def test_a_delivery_that_went_astray_is_waited_for(channel):
+    channel.add(ack_wait_s=0.9)
+    channel.send("a1")
+
+    def handler(conn, message):
+        channel.handle(conn, message)
+        if message.id == "a1":
+            channel.send("a2 a3")
+            take(channel.client, "billing", 1)
+
+    @run
+    async def _():
+        async with channel.consuming(handler=handler):
+            await channel.reaches("a1 a2 a3")
+
+
+def test_a_failing_message_that_leaves_the_stream_releases_its_key(channel):
+    channel.add(ack_wait_s=0.9)
+    channel.send("a1 a2")
+    channel.failing = {"a1"}
+
+    @run
+    async def _():
+        async with channel.consuming():
+            await eventually(lambda: channel.tries)
+            channel.client.api(f"STREAM.MSG.DELETE.{STREAM}", {"seq": 1})
+            await channel.reaches("a2")
+
+
+def test_a_retry_still_comes_when_no_more_can_wait(channel):
+    channel.add(max_ack_pending=3)
+    channel.send("a1 a2 a3 b1")
+    channel.failing = {"a1"}
+
+    @run
+    async def _():
+        async with channel.consuming():
+            await eventually(lambda: len(channel.tries) > 3)
+            assert consumer(channel.client, "billing")["num_pending"] == 1
+            assert channel.applied() == []
+            channel.failing = set()
+            await channel.reaches("a1 a2 a3 b1")
+
+
+@pytest.mark.slow
+def test_each_key_stays_in_order_through_failures_stops_and_broker_restarts(channel, server):
+    chance = random.Random(15)
+    channel.add(ack_wait_s=1)
+    ids = [f"{chance.choice('abcde-')}{n}" for n in range(400)]
+    channel.send(" ".join(ids))
+
+    async def handler(conn, message):
+        channel.handle(conn, message)
+        await asyncio.sleep(0.001)
+        if chance.random() < 0.15:
+            raise KeyError
+
+    @run
+    async def _():
+        for goal in range(50, 401, 50):
+            async with channel.consuming(0.002, handler):
+                if goal % 150 == 0:
+                    await eventually(lambda goal=goal: len(channel.applied()) >= goal - 25)
+                    server.stop()
+                    server.start()
+                await eventually(
+                    lambda goal=goal: (
+                        len(channel.applied()) >= goal and not channel.conn.in_transaction
+                    )
+                )
+
+    assert sorted(channel.applied(), key=lambda id_: id_[0]) == sorted(ids, key=lambda id_: id_[0])
