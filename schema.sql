@@ -190,6 +190,7 @@ CREATE TABLE IF NOT EXISTS relay_execution_signals (
     execution  INTEGER NOT NULL,
     id         TEXT NOT NULL,
     waitpoint  TEXT NOT NULL,
+    -- 0 while it is kept, 1 once it has ended a wait, and 2 after a replay.
     used       INTEGER NOT NULL DEFAULT 0,
     sent_at_ms INTEGER NOT NULL,
     source     TEXT,
@@ -232,6 +233,71 @@ BEGIN
     DELETE FROM relay_execution_signals WHERE execution = old.seq;
     UPDATE relay_frame_logs SET execution = NULL WHERE execution = old.seq;
 END;
+
+-- The queue behind each concurrency key. All but the first in a queue wait with the timer
+-- 9007199254740991, which never comes.
+CREATE TABLE IF NOT EXISTS relay_execution_keys (
+    execution INTEGER PRIMARY KEY,
+    key       TEXT NOT NULL,
+    -- Null once the execution has ended. It is 1 only for one that found the queue empty.
+    place     INTEGER,
+    -- The timer that it gets when its turn comes.
+    run_at_ms INTEGER
+);
+
+CREATE INDEX IF NOT EXISTS relay_execution_keys_queue ON relay_execution_keys (key, place)
+    WHERE place IS NOT NULL;
+
+CREATE TRIGGER IF NOT EXISTS relay_execution_keys_passed
+AFTER UPDATE OF place ON relay_execution_keys WHEN new.place IS NULL
+BEGIN
+    UPDATE relay_executions
+    SET timer_at_ms = (SELECT run_at_ms FROM relay_execution_keys WHERE execution = seq)
+    WHERE timer_at_ms = 9007199254740991 AND seq = (
+        SELECT execution FROM relay_execution_keys
+        WHERE key = new.key AND place IS NOT NULL ORDER BY place LIMIT 1
+    );
+END;
+
+CREATE TRIGGER IF NOT EXISTS relay_executions_ended AFTER UPDATE OF state ON relay_executions
+WHEN NOT (new.state = 'waiting' OR new.state = 'running' OR new.state = 'suspended')
+BEGIN
+    UPDATE relay_execution_keys SET place = NULL, run_at_ms = NULL WHERE execution = new.seq;
+END;
+
+-- A replay goes to the back of its key's queue, and starts with no signals.
+CREATE TRIGGER IF NOT EXISTS relay_executions_revived AFTER UPDATE OF state ON relay_executions
+WHEN new.state = 'waiting'
+    AND NOT (old.state = 'waiting' OR old.state = 'running' OR old.state = 'suspended')
+BEGIN
+    UPDATE relay_execution_keys SET place = 1 + (
+        SELECT coalesce(max(place), 0) FROM relay_execution_keys AS queued
+        WHERE queued.key = relay_execution_keys.key AND place IS NOT NULL
+    ) WHERE execution = new.seq;
+    UPDATE relay_executions SET timer_at_ms = 9007199254740991, timer_set_at_ms = NULL
+    WHERE seq = new.seq AND (SELECT place FROM relay_execution_keys WHERE execution = new.seq) > 1;
+    UPDATE relay_execution_signals SET used = 2 WHERE execution = new.seq AND new.waitpoint IS NULL;
+END;
+
+-- Of the latest attempt that ended in an exception.
+CREATE TABLE IF NOT EXISTS relay_execution_tracebacks (
+    execution INTEGER PRIMARY KEY,
+    attempt   INTEGER NOT NULL,
+    traceback TEXT NOT NULL
+);
+
+CREATE TRIGGER IF NOT EXISTS relay_executions_forgotten AFTER DELETE ON relay_executions
+BEGIN
+    UPDATE relay_execution_keys SET place = NULL WHERE execution = old.seq;
+    DELETE FROM relay_execution_keys WHERE execution = old.seq;
+    DELETE FROM relay_execution_tracebacks WHERE execution = old.seq;
+END;
+
+-- For each schedule of a worker, the time up to which its ticks have been made into executions.
+CREATE TABLE IF NOT EXISTS relay_schedules (
+    schedule      TEXT PRIMARY KEY,
+    reached_at_ms INTEGER NOT NULL
+) WITHOUT ROWID;
 
 -- Which outbox rows are events. An operator's copy of one has its key and subject, but no row here.
 CREATE TABLE IF NOT EXISTS relay_execution_events (

@@ -24,7 +24,12 @@ _SECTIONS = {
         ("retry", "edit", "discard", "replay", "prune", "pause", "resume"), "repair"
     )
     | {"reconcile": "reconcile"},
-    "Work and fan-out": {"execution": "execution", "channel": "channel", "delivery": "delivery"},
+    "Work and fan-out": {
+        "worker": "worker",
+        "execution": "execution",
+        "channel": "channel",
+        "delivery": "delivery",
+    },
     "Deploy": {"schema": "setup", "unit": "unit"},
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}

@@ -1,78 +1,154 @@
 """`relay execution`."""
 
-import base64
-import json
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
-from typing import Any
+from datetime import datetime
+from functools import partial, wraps
+from itertools import islice
+from typing import Any, BinaryIO, TypeGuard
 
 import apsw
 import click
 
 from relay import executions, frames
-from relay.cli.command import command, emit, emit_list, group, limit_option
-from relay.cli.output import hint, print_fields, print_table, say
+from relay.cli.command import (
+    Function,
+    Verb,
+    bulk_options,
+    command,
+    emit,
+    emit_list,
+    go_ahead,
+    group,
+    is_dry_run,
+    limit_option,
+    report,
+    stacked,
+)
+from relay.cli.execution_text import body_fields, list_line, print_execution, print_frame
+from relay.cli.output import hint, print_table, progress
 from relay.cli.settings import with_conn
+from relay.cli.values import INSTANT, LATER, TAG
+from relay.clock import from_ms
+from relay.db.handle import handle
+from relay.db.schema import add_missing
+from relay.db.steps import Plan, run_steps, total_of
 from relay.db.transaction import snapshot, transaction
-from relay.executions import Event, State
+from relay.executions import Event, Retry, State, bulk, tracebacks
+from relay.executions.access import reading
 from relay.executions.checks import MAX_LIMIT
-from relay.executions.model import Overview
-from relay.executions.queries import newest
-from relay.outbox.wire import to_json
-from relay.text import counted, instant
+from relay.executions.queries import overview
+from relay.executions.search import Search
+from relay.outbox.wire import MAX_BODY_BYTES
+from relay.text import counted
 
 _SHOWN_EVENTS = 100
-_SHOWN_BYTES = 500
 
 _id_argument = click.argument("execution_id", metavar="ID")
+_optional_id = click.argument("execution_id", metavar="[ID]", required=False)
+
+_ENDED = [state for state in State if state.is_terminal]
+_NOT_ENDED = [state for state in State if not state.is_terminal]
+
+
+def _tag_option(help: str) -> Callable[[Function], Function]:
+    return click.option("--tag", "tags", type=TAG, multiple=True, help=help)
+
+
+def _with_filters(*states: State) -> Callable[[Function], Function]:
+    """The command gets those that are given as `filters`, by the names that `Search` has."""
+    choice = click.Choice([state.value for state in states], case_sensitive=False)
+    options = [
+        click.option("--lane", metavar="NAME", help="Only this lane."),
+        click.option("--namespace", metavar="NAME", help="Only this namespace."),
+        click.option("--state", type=choice, multiple=True, help="Only these states."),
+        _tag_option("Only those with these tags."),
+        click.option("--concurrency-key", metavar="KEY", help="Only those with this key."),
+        click.option("--since", type=INSTANT, help="Created since: 2h, or 2026-01-31T09:00."),
+        click.option("--older-than", type=INSTANT, help="Created before, written likewise."),
+    ]
+
+    def add(command: Function) -> Function:
+        @wraps(command)
+        def gathered(since: int | None, older_than: int | None, **others: Any) -> Any:
+            given = {name: others.pop(name) for name in ("lane", "namespace", "concurrency_key")}
+            given["state"] = others.pop("state") or None
+            given["tags"] = dict(others.pop("tags")) or None
+            given["created_since"], given["created_before"] = map(_when, (since, older_than))
+            filters = {name: value for name, value in given.items() if value is not None}
+            return command(filters=filters, **others)
+
+        return stacked(options, gathered)
+
+    return add
+
+
+def _when(unix_ms: int | None) -> datetime | None:
+    try:
+        return None if unix_ms is None else from_ms(unix_ms)
+    except OverflowError:
+        raise click.UsageError("a time is outside the years 1 to 9999") from None
 
 
 @group("execution list --db app.db --state failed")
 def execution() -> None:
-    """Inspect, steer and follow executions."""
+    """Create, inspect, steer and follow executions."""
+
+
+@command("execution create emails --db app.db --payload ann@example.com", group=execution)
+@click.argument("lane")
+@with_conn
+@click.option("--payload", help="What the handler gets.")
+@click.option("--payload-file", type=click.File("rb"), help="Read it from a file, or - for stdin.")
+@click.option("--id", "execution_id", metavar="ID", help="If it is in use, nothing changes.")
+@click.option("--namespace", metavar="NAME", help="By default, default.")
+@click.option("--priority", type=int, default=0, help="Higher goes first.")
+@_tag_option("A tag. Repeat it for more.")
+@click.option("--capability", "capabilities", metavar="NAME", multiple=True, help="One it needs.")
+@click.option("--concurrency-key", metavar="KEY", help="Those with one key run one at a time.")
+@click.option("--run-at", type=LATER, help="Not before: 2h from now, or 2026-01-31T09:00.")
+@click.option("--deadline", type=LATER, help="It expires then, written likewise.")
+@click.option("--retries", type=int, default=Retry.retries, metavar="N", help="By default, 3.")
+def create(
+    conn: apsw.Connection,
+    payload: str | None,
+    payload_file: BinaryIO | None,
+    retries: int,
+    **given: Any,
+) -> None:
+    """Add an execution, and print its id."""
+    if payload is not None and payload_file is not None:
+        raise click.UsageError("give --payload or --payload-file, and not both")
+    body = None if payload is None else os.fsencode(payload)
+    body = payload_file.read(MAX_BODY_BYTES + 1) if payload_file else body
+    given |= {name: _when(given[name]) for name in ("run_at", "deadline")}
+    given["tags"] = dict(given["tags"])
+    # A script goes on as if the execution is safe, so it must survive a power cut.
+    conn.pragma("synchronous", "FULL")
+    if given["concurrency_key"] is not None:
+        add_missing(conn)
+    made = executions.create(conn, payload=body, retry=Retry(retries), **given)
+    emit({**_outcome(conn, made.id), "created": made.created}, made.id)
+    if not made.created:
+        hint(f"{made.id} exists already, and is {made.state}; nothing has changed.")
 
 
 @command("execution list --db app.db --lane emails --state failed", name="list", group=execution)
 @with_conn
-@click.option("--lane", metavar="NAME", help="Only this lane.")
-@click.option("--namespace", metavar="NAME", help="Only this namespace.")
-@click.option("--state", type=click.Choice([s.value for s in State]), help="Only this state.")
+@_with_filters(*State)
 @limit_option(MAX_LIMIT)
-def list_executions(
-    conn: apsw.Connection, lane: str | None, namespace: str | None, state: str | None, limit: int
-) -> None:
+def list_executions(conn: apsw.Connection, filters: dict[str, Any], limit: int) -> None:
     """List executions, newest first."""
-    found = newest(conn, lane=lane, namespace=namespace, state=state, limit=limit + 1)
+    with reading(conn) as db:
+        found = [overview(db, row) for row in islice(Search(**filters).rows(db), limit + 1)]
     heads = ["id", "namespace", "lane", "state", "attempt", "priority", "created", "detail"]
 
     def table(_: object) -> None:
-        print_table(heads, map(_line, found[:limit]))
+        print_table(heads, map(list_line, found[:limit]))
 
     emit_list([asdict(one) for one in found], limit, "execution", table, newest=False)
-
-
-def _line(one: Overview) -> list[object]:
-    names = [one.id, one.namespace, one.lane, one.state]
-    return [*names, one.attempt, one.priority, instant(one.created_at_ms), _detail(one)]
-
-
-def _detail(one: Overview) -> str | None:
-    """What it waits for, who has it, or why it failed."""
-    match one.state:
-        case State.WAITING if one.due_at_ms is not None:
-            return f"due {instant(one.due_at_ms)}"
-        case State.WAITING if one.capabilities:
-            return f"needs {', '.join(one.capabilities)}"
-        case State.RUNNING:
-            return f"worker {one.worker}"
-        case State.SUSPENDED:
-            return f"at {one.waitpoint}"
-        case State.FAILED:
-            return (one.last_failure or "").partition("\n")[0][:100]
-    return None
 
 
 @command("execution show receipt-42 --db app.db", group=execution)
@@ -84,10 +160,12 @@ def show(execution_id: str, conn: apsw.Connection) -> None:
         found = executions.get(conn, execution_id)
         summary = frames.summary(conn, execution_id, found.attempt)
         events = _latest_events(conn, execution_id)
-    bodies = _as_json("payload", found.payload) | _as_json("result", found.result)
+        traceback = tracebacks.latest(conn, execution_id)
+    bodies = body_fields("payload", found.payload) | body_fields("result", found.result)
     listed = [{"name": event.name, **asdict(event)} for event in events]
     result = {**asdict(found), **bodies, "summary": summary and asdict(summary), "events": listed}
-    emit(result, lambda _: _print_execution(found, summary, events))
+    result["traceback"] = traceback and traceback._asdict()
+    emit(result, lambda _: print_execution(found, summary, events, traceback))
 
 
 def _latest_events(conn: apsw.Connection, execution_id: str) -> deque[Event]:
@@ -99,77 +177,27 @@ def _latest_events(conn: apsw.Connection, execution_id: str) -> deque[Event]:
     return latest
 
 
-def _event_detail(event: Event) -> str | None:
-    told = (event.details.get(name) for name in ("reason", "waitpoint", "worker"))
-    return next((text.partition("\n")[0][:100] for text in told if text), None)
-
-
-def _print_execution(
-    found: executions.Execution, summary: frames.Summary | None, events: Sequence[Event]
-) -> None:
-    progress = found.progress or executions.Progress(None, None)
-    percent = None if progress.percent is None else f"{progress.percent:g}%"
-    document = None if summary is None else to_json(summary.document).encode()
-    print_fields(
-        {
-            "execution": found.id,
-            "namespace": found.namespace,
-            "lane": found.lane,
-            "state": found.state,
-            "attempt": found.attempt,
-            "retries left": found.retries_left,
-            "priority": found.priority,
-            "capabilities": ", ".join(found.capabilities),
-            "tags": ", ".join(f"{name}={value}" for name, value in found.tags.items()),
-            "worker": found.worker,
-            "lease expires": instant(found.lease_expires_at_ms),
-            "waitpoint": found.waitpoint,
-            "times out": instant(found.timeout_at_ms),
-            "due": instant(found.due_at_ms),
-            "deadline": instant(found.deadline_at_ms),
-            "progress": " ".join(filter(None, (percent, progress.message))),
-            "last failure": found.last_failure,
-            "payload": _excerpt(found.payload),
-            "result": _excerpt(found.result),
-            "summary": _excerpt(document),
-            "created": instant(found.created_at_ms),
-            "started": instant(found.started_at_ms),
-            "finished": instant(found.finished_at_ms),
-        }
-    )
-    if events:
-        say()
-        lines = [[instant(e.occurred_at_ms), e.attempt, e.name, _event_detail(e)] for e in events]
-        print_table(["time", "attempt", "event", "detail"], lines)
-
-
-def _excerpt(data: bytes | None) -> str | None:
-    if data is None:
-        return None
-    text = data[:_SHOWN_BYTES].decode(errors="backslashreplace")
-    return text if len(data) <= _SHOWN_BYTES else f"{text}... ({counted(len(data), 'byte')})"
-
-
-def _as_json(name: str, data: bytes | None) -> dict[str, str | None]:
-    """Text where the bytes are UTF-8, and otherwise null beside their Base64."""
-    if data is None:
-        return {name: None}
-    try:
-        return {name: data.decode()}
-    except UnicodeDecodeError:
-        return {name: None, f"{name}_base64": base64.b64encode(data).decode()}
-
-
-@command("execution cancel receipt-42 --db app.db --reason 'order withdrawn'", group=execution)
-@_id_argument
+@command(
+    "execution cancel receipt-42 --db app.db --reason 'order withdrawn'",
+    "execution cancel --db app.db --lane emails --tag tenant=acme --dry-run",
+    group=execution,
+)
+@_optional_id
 @with_conn
+@_with_filters(*_NOT_ENDED)
 @click.option("--reason", help="Why, for the event.")
-def cancel(execution_id: str, conn: apsw.Connection, reason: str | None) -> None:
-    """End an execution that has not ended. Its worker loses the lease."""
-    with transaction(conn):
-        executions.cancel(conn, execution_id, reason)
-        outcome = _outcome(conn, execution_id)
-    emit(outcome, f"Cancelled {execution_id}.")
+@bulk_options
+def cancel(
+    execution_id: str | None, conn: apsw.Connection, filters: dict[str, Any], reason: str | None
+) -> None:
+    """End one execution that has not ended, or all that match. A worker loses its lease."""
+    verb = Verb("Cancel", "cancelled", partial(executions.cancel, reason=reason))
+    if _is_one(execution_id, filters):
+        _change_one(conn, verb, execution_id, "Cancelled {id}.")
+        return
+    search = Search(**{"state": _NOT_ENDED, **filters})
+    seqs = [row.seq for row in search.rows(handle(conn))]
+    _change_many(conn, verb, len(seqs), bulk.cancel(search, seqs, reason))
 
 
 @command(
@@ -205,16 +233,56 @@ def signal(
     emit({**outcome, "delivered": delivered, "resumed": delivered and waited_there}, words)
 
 
-@command("execution replay receipt-42 --db app.db", group=execution)
-@_id_argument
+@command(
+    "execution replay receipt-42 --db app.db",
+    "execution replay --db app.db --lane emails --since 2h",
+    group=execution,
+)
+@_optional_id
 @with_conn
-def replay(execution_id: str, conn: apsw.Connection) -> None:
-    """Run an execution that has ended once more, as a new attempt."""
+@_with_filters(*_ENDED)
+@bulk_options
+def replay(execution_id: str | None, conn: apsw.Connection, filters: dict[str, Any]) -> None:
+    """Run one execution that has ended once more, or all that match.
+
+    Filters take only failed executions, unless --state says otherwise.
+    """
+    verb = Verb("Replay", "replayed", executions.replay)
+    if _is_one(execution_id, filters):
+        _change_one(conn, verb, execution_id, "Replayed {id}: attempt {attempt} is waiting.")
+        return
+    search, seqs = Search(**{"state": State.FAILED, **filters}), []
+    for row in search.rows(handle(conn)):
+        if row.flaw:
+            hint(f"Left out {row.id}, which is malformed: {row.flaw}.")
+        else:
+            seqs.append(row.seq)
+    _change_many(conn, verb, len(seqs), bulk.replay(search, seqs))
+
+
+def _is_one(execution_id: str | None, filters: dict[str, Any]) -> TypeGuard[str]:
+    if (execution_id is None) == (not filters):
+        raise click.UsageError("give either an ID, or filters such as --lane and --state")
+    return execution_id is not None
+
+
+def _change_one(conn: apsw.Connection, verb: Verb, execution_id: str, words: str) -> None:
     with transaction(conn):
-        executions.replay(conn, execution_id)
+        verb.change(conn, execution_id)
         outcome = _outcome(conn, execution_id)
-    words = f"Replayed {execution_id}: attempt {outcome['attempt']} is waiting."
-    emit(outcome, words)
+        if is_dry_run():
+            # It has been refused if it would be. The block still needs a transaction to end.
+            conn.execute("ROLLBACK; BEGIN")
+    if is_dry_run():
+        report(verb.do, verb.done, 1, execution_id)
+    else:
+        emit(outcome, words.format_map(outcome))
+
+
+def _change_many(conn: apsw.Connection, verb: Verb, total: int, plan: Plan) -> None:
+    if total and go_ahead(f"{verb.do} {counted(total, 'execution')}?"):
+        total = total_of(run_steps(conn, plan), progress(verb.do, total))
+    report(verb.do, verb.done, total, counted(total, "execution"))
 
 
 def _outcome(conn: apsw.Connection, execution_id: str) -> dict[str, Any]:
@@ -246,19 +314,10 @@ def tail(
     while True:
         found = read(after=after, timeout=None if wait else 0)
         for frame in found.frames:
-            _print_frame(frame, as_json)
+            print_frame(frame, as_json)
         if found.ended or not found.frames:
             break
         after = found.cursor
     if found.ended and not as_json:
         state = executions.get(conn, execution_id).state
         hint(f"Attempt {attempt} has ended, and {execution_id} is {state}.")
-
-
-def _print_frame(frame: frames.Frame, as_json: bool) -> None:
-    if as_json:
-        click.echo(json.dumps({**asdict(frame), **_as_json("payload", frame.payload)}))
-        return
-    text = frame.payload.decode(errors="backslashreplace").replace("\r\n", "\n")
-    for line in text.removesuffix("\n").split("\n"):
-        say(line.expandtabs())

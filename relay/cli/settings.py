@@ -83,7 +83,9 @@ DAEMON = {
         default="7d",
     ),
     "ack_timeout": setting("How long the broker may take.", duration(least_s=0.1), default="5s"),
-    "drain_timeout": setting("How long SIGTERM waits for acks.", duration(), default="10s"),
+    "drain_timeout": setting(
+        "How long SIGTERM waits for work under way.", duration(), default="10s"
+    ),
     "poll_interval": setting(
         "How often to look for rows without a file event.", duration(least_s=0.001), default="1s"
     ),
@@ -99,7 +101,11 @@ DAEMON = {
     ),
 }
 
-ALL = STORE | BROKER | DAEMON
+WORKER = {
+    "no_broker": _switch("There is no relay: discard events and frames, and apply --retention."),
+}
+
+ALL = STORE | BROKER | DAEMON | WORKER
 
 
 class _Setting(click.Option):

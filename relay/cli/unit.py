@@ -5,6 +5,8 @@ import pwd
 import re
 import sys
 import sysconfig
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from relay.cli import unit_file
 from relay.cli.command import command
 from relay.cli.output import hint
 from relay.cli.settings import ALL, STORE, settings, with_db
+from relay.cli.values import WORKER
 from relay.db.files import user_name
 from relay.errors import ConfigError
 
@@ -22,51 +25,103 @@ _SECRET_FILES = ("password_file", "token_file", "creds", "nkey", "tls_key")
 _PASSED_ON = (
     *(name for name in STORE if name != "db"),
     *("nats", "tls_ca", "tls_cert", "stream", "subjects", "replicas", "listen"),
+    "drain_timeout",
 )
-_GIVEN_HERE = (click.core.ParameterSource.COMMANDLINE, click.core.ParameterSource.ENVIRONMENT)
-_BOTH_ENDS_OF_A_LINK = (os.path.abspath, os.path.realpath)
+_PASSED_TO_WORKER = ("listen", "drain_timeout", "no_broker")
+_COMMAND_LINE = click.core.ParameterSource.COMMANDLINE
+_GIVEN_HERE = (_COMMAND_LINE, click.core.ParameterSource.ENVIRONMENT)
 
 
 @command(
-    "unit --db /var/lib/shop/app.db --user shop > /etc/systemd/system/relay.service", as_json=False
+    "unit --db /var/lib/shop/app.db --user shop > /etc/systemd/system/relay.service",
+    "unit --db /var/lib/shop/app.db --worker shop.jobs:worker",
+    as_json=False,
 )
 @with_db
 @click.option("--user", metavar="NAME", help="The system user. By default, the database's owner.")
 @click.option("--nats-user", metavar="NAME", help="The NATS user.")
-@settings(*_PASSED_ON, *_SECRET_FILES)
-def unit(db: Path, user: str | None, nats_user: str | None, **given: Any) -> None:
+@click.option(
+    "--worker", type=WORKER, help="Print the unit of this worker, to start in this folder."
+)
+@settings(*dict.fromkeys((*_PASSED_ON, *_SECRET_FILES, *_PASSED_TO_WORKER)))
+def unit(db: Path, user: str | None, worker: str | None, **given: Any) -> None:
     """Print a systemd unit for this installation.
 
     systemd loads the secret files that a flag or --config names, so they can belong to root.
     Settings that have no flag here belong in --config.
     """
-    ctx = click.get_current_context()
-    arguments = [*_program(), "run", "--db", os.path.abspath(db)]
-    if config := ctx.meta.get("relay.config_path"):
-        arguments += ["--config", os.path.abspath(config)]
-    if nats_user:
-        arguments += ["--user", nats_user]
-    if bool(given["stream"]) != bool(given["subjects"]):
-        raise ConfigError("--stream and --subjects go together; give both, or neither")
-    for name in _PASSED_ON:
-        if ctx.get_parameter_source(name) in _GIVEN_HERE:
-            arguments += _as_flag(name, given[name])
-    written = [db, *(value for name in STORE if isinstance(value := given.get(name), Path))]
-    read = [sys.executable, __file__, config, given["tls_ca"], given["tls_cert"]]
+    config = click.get_current_context().meta.get("relay.config_path")
+    where = [
+        "--db",
+        os.path.abspath(db),
+        *(["--config", os.path.abspath(config)] if config else []),
+    ]
     service = unit_file.Service(
         user=_service_user(db, user),
-        command=arguments,
-        folders=list(dict.fromkeys(path.resolve().parent for path in written)),
-        secrets={name: Path(os.path.abspath(given[name])) for name in _SECRET_FILES if given[name]},
-        read=[Path(form(path)) for path in read if path for form in _BOTH_ENDS_OF_A_LINK],
+        command=[*_program(), *(["worker", worker] if worker else ["run"]), *where],
+        folders=[db.resolve().parent],
+        secrets={},
+        read=_both_ends(sys.executable, __file__, config),
+        drain_timeout_s=given["drain_timeout"],
     )
+    service = (_for_worker if worker else _for_relay)(service, given)
     click.echo(unit_file.render(service), nl=False)
-    if left_out := _left_out(nats_user):
+    if not worker and (left_out := _left_out(given["nats_user"])):
         hint(f"Left out of the unit: {', '.join(left_out)}. Put those settings in --config.")
     if not os.path.exists(db):
         hint(f"{db} does not exist yet; create it with `relay init` before you start the service.")
     for path in filter(_is_missing, (*service.folders, *service.secrets.values())):
         hint(f"{path} does not exist; systemd cannot start the service without it.")
+
+
+def _for_relay(service: unit_file.Service, given: dict[str, Any]) -> unit_file.Service:
+    _refuse_flags(["no_broker"], "is for a worker's unit; add --worker, or leave it out")
+    if bool(given["stream"]) != bool(given["subjects"]):
+        raise ConfigError("--stream and --subjects go together; give both, or neither")
+    login = ["--user", given["nats_user"]] if given["nats_user"] else []
+    written = [path.resolve().parent for name in STORE if isinstance(path := given.get(name), Path)]
+    return replace(
+        service,
+        command=[*service.command, *login, *_flags(_PASSED_ON, given)],
+        folders=list(dict.fromkeys((*service.folders, *written))),
+        secrets={name: Path(os.path.abspath(given[name])) for name in _SECRET_FILES if given[name]},
+        read=[*service.read, *_both_ends(given["tls_ca"], given["tls_cert"])],
+    )
+
+
+def _for_worker(service: unit_file.Service, given: dict[str, Any]) -> unit_file.Service:
+    others = [name for name in given if name not in _PASSED_TO_WORKER]
+    _refuse_flags(others, "is for the relay's unit, and no worker's; leave it out")
+    # RELAY_LISTEN is the relay's own port.
+    passed = [n for n in _PASSED_TO_WORKER if n != "listen" or _source(n) is _COMMAND_LINE]
+    return replace(
+        service,
+        template="relay-worker.service",
+        command=[*service.command, *_flags(passed, given)],
+        working_folder=Path.cwd(),
+        read=[*service.read, Path.cwd()],
+    )
+
+
+def _source(name: str) -> click.core.ParameterSource | None:
+    return click.get_current_context().get_parameter_source(name)
+
+
+def _flags(names: Iterable[str], given: dict[str, Any]) -> list[str]:
+    here = (name for name in names if _source(name) in _GIVEN_HERE)
+    return [word for name in here for word in _as_flag(name, given[name])]
+
+
+def _refuse_flags(names: Iterable[str], why: str) -> None:
+    for name in names:
+        if _source(name) is _COMMAND_LINE:
+            raise click.UsageError(f"--{name.replace('_', '-')} {why}")
+
+
+def _both_ends(*paths: str | Path | None) -> list[Path]:
+    """Of each that is a symbolic link."""
+    forms = (os.path.abspath, os.path.realpath)
+    return [Path(form(path)) for path in paths if path for form in forms]
 
 
 def _is_missing(path: Path) -> bool:
@@ -101,6 +156,8 @@ def _as_flag(name: str, value: Any) -> list[str]:
         )
     if name == "listen":
         value = _address(*value) if value else "off"
+    elif isinstance(value, float):
+        value = f"{value:.3f}".rstrip("0").rstrip(".") + "s"
     elif isinstance(value, tuple):
         value = ",".join(value)
     return [flag, os.path.abspath(value) if isinstance(value, Path) else str(value)]

@@ -1,5 +1,6 @@
-"""Filling in `systemd/relay.service`, so that systemd reads each value back as it was given."""
+"""Filling in a unit of `systemd/`, so that systemd reads each value back as it was given."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,10 @@ class Service:
     secrets: Mapping[str, Path]
     #: What it only reads: the interpreter, the package, the config file and certificates.
     read: Sequence[Path]
+    template: str = "relay.service"
+    #: Where it starts, if the template says.
+    working_folder: Path | None = None
+    drain_timeout_s: float = 10.0
 
 
 def render(service: Service) -> str:
@@ -36,12 +41,15 @@ def render(service: Service) -> str:
         "User": service.user,
         "ExecStart": _command_line(service.command),
         "ReadWritePaths": folders,
+        "TimeoutStopSec": f"{math.ceil(service.drain_timeout_s) + 20}s",
         # At their strictest, these two would hide files that the relay needs.
         "ProtectHome": "read-only" if any(path.startswith(_HOMES) for path in needed) else "yes",
         "PrivateTmp": "no" if shares_tmp else "yes",
     }
-    lines = ["# Printed by `relay unit`. Save it as /etc/systemd/system/relay.service."]
-    for line in _template().splitlines()[1:]:
+    if service.working_folder:
+        values["WorkingDirectory"] = _rest_of_line(service.working_folder)
+    lines = [f"# Printed by `relay unit`. Save it as /etc/systemd/system/{service.template}."]
+    for line in _template(service.template).splitlines()[1:]:
         key = line.partition("=")[0]
         if key == "LoadCredential":
             lines += _credentials(service.secrets) or _NO_SECRET
@@ -53,24 +61,28 @@ def render(service: Service) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _template() -> str:
+def _template(name: str) -> str:
     """Inside a wheel, or in a checkout."""
     here = Path(__file__).parent
-    packaged = here / "relay.service"
-    path = packaged if packaged.exists() else here.parents[1] / "systemd" / "relay.service"
+    packaged = here / name
+    path = packaged if packaged.exists() else here.parents[1] / "systemd" / name
     return path.read_text("utf-8")
 
 
 def _credentials(secrets: Mapping[str, Path]) -> list[str]:
     lines = []
     for setting, path in secrets.items():
-        # This directive takes the rest of its line as it stands, and knows no quotes.
-        if str(path).endswith((" ", "\\")):
-            raise ConfigError(f"systemd cannot load {str(path)!r}, for its last letter; rename it")
         name = setting.removesuffix("_file")
-        lines.append(f"LoadCredential={name}:{_literal(str(path))}")
+        lines.append(f"LoadCredential={name}:{_rest_of_line(path)}")
         lines.append(f"Environment=RELAY_{setting.upper()}=%d/{name}")
     return lines
+
+
+def _rest_of_line(path: Path) -> str:
+    """For a directive that takes the rest of its line as it stands, and knows no quotes."""
+    if str(path).endswith((" ", "\\")):
+        raise ConfigError(f"systemd cannot use {str(path)!r}, for its last letter; rename it")
+    return _literal(str(path))
 
 
 def _command_line(command: Sequence[str]) -> str:

@@ -49,10 +49,10 @@ def duration(*, least_s: float = 0, off: str | None = None) -> Parsed:
     return Parsed("duration", parse)
 
 
-def _instant(text: str) -> int:
-    """Unix milliseconds, from how long ago or from a date and time, which is UTC unless it says."""
+def _instant(text: str, direction: int = -1) -> int:
+    """Unix milliseconds, from a time ago or ahead, or from a date, which is UTC unless it says."""
     if not text.isdecimal() and (seconds := _seconds(text)) is not None:
-        return now_ms() - round(seconds * 1000)
+        return now_ms() + direction * round(seconds * 1000)
     try:
         instant = datetime.fromisoformat(text.removesuffix(" UTC"))
     except ValueError:
@@ -72,6 +72,25 @@ def _address(text: str) -> tuple[str, int] | None:
     return found[1] or found[2] or "127.0.0.1", int(found[3])
 
 
+def _worker(text: str) -> str:
+    """As `module:name`, from that or from a file's path. The name is `worker` unless it says."""
+    module, _, name = text.strip().partition(":")
+    module = module.removeprefix("./").removesuffix(".py").replace("/", ".")
+    if not all(re.fullmatch(r"[\w-]+", part) for part in (*module.split("."), name or "worker")):
+        raise InvalidArgument(f"{text!r} is not a module and a name, such as shop.jobs:worker")
+    return f"{module}:{name or 'worker'}"
+
+
+def _tag(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise InvalidArgument(f"{text!r} is not a tag such as tenant=acme")
+    return name, value
+
+
+TAG = Parsed("name=value", _tag)
+LATER = Parsed("when", lambda text: _instant(text, direction=1))
+WORKER = Parsed("module:name", _worker)
 INSTANT = Parsed("when", _instant)
 ADDRESS = Parsed("host:port", _address)
 PATTERN = Parsed("pattern", check_pattern)

@@ -22,7 +22,7 @@ def notify(*assignments: str) -> None:
 
 def jobs(health: Callable[[], Health]) -> list[Job]:
     """Send STATUS when it changes, and feed the watchdog for as long as the work goes round."""
-    watchdog_s, reported = _watchdog_s(), None
+    limit_s, reported = watchdog_s(), None
 
     async def report() -> None:
         nonlocal reported
@@ -30,14 +30,14 @@ def jobs(health: Callable[[], Health]) -> list[Job]:
         if now.summary != reported:
             reported = now.summary
             notify(f"STATUS={reported}")
-        if watchdog_s and now.healthy:
+        if limit_s and now.healthy:
             notify("WATCHDOG=1")
 
-    every_s = min(1.0, watchdog_s / 3) if watchdog_s else 1.0
+    every_s = min(1.0, limit_s / 3) if limit_s else 1.0
     return [Job(report, every_s)] if "NOTIFY_SOCKET" in os.environ else []
 
 
-def _watchdog_s() -> float | None:
+def watchdog_s() -> float | None:
     microseconds = os.environ.get("WATCHDOG_USEC", "")
     ours = os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
     return int(microseconds) / 1e6 if ours and microseconds.isdecimal() else None

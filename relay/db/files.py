@@ -96,7 +96,7 @@ def _init_command(path: Path) -> str:
 
 
 def _open(path: Path, *, writable: bool) -> apsw.Connection:
-    _check_access(path, writable=writable)
+    check_access(path, writable=writable)
     flags = apsw.SQLITE_OPEN_READWRITE if writable else apsw.SQLITE_OPEN_READONLY
     try:
         conn = apsw.Connection(path.resolve().as_uri(), flags=flags | apsw.SQLITE_OPEN_URI)
@@ -115,7 +115,7 @@ def _open(path: Path, *, writable: bool) -> apsw.Connection:
     return conn
 
 
-def _check_access(path: Path, *, writable: bool) -> None:
+def check_access(path: Path, *, writable: bool) -> None:
     try:
         info = path.stat()
     except FileNotFoundError:

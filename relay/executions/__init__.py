@@ -8,12 +8,14 @@ from relay.executions.claiming import claim
 from relay.executions.creation import create
 from relay.executions.history import CursorExpired, Event, EventPage, events
 from relay.executions.leases import complete, fail, progress, renew
+from relay.executions.loop import work
 from relay.executions.model import Creation, Execution, Lease, Progress, Signal, State
 from relay.executions.operations import cancel, change_priority, replay
-from relay.executions.queries import get
+from relay.executions.queries import WaitTimeout, get, wait
 from relay.executions.retry import Retry
+from relay.executions.search import find
 from relay.executions.waitpoints import signal, suspend
-from relay.executions.worker import work
+from relay.executions.workers.definition import Worker
 
 __all__ = [
     "Creation",
@@ -26,6 +28,8 @@ __all__ = [
     "Retry",
     "Signal",
     "State",
+    "WaitTimeout",
+    "Worker",
     "cancel",
     "change_priority",
     "claim",
@@ -33,11 +37,13 @@ __all__ = [
     "create",
     "events",
     "fail",
+    "find",
     "get",
     "progress",
     "renew",
     "replay",
     "signal",
     "suspend",
+    "wait",
     "work",
 ]

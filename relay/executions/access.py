@@ -1,18 +1,21 @@
 """How every call uses the caller's connection: one transaction to write, one snapshot to read."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
 
 from relay import clock
 from relay.db.handle import (
     Connection,
     Handle,
+    Parameters,
     explain_missing_table,
     handle,
     is_sqlalchemy,
     session_of,
 )
 from relay.db.transaction import transaction
+from relay.errors import ConfigError
 
 # A caller's deferred transaction waits for another writer only if its first statement is a write.
 _TAKE_WRITE_LOCK = "UPDATE relay_lanes SET executions = 0 WHERE 0"
@@ -50,6 +53,13 @@ def borrowed(conn: Connection) -> Iterator[Handle]:
             scope = session.begin()
     with scope:
         yield handle(conn)
+
+
+def if_migrated(db: Handle, sql: str, parameters: Parameters) -> list[Any]:
+    """Run a statement on a table that an earlier release's file lacks, and can do without."""
+    with suppress(ConfigError), explain_missing_table:
+        return db.execute(sql, parameters)
+    return []
 
 
 def has_open_transaction(conn: Connection) -> bool:

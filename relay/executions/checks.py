@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import datetime
 
 from relay.clock import to_ms
@@ -49,6 +50,15 @@ def label(value: object, name: str) -> str:
     return _name(value, name, _NOT_IN_LABEL, "use no control characters")
 
 
+def key(value: object, name: str) -> str:
+    is_integer = isinstance(value, int) and not isinstance(value, bool)
+    return label(str(value) if is_integer else value, name)
+
+
+def optional(check: Callable[[object, str], str], value: object, name: str) -> str | None:
+    return None if value is None else check(value, name)
+
+
 def _name(value: object, name: str, forbidden: re.Pattern[str], remedy: str) -> str:
     if not isinstance(value, str) or not value:
         raise InvalidArgument(f"{name} is empty or not text; pass a name")
@@ -71,7 +81,9 @@ def _is_longer(value: str, limit_bytes: int) -> bool:
 def prose(value: object, name: str) -> str:
     """A message for people. It is cut rather than refused: reporting a failure must not fail."""
     if isinstance(value, BaseException):
-        value = f"{type(value).__name__}: {value}".removesuffix(": ")
+        error, value = value, type(value).__name__
+        with suppress(Exception):
+            value = f"{value}: {error}".removesuffix(": ")
     if not isinstance(value, str):
         raise InvalidArgument(f"{name} is a {type(value).__name__}; pass text")
     storable = value[:MAX_TEXT_CHARS].encode("utf-8", "backslashreplace").decode()

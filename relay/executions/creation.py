@@ -6,7 +6,7 @@ from datetime import datetime
 
 from relay.db.handle import Connection
 from relay.errors import InvalidArgument
-from relay.executions import checks, needs, rows
+from relay.executions import checks, keys, needs, rows
 from relay.executions.access import writing
 from relay.executions.announce import announce
 from relay.executions.model import Creation
@@ -46,11 +46,13 @@ def create(
     run_at: datetime | None = None,
     deadline: datetime | None = None,
     retry: Retry | None = None,
+    concurrency_key: str | int | None = None,
 ) -> Creation:
     """Add a waiting execution, which only a worker with all of its `capabilities` can claim.
 
     `payload` is bytes, text or a JSON value. If `execution_id` is taken, nothing changes, and the
-    result is the execution that has it, with `created` false.
+    result is the execution that has it, with `created` false. Of the executions with one
+    `concurrency_key`, each starts when the one created before it has ended.
     """
     retry = _DEFAULT_RETRY if retry is None else retry
     if not isinstance(retry, Retry):
@@ -58,6 +60,7 @@ def create(
     if execution_id is None:
         execution_id = os.urandom(16).hex()
     required = needs.checked(capabilities)
+    key = checks.optional(checks.key, concurrency_key, "concurrency_key")
     stored_payload = checks.body(payload, "payload")
     values = {
         "id": checks.token(execution_id, "execution_id"),
@@ -90,4 +93,6 @@ def create(
             due_at_ms=row.timer_at_ms,
             deadline_at_ms=row.deadline_at_ms,
         )
+        if key is not None:
+            row = keys.join_queue(db, row, key)
         return Creation(**vars(describe(db, row)), created=True)

@@ -1,6 +1,7 @@
 """What callers get back. Times are Unix milliseconds, and durations are seconds."""
 
-from dataclasses import dataclass, field
+import weakref
+from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
 
 
@@ -56,6 +57,20 @@ class Lease:
     #: Every signal that has ended a wait since creation or the last replay, in the order sent.
     signals: tuple[Signal, ...] = ()
 
+    @property
+    def should_stop(self) -> bool:
+        """Whether the `Worker` has given up on this attempt, and would refuse its result."""
+        return self.id in _revoked
+
+
+# No field of a lease, which stays a plain value that can be copied and pickled.
+_revoked: set[str] = set()
+
+
+def revoke(lease: Lease) -> None:
+    _revoked.add(lease.id)
+    weakref.finalize(lease, _revoked.discard, lease.id)
+
 
 @dataclass(frozen=True)
 class Overview:
@@ -85,6 +100,10 @@ class Overview:
     updated_at_ms: int
     started_at_ms: int | None
     finished_at_ms: int | None
+    _: KW_ONLY
+    concurrency_key: str | None = None
+    #: It waits for an earlier execution with the same key to end.
+    blocked: bool = False
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,8 @@ _REPLAY = transition(f"""
     waitpoint = NULL, resumed_by = NULL, deadline_at_ms = :deadline_at_ms
 """)
 
-# They stay, so that a repeat of a `signal_id` is still known.
+# They stay, so that a repeat of a `signal_id` is still known. A trigger does the same for earlier
+# releases of the library, but a file that has not been migrated lacks it.
 _RETIRE_SIGNALS = "UPDATE relay_execution_signals SET used = 2 WHERE execution = ? AND used <> 2"
 
 _CLEAR_RESULT = """

@@ -3,8 +3,10 @@
 import json
 
 from relay.db.handle import Connection, Handle
-from relay.executions import checks, flaws, rows
+from relay.errors import RelayError
+from relay.executions import flaws, keys, rows
 from relay.executions.access import reading
+from relay.executions.blocking import Waiter
 from relay.executions.model import Execution, Overview, Progress, State
 from relay.executions.rows import Row
 
@@ -12,14 +14,11 @@ _BODIES = """
 SELECT CAST(payload AS BLOB), CAST(result AS BLOB) FROM relay_execution_bodies WHERE execution = ?
 """
 
-_NEWEST = f"""
-{rows.SELECT}
-WHERE coalesce(lane = :lane, 1) AND coalesce(namespace = :namespace, 1)
-  AND coalesce(state = :state, 1)
-ORDER BY seq DESC LIMIT :limit
-"""
-
 _COUNTS = "SELECT CAST(lane AS BLOB), CAST(state AS BLOB), executions FROM relay_lanes"
+
+
+class WaitTimeout(RelayError, TimeoutError):
+    """The execution did not end in time. It goes on."""
 
 
 def get(conn: Connection, execution_id: str) -> Execution:
@@ -28,22 +27,23 @@ def get(conn: Connection, execution_id: str) -> Execution:
         return describe(db, rows.load(db, execution_id))
 
 
+def wait(conn: Connection, execution_id: str, *, timeout: float | None = None) -> Execution:
+    """The execution once it has ended, however it did. Raises `WaitTimeout` after `timeout` s."""
+    with Waiter(conn, timeout) as waiter:
+        while True:
+            with reading(conn) as db:
+                if (row := rows.load(db, execution_id)).is_terminal:
+                    return describe(db, row)
+            if not waiter.wait():
+                raise WaitTimeout(
+                    f"execution {row.id!r} is still {row.state} after {timeout:g} s;"
+                    f" wait longer, or check that a worker serves the lane {row.lane}"
+                )
+
+
 def describe(db: Handle, row: Row) -> Execution:
     [(payload, result)] = db.execute(_BODIES, (row.seq,)) or [(b"", None)]
-    return Execution(**vars(_overview(db, row)), payload=payload, result=result)
-
-
-def newest(
-    conn: Connection, *, lane: str | None, namespace: str | None, state: str | None, limit: int
-) -> list[Overview]:
-    filters = {
-        "lane": None if lane is None else checks.token(lane, "lane"),
-        "namespace": None if namespace is None else checks.token(namespace, "namespace"),
-        "state": state,
-        "limit": limit,
-    }
-    with reading(conn) as db:
-        return [_overview(db, row) for row in rows.select(db, _NEWEST, filters)]
+    return Execution(**vars(overview(db, row)), payload=payload, result=result)
 
 
 def counts(conn: Connection) -> dict[str, dict[State, int]]:
@@ -56,9 +56,10 @@ def counts(conn: Connection) -> dict[str, dict[State, int]]:
     return lanes
 
 
-def _overview(db: Handle, row: Row) -> Overview:
+def overview(db: Handle, row: Row) -> Overview:
     state = State(row.state)
     running, suspended = state is State.RUNNING, state is State.SUSPENDED
+    blocked = row.timer_at_ms == keys.NEVER_MS
     has_progress = row.percent is not None or row.message is not None
     return Overview(
         id=row.id,
@@ -76,10 +77,12 @@ def _overview(db: Handle, row: Row) -> Overview:
         lease_expires_at_ms=row.timer_at_ms if running else None,
         waitpoint=row.waitpoint if suspended else None,
         timeout_at_ms=row.timer_at_ms if suspended else None,
-        due_at_ms=row.timer_at_ms if state is State.WAITING else None,
+        due_at_ms=row.timer_at_ms if state is State.WAITING and not blocked else None,
         deadline_at_ms=row.deadline_at_ms,
         created_at_ms=row.created_at_ms,
         updated_at_ms=row.updated_at_ms,
         started_at_ms=row.started_at_ms,
         finished_at_ms=row.finished_at_ms,
+        concurrency_key=keys.key_of(db, row),
+        blocked=blocked,
     )

@@ -105,6 +105,11 @@ def find(db: Handle, execution_id: str) -> Row | None:
     return found[0] if found else None
 
 
+def find_all(db: Handle, execution_ids: Sequence[str]) -> dict[str, Row]:
+    found = select(db, f"{SELECT} WHERE id IN ({places(len(execution_ids))})", execution_ids)
+    return {row.id: row for row in found}
+
+
 def load(db: Handle, execution_id: str) -> Row:
     execution_id = checks.token(execution_id, "execution_id")
     row = find(db, execution_id)

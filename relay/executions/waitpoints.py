@@ -7,7 +7,7 @@ from relay.executions import checks, rows
 from relay.executions.access import writing
 from relay.executions.announce import announce, lease_details
 from relay.executions.flaws import as_text
-from relay.executions.leases import held
+from relay.executions.leases import holding
 from relay.executions.model import Lease, Signal, State
 from relay.executions.rows import NO_TIMER, TIMER, Row, transition
 
@@ -45,8 +45,7 @@ def suspend(
     """
     waitpoint = checks.label(waitpoint, "waitpoint")
     timeout_ms = None if timeout is None else checks.duration_ms(timeout, "timeout")
-    with writing(conn) as (db, now_ms):
-        row = held(db, lease, now_ms)
+    with holding(conn, lease) as (db, row, now_ms):
         ends_ms = None if timeout_ms is None else now_ms + timeout_ms
         after = rows.change(db, _SUSPEND, row, now_ms, waitpoint=waitpoint, timer_at_ms=ends_ms)
         if kept := db.execute(_OLDEST_KEPT, (row.seq, waitpoint)):

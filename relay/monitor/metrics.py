@@ -74,6 +74,10 @@ def _labelled(
 
 
 def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
+    name = f"relay_{name}_seconds"
+    return core.HistogramMetricFamily(name, meaning, buckets(histogram), histogram.total)
+
+
+def buckets(histogram: Histogram) -> list[tuple[str, float]]:
     labels = [*map(str, histogram.bounds[:-1]), "+Inf"]
-    buckets = list(zip(labels, map(float, accumulate(histogram.counts)), strict=True))
-    return core.HistogramMetricFamily(f"relay_{name}_seconds", meaning, buckets, histogram.total)
+    return list(zip(labels, map(float, accumulate(histogram.counts)), strict=True))

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from tests.bench import application, channels, drain, executions, latency, service
+from tests.bench import application, channels, drain, executions, latency, service, worker
 from tests.bench.chart import bar_chart
 
 
@@ -116,6 +116,18 @@ def show_executions(_given):
     )
 
 
+def show_worker(given):
+    table(
+        ["synchronous", "`relay worker`, jobs a second", "Huey", "ratio"],
+        [
+            [mode, f"{ours:,.0f}", f"{huey:,.0f}", f"{ours / huey:.2f}"]
+            for mode, (ours, huey) in worker.rates(given.rounds).items()
+        ],
+    )
+    row = [f"{ms:.1f} ms" for ms in worker.start_latency_ms()] + [f"{worker.sleepers_s():.2f} s"]
+    table(["from commit to handler, median", "p99", "500 jobs that await 0.2 s"], [row])
+
+
 PARTS = {
     "drain": show_drain,
     "variations": show_variations,
@@ -124,6 +136,7 @@ PARTS = {
     "service": show_service,
     "channels": show_channels,
     "executions": show_executions,
+    "worker": show_worker,
 }
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from relay import executions
 from relay.cli import unit_file
 from relay.cli.unit import unit as unit_command
 from tests.support import outbox
@@ -52,7 +53,7 @@ def saved(folder, text):
     return path
 
 
-@pytest.mark.parametrize("name", ["relay.service", "relay@.service"])
+@pytest.mark.parametrize("name", ["relay.service", "relay@.service", "relay-worker.service"])
 def test_a_shipped_unit_is_valid_and_hardened(name):
     unit = ROOT / "systemd" / name
     assert verify(unit) == (0, "")
@@ -234,3 +235,22 @@ def test_settings_that_the_unit_leaves_out_are_named_without_their_values(db):
     assert re.findall(r"RELAY_\w+", done.stderr) == list(others)
     assert "hunter2" not in done.stdout + done.stderr
     assert "RELAY_USER" not in cli("unit", "--nats-user", "shop", env=carried | others).stderr
+
+
+def test_a_workers_printed_unit_is_hardened_and_its_command_works(db, conn, tmp_path):
+    home = tmp_path.resolve() / "my 100% app"
+    home.mkdir()
+    (home / "jobs.py").write_text("from relay.executions import Worker\nworker = Worker()")
+    executions.create(conn, "lane")
+    flags = ("--worker", "jobs:worker", "--drain-timeout", "2m", "--no-broker")
+    text = cli("unit", "--db", db, *flags, cwd=home, env={"RELAY_LISTEN": ":8322"}).stdout
+    unit = saved(tmp_path, text)
+    assert verify(unit) == (0, "")
+    assert exposure(unit) <= 2.0
+    read = as_read(unit)
+    assert (read["WorkingDirectory"], read["TimeoutStopSec"]) == (str(home), "2min 20s")
+    assert read["Command Line"].endswith("--drain-timeout 120s --no-broker")
+    command = [*shlex.split(directives(text, "ExecStart")[0]), "--until-idle"]
+    subprocess.run(command, env=environment(), cwd=home, check=True)
+    assert outbox.count(conn, "discarded") == 1
+    assert "no worker's" in cli("unit", "--db", db, *flags, "--stream", "S", expect=2).stderr

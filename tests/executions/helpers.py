@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 from relay import executions
 from relay.clock import from_ms
-from tests.support.processes import environment
+from tests.support.processes import Daemon, environment
+from tests.support.waiting import until
 
 
 class Clock:
@@ -81,3 +82,39 @@ def script(code, db, *arguments):
             yield process
         finally:
             process.kill()
+
+
+_WORKER_PRELUDE = """
+import asyncio, os, sqlite3, time
+from pathlib import Path
+import relay
+from relay import executions, frames
+from relay.executions import Worker
+
+worker = Worker()
+
+def wait_for(name):
+    while not Path(name).exists():
+        time.sleep(0.005)
+"""
+
+
+class WorkerProcess(Daemon):
+    """`relay worker`, in the folder, on a module that has `worker`, `wait_for` and this code."""
+
+    def __init__(self, folder, code, *arguments):
+        if code is not None:
+            (folder / "jobs.py").write_text(_WORKER_PRELUDE + textwrap.dedent(code))
+        super().__init__(folder, "jobs:worker", *arguments, cwd=folder)
+        self._arguments[0] = "worker"
+
+    def ready(self):
+        until(lambda: self._is_alive() and self.events("started"))
+        return self
+
+    def status(self):
+        return self.process.wait(60)
+
+    def outcomes(self):
+        """Of the attempts that did not go well, which are all that it logs by default."""
+        return [event["outcome"] for event in self.events("attempt ended")]

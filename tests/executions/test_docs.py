@@ -5,7 +5,7 @@ import sys
 from functools import partial
 
 from tests.support.docs import code_blocks
-from tests.support.processes import environment
+from tests.support.processes import cli, cli_json, environment
 
 blocks = partial(code_blocks, "docs/executions.md")
 
@@ -29,3 +29,13 @@ for _ in range(2):
 """
     printed = run("".join(blocks("python")) + use, tmp_path)
     assert printed.splitlines()[-2:] == ["suspended 1", "completed 0"]
+
+
+def test_the_workers_example_sends_its_email(tmp_path):
+    (tmp_path / "shop").mkdir()
+    (tmp_path / "shop/jobs.py").write_text(code_blocks("docs/workers.md", "python")[0])
+    *before, worker = map(str.split, code_blocks("docs/workers.md", "sh")[0].splitlines())
+    created = [cli(*line[1:], cwd=tmp_path).stdout for line in before][-1].strip()
+    cli(*worker[1:], "--until-idle", cwd=tmp_path)
+    shown = cli_json("execution", "show", created, "--db", tmp_path / "app.db")
+    assert shown["result"] == "sent to ann@example.com"

@@ -53,10 +53,7 @@ def test_no_value_in_any_column_stops_the_lane_or_a_reader(memory, clock, start)
         for value in VALUES:
             conn.execute("BEGIN")
             spoil(conn, f"{column} = {value}")
-            assert (
-                len(executions.queries.newest(conn, lane=None, namespace=None, state=None, limit=9))
-                == 2
-            )
+            assert len(executions.find(conn)) == 2
             assert sum(sum(lane.values()) for lane in counts(conn).values()) == 2
             assert "next" in drain(conn), (column, value)
             assert executions.events(conn).events

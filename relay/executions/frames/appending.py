@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 from relay.db.handle import Connection, Handle
 from relay.errors import InvalidArgument
 from relay.executions import checks
-from relay.executions.access import writing
 from relay.executions.frames import merge_patch, model, window
 from relay.executions.frames.model import MAX_PAYLOAD_BYTES, FrameId, Mode
-from relay.executions.leases import held
+from relay.executions.leases import holding
 from relay.executions.model import Lease
 from relay.outbox.enqueue import enqueue
 from relay.outbox.wire import to_json
@@ -85,8 +84,7 @@ def append(
             f"the frame is {len(stored):,} bytes, over the limit of {MAX_PAYLOAD_BYTES:,}; split it"
         )
     patch = merge_patch.parse(stored) if mode is Mode.SUMMARY else None
-    with writing(conn) as (db, now_ms):
-        row = held(db, lease, now_ms)
+    with holding(conn, lease) as (db, row, now_ms):
         log = _log_of(db, row.seq, row.attempt)
         frame_id = FrameId(log.last_ms, log.last_seq).following(now_ms)
         log = log._replace(last_ms=frame_id.ms, last_seq=frame_id.seq)

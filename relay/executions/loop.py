@@ -9,13 +9,19 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from relay.db.handle import Connection, handle, is_sqlalchemy, session_of
+from relay.db.handle import Connection, is_sqlalchemy, session_of
 from relay.errors import InvalidArgument, LeaseLost
-from relay.executions import checks, leases, rows
-from relay.executions.access import has_open_transaction, reading
+from relay.executions import checks, leases
+from relay.executions.access import has_open_transaction
 from relay.executions.blocking import Waiter
 from relay.executions.claiming import Claimant
-from relay.executions.model import Lease, State
+from relay.executions.ending import (
+    commit_with_completion,
+    complete_unless_ended,
+    end_transaction,
+    is_locked,
+)
+from relay.executions.model import Lease
 from relay.executions.renewal import Renewer
 
 log = logging.getLogger("relay.executions")
@@ -72,7 +78,7 @@ def _run(conn: Connection, handler: Callable[[Lease], object], lease: Lease) -> 
     try:
         _complete(conn, lease, handler(lease))
     except BaseException as error:
-        _end_transaction(conn, commit=False)
+        end_transaction(conn, commit=False)
         # Also after LeaseLost, which may be about some other lease.
         _fail(conn, lease, error)
         if isinstance(error, LeaseLost):
@@ -84,47 +90,21 @@ def _run(conn: Connection, handler: Callable[[Lease], object], lease: Lease) -> 
 
 
 def _complete(conn: Connection, lease: Lease, result: object) -> None:
-    """Writes that the handler left uncommitted commit with the completion, or not at all."""
     try:
-        complete = partial(leases.complete, conn, lease, checks.body(result, "result"))
+        stored = checks.body(result, "result")
     except InvalidArgument as error:
-        _end_transaction(conn, commit=False)
+        end_transaction(conn, commit=False)
         log.error("execution %s failed: %s", lease.execution_id, error)
         # Another attempt would repeat the work and end the same way.
         _fail(conn, lease, error, permanent=True)
         return
-    if is_sqlalchemy(conn) and hasattr(conn, "flush"):
-        conn.flush()
-    try:
-        if has_open_transaction(conn):
-            # No second try: one that read before another writer's commit never gets the lock.
-            complete()
-        else:
-            _end_transaction(conn, commit=True)
-            _despite_locks(complete)
-    except LeaseLost:
-        if not _was_given_up(conn, lease):
-            raise
-    _end_transaction(conn, commit=True)
+    if not commit_with_completion(conn, lease, stored):
+        _despite_locks(partial(complete_unless_ended, conn, lease, stored))
 
 
 def _fail(conn: Connection, lease: Lease, error: BaseException, permanent: bool = False) -> None:
     with suppress(LeaseLost):
         _despite_locks(partial(leases.fail, conn, lease, error, permanent=permanent))
-
-
-def _was_given_up(conn: Connection, lease: Lease) -> bool:
-    """Whether the handler itself ended the lease, as opposed to losing it."""
-    with reading(conn) as db:
-        row = rows.find(db, lease.execution_id)
-    return row is not None and row.lease_id == lease.id and row.state != State.RUNNING
-
-
-def _end_transaction(conn: Connection, *, commit: bool) -> None:
-    if is_sqlalchemy(conn):
-        (conn.commit if commit else conn.rollback)()
-    elif has_open_transaction(conn):
-        handle(conn).execute("COMMIT" if commit else "ROLLBACK")
 
 
 def _despite_locks(call: Callable[[], _T], stop: threading.Event | None = None) -> _T | None:
@@ -133,12 +113,7 @@ def _despite_locks(call: Callable[[], _T], stop: threading.Event | None = None) 
         try:
             return call()
         except Exception as error:
-            if not _is_locked(error):
+            if not is_locked(error):
                 raise
         time.sleep(_BUSY_PAUSE_S)
     return None
-
-
-def _is_locked(error: Exception) -> bool:
-    # Each library has an exception of its own, and they share only SQLite's words.
-    return "database is locked" in str(error)

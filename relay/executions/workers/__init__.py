@@ -1,0 +1,1 @@
+"""What `relay worker` runs. `Worker` is the plan, and a `Dispatcher` carries it out."""

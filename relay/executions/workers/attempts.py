@@ -1,0 +1,45 @@
+"""One call of a handler, and how it ended."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple, Self
+
+from relay.executions import checks, tracebacks
+from relay.executions.model import Lease
+
+
+class Outcome(StrEnum):
+    COMPLETED = "completed"
+    SUSPENDED = "suspended"
+    FAILED = "failed"
+    TIMED_OUT = "timed_out"
+    #: The execution was cancelled or expired, or the lease lapsed.
+    LOST = "lost"
+    GIVEN_BACK = "given_back"
+
+
+@dataclass(eq=False, slots=True)
+class Attempt:
+    lease: Lease
+    started_at_s: float = field(default_factory=time.monotonic)
+    times_out_at_s: float = math.inf
+    renew_at_s: float = math.inf
+    #: Set by whoever runs the handler: it tells the handler to stop, from any thread.
+    interrupt: Callable[[], object] | None = None
+
+
+class Ending(NamedTuple):
+    attempt: Attempt
+    outcome: Outcome
+    result: bytes = b""
+    reason: str = ""
+    traceback: str | None = None
+    permanent: bool = False
+
+    @classmethod
+    def failure(cls, attempt: Attempt, error: BaseException, permanent: bool = False) -> Self:
+        reason = checks.prose(error, "reason")
+        return cls(attempt, Outcome.FAILED, b"", reason, tracebacks.of(error), permanent)

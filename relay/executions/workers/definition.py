@@ -1,0 +1,153 @@
+"""`Worker`: which function runs which lane, and on what schedule. It opens and starts nothing."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from relay.db.handle import Connection
+from relay.errors import InvalidArgument
+from relay.executions import checks, needs
+from relay.executions.model import Lease
+from relay.executions.retry import Retry
+from relay.executions.workers.schedules import TAG, Schedule
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MAX_CONCURRENCY = 10_000
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+@dataclass(frozen=True)
+class Handler:
+    function: Callable[..., Any]
+    timeout_s: float | None
+    is_async: bool
+    takes_connection: bool
+
+
+@dataclass
+class Lane:
+    name: str
+    concurrency: int = 1
+    capabilities: list[str] = field(default_factory=list)
+    ttl_s: float = 30.0
+    handler: Handler | None = None
+    #: By the name of their schedule.
+    scheduled: dict[str, Handler] = field(default_factory=dict)
+
+    def handler_for(self, lease: Lease) -> Handler | None:
+        if TAG in lease.tags:
+            return self.scheduled.get(str(lease.tags[TAG]))
+        if self.handler is None and len(self.scheduled) == 1:
+            return next(iter(self.scheduled.values()))
+        return self.handler
+
+
+class Worker:
+    """The handlers that `relay worker MODULE:NAME` runs.
+
+    `connect` opens the database in place of `sqlite3`. It is called in each thread that needs a
+    connection, with the database's path if it takes an argument.
+    """
+
+    def __init__(self, *, connect: Callable[..., Connection] | None = None) -> None:
+        if connect is not None and not callable(connect):
+            raise InvalidArgument("connect must be a function that returns a new connection")
+        self._plan = Plan(connect)
+
+    def lane(
+        self,
+        name: str,
+        *,
+        concurrency: int = 1,
+        timeout: float | None = None,
+        capabilities: Iterable[str] | None = None,
+        ttl: float = 30.0,
+    ) -> Callable[[F], F]:
+        """Run the lane's executions with the decorated function, `concurrency` at a time.
+
+        It is plain or `async`, and takes the lease and, if it likes, a connection. An attempt
+        fails after `timeout` seconds.
+        """
+        if callable(name):
+            raise InvalidArgument('the lane has no name; write @worker.lane("emails")')
+        name, offered = checks.token(name, "lane"), needs.checked(capabilities)
+        concurrency = checks.integer(concurrency, "concurrency", 1, MAX_CONCURRENCY)
+        ttl_s = checks.ttl_ms(ttl) / 1000
+
+        def register(function: F) -> F:
+            earlier = self._plan.lanes.get(name, Lane(name))
+            if earlier.handler is not None:
+                raise InvalidArgument(f"the lane {name} has a handler already; use another lane")
+            handler = _handler(function, timeout)
+            lane = Lane(name, concurrency, offered, ttl_s, handler, earlier.scheduled)
+            self._plan.lanes[name] = lane
+            return function
+
+        return register
+
+    def every(
+        self,
+        cron: str,
+        *,
+        lane: str,
+        timezone: str = "UTC",
+        name: str | None = None,
+        timeout: float | None = None,
+        retry: Retry | None = None,
+        concurrency_key: str | None = None,
+    ) -> Callable[[F], F]:
+        """Make one execution at each tick of `cron`, and run it with the decorated function.
+
+        `name` tells the schedule from the others in its lane. By default it is the function's.
+        """
+
+        def register(function: F) -> F:
+            called = checks.as_token(getattr(function, "__name__", lane)) if name is None else name
+            schedule = Schedule(called, lane, cron, timezone, retry, concurrency_key)
+            handler = _handler(function, timeout)
+            home = self._plan.lanes.setdefault(schedule.lane, Lane(schedule.lane))
+            if home.scheduled.setdefault(schedule.name, handler) != handler:
+                raise InvalidArgument(
+                    f"the lane {lane} has a schedule named {called} already; pass another name="
+                )
+            self._plan.schedules.append(schedule)
+            return function
+
+        return register
+
+
+@dataclass(frozen=True)
+class Plan:
+    connect: Callable[..., Connection] | None
+    lanes: dict[str, Lane] = field(default_factory=dict)
+    schedules: list[Schedule] = field(default_factory=list)
+
+
+def plan_of(worker: Worker) -> Plan:
+    return worker._plan
+
+
+def positional_parameters(function: Callable[..., Any]) -> int:
+    """A function of C that keeps its parameters to itself counts as having one."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:
+        return 1
+    return sum(parameter.kind in _POSITIONAL for parameter in parameters)
+
+
+def _handler(function: Callable[..., Any], timeout: float | None) -> Handler:
+    timeout_s = None if timeout is None else checks.duration_ms(timeout, "timeout", 0.001) / 1000
+    try:
+        takes_connection = positional_parameters(function) > 1
+        inspect.signature(function).bind(*[None] * (1 + takes_connection))
+    except (TypeError, ValueError):
+        raise InvalidArgument(
+            f"{getattr(function, '__name__', function)} cannot be a handler;"
+            " write a function of (lease) or of (lease, conn)"
+        ) from None
+    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+    return Handler(function, timeout_s, is_async, takes_connection)

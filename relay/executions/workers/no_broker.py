@@ -1,0 +1,85 @@
+"""With no broker there is no relay, so a worker sees to events, frames and retention itself."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from relay import clock
+from relay.db.handle import Connection, Handle, handle
+from relay.db.lock import ActiveLock
+from relay.db.steps import Plan, fitting, run_steps
+from relay.executions import retention
+from relay.executions.rows import places
+from relay.logs import Alarm
+from relay.outbox.source import Expiry
+
+_STEP_ROWS = 500
+
+# The application's own messages are left as they are.
+_OURS = """(
+    EXISTS (SELECT 1 FROM relay_execution_events WHERE outbox_id = id)
+    OR key GLOB 'frames:*' AND subject GLOB 'frames.*'
+)"""
+
+_PENDING = f"""
+SELECT coalesce(length(body), 0), id, {_OURS} FROM relay_outbox
+WHERE status = 'pending' AND id > :after ORDER BY id LIMIT {_STEP_ROWS}
+"""
+
+_DISCARD = """
+UPDATE relay_outbox
+SET status = 'discarded', retry_at_ms = NULL, failed_at_ms = ?, last_error = 'there is no broker'
+WHERE status = 'pending' AND id IN ({})
+"""
+
+# Ids follow time, so the walk can end at the first young row.
+_OLD = f"""
+SELECT size, id, is_ours FROM (
+    SELECT coalesce(length(body), 0) AS size, id, created_at_ms,
+        status = 'discarded' AND {_OURS} AS is_ours
+    FROM relay_outbox WHERE id > :after ORDER BY id LIMIT {_STEP_ROWS}
+) WHERE created_at_ms <= :before_ms ORDER BY id
+"""
+
+_DELETE = (
+    "DELETE FROM relay_outbox WHERE created_at_ms <= ? AND status = 'discarded' AND id IN ({})"
+)
+
+
+class Housekeeper:
+    def __init__(
+        self, lock: ActiveLock, retention_s: float | None, holds: Mapping[str, str]
+    ) -> None:
+        self._lock = lock
+        self._retention_s = retention_s
+        self._holds = holds
+        self._relay_is_active = Alarm("--no-broker is ignored", "--no-broker applies again")
+
+    def tidy(self, conn: Connection) -> None:
+        """Discard the pending events and frames, and remove what is older than retention."""
+        if self._lock.is_held():
+            self._relay_is_active.report("a relay is active on this database, and sends its rows")
+            return
+        self._relay_is_active.end()
+        sum(run_steps(conn, self._plan(handle(conn))))
+
+    def _plan(self, db: Handle) -> Plan:
+        now_ms = clock.now_ms()
+        yield from _walk(db, _PENDING, _DISCARD, now_ms)
+        if self._retention_s is not None:
+            before_ms = now_ms - round(self._retention_s * 1000)
+            yield from _walk(db, _OLD, _DELETE, before_ms)
+            yield from retention.prune(db, Expiry(before_ms, self._holds))
+
+
+def _walk(db: Handle, page: str, change: str, at_ms: int) -> Plan:
+    after = 0
+    while found := db.execute(page, {"after": after, "before_ms": at_ms}):
+        found = found[: fitting(size for size, _, _ in found)]
+        after = found[-1][1]
+        if ids := [id_ for _, id_, is_ours in found if is_ours]:
+            yield partial(_change, sql=change.format(places(len(ids))), values=[at_ms, *ids])
+
+
+def _change(conn: Connection, sql: str, values: list[int]) -> int:
+    handle(conn).execute(sql, values)
+    return 0

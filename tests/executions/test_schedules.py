@@ -1,0 +1,90 @@
+"""Which ticks become executions."""
+
+import json
+from datetime import datetime
+
+import pytest
+
+from relay import executions
+from relay.clock import to_ms
+from relay.executions.access import writing
+from relay.executions.workers.schedules import Schedule
+from tests.executions.helpers import count
+
+
+def at(text):
+    return to_ms(datetime.fromisoformat(text), "time")
+
+
+def look(conn, schedule):
+    with writing(conn) as (db, now_ms):
+        return schedule.make_due(db, now_ms)
+
+
+def ticks(conn):
+    return [json.loads(one.payload)["tick"] for one in reversed(executions.find(conn))]
+
+
+def test_a_tick_is_made_once_even_if_its_execution_is_gone(conn, clock):
+    one, other = (Schedule("nightly", "lane", "0 3 * * *", "utc") for _ in "12")
+    clock.ms = at("2026-01-01T03:00:30Z")
+    clock.ms = look(conn, one).stop
+    look(conn, other)
+    look(conn, one)
+    assert ticks(conn) == ["2026-01-02T03:00:00+00:00"]
+    conn.execute("DELETE FROM relay_executions")
+    for seconds in (-10, 20):
+        clock.advance(seconds)
+        look(conn, other)
+    assert count(conn, "relay_executions") == 0
+
+
+def test_late_ticks_are_all_made_and_of_missed_ones_the_latest(conn, clock):
+    often, daily = (
+        Schedule("a", "lane", "*/20 * * * * *", "UTC"),
+        Schedule("b", "lane", "0 3 * * *", "UTC"),
+    )
+    for now in ("2026-01-01T00:00:01Z", "2026-01-01T00:00:45Z"):
+        clock.ms = at(now)
+        look(conn, often)
+    look(conn, daily)
+    clock.ms = at("2029-06-10T12:00Z")
+    look(conn, daily)
+    made = [tick[:19] for tick in ticks(conn)]
+    assert made == ["2026-01-01T00:00:20", "2026-01-01T00:00:40", "2029-06-10T03:00:00"]
+
+
+def test_a_changed_expression_has_missed_nothing(conn, clock):
+    clock.ms = at("2026-01-01T03:30Z")
+    look(conn, Schedule("a", "lane", "0 3 * * *", "UTC"))
+    clock.advance(3600)
+    look(conn, Schedule("a", "lane", "0 4 * * *", "UTC"))
+    assert ticks(conn) == []
+
+
+def test_a_clock_that_was_a_year_ahead_does_not_silence_a_schedule(conn, clock):
+    schedule = Schedule("a", "lane", "0 3 * * *", "UTC")
+    clock.ms = at("2027-01-01T00:00Z")
+    quiet = look(conn, schedule)
+    clock.ms = at("2026-01-01T00:00Z")
+    assert clock.ms not in quiet
+    assert look(conn, schedule).stop == at("2026-01-01T03:00Z")
+
+
+@pytest.mark.parametrize(
+    ("cron", "day", "expected"),
+    [
+        ("30 2 * * *", "2026-03-29", ["03:00:00+02:00"]),
+        ("30 2 * * *", "2026-10-25", ["02:30:00+02:00"]),
+        ("30 * * * *", "2026-03-29", ["01:30:00+01:00", "03:30:00+02:00"]),
+        ("30 * * * *", "2026-10-25", ["02:30:00+02:00", "02:30:00+01:00"]),
+    ],
+)
+@pytest.mark.parametrize("step_s", [600, 420])
+def test_daylight_saving_time(conn, clock, cron, day, expected, step_s):
+    schedule = Schedule("a", "lane", cron, "europe/oslo")
+    clock.ms = at(f"{day}T00:00Z")
+    for _ in range(7200 // step_s):
+        look(conn, schedule)
+        clock.advance(step_s)
+    assert [tick[11:] for tick in ticks(conn)] == expected
