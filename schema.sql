@@ -112,6 +112,21 @@ WHERE status = 'pending';
 CREATE INDEX IF NOT EXISTS relay_source_rows_dead ON relay_source_rows (source, id)
 WHERE status = 'dead' OR status = 'discarded';
 
+-- Such a table's columns, a JSON array, and its root page. They show a rename or a rebuild.
+CREATE TABLE IF NOT EXISTS relay_source_shapes (
+    source    INTEGER PRIMARY KEY,
+    columns   TEXT NOT NULL,
+    root_page INTEGER NOT NULL
+);
+
+-- The ids that a cursor has passed without sending a row. One that turns up there is still sent.
+CREATE TABLE IF NOT EXISTS relay_source_gaps (
+    source   INTEGER NOT NULL,
+    last_id  INTEGER NOT NULL,
+    first_id INTEGER NOT NULL,
+    PRIMARY KEY (source, last_id)
+) WITHOUT ROWID;
+
 -- Executions: units of work. Change these tables through relay.executions, which announces each
 -- change in the outbox.
 CREATE TABLE IF NOT EXISTS relay_executions (

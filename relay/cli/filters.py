@@ -8,7 +8,7 @@ import click
 
 from relay.cli.command import Function, stacked
 from relay.cli.values import INSTANT, PATTERN
-from relay.errors import NotFound
+from relay.errors import ConfigError, NotFound
 from relay.outbox.selection import Selection, as_row_id
 from relay.outbox.source import Outbox
 
@@ -60,4 +60,9 @@ def chosen(sources: list[Outbox], name: str | None) -> list[Outbox]:
     if not found:
         names = ", ".join(source.name for source in sources)
         raise NotFound(f"there is no source {name!r}; choose from {names}")
+    for source in found:
+        # It shows no rows, which a command would take for the truth.
+        if source.stopped:
+            others = " (--source names another)" if len(found) > 1 else ""
+            raise ConfigError(f"source {source.name} is stopped{others}: {source.stopped}")
     return found

@@ -16,6 +16,7 @@ from relay.db.commits import CommitWatcher
 from relay.db.database import Database
 from relay.db.files import sync_wal
 from relay.db.lock import ActiveLock
+from relay.errors import ConfigError
 from relay.executions.feature import Executions
 from relay.jobs import Job, alongside
 from relay.logs import log
@@ -65,6 +66,7 @@ class Tenant:
             )
             self._database = database
             sources = store.sources(database.conn)
+            database.refit = lambda: [source.refit(database.conn) for source in sources]
             for warning in (each for source in sources for each in source.warnings(database.conn)):
                 log.warning("a source looks wrong", cause=warning)
             retention = Retention(settings.retention_s, HOLDS)
@@ -139,6 +141,8 @@ class Tenant:
                 await self._record_outage(Outage(str(lost), 0))
                 await self._flush()
                 raise
+        for source in (each.source for each in self._supervisors if each.source.stopped):
+            raise ConfigError(f"source {source.name} is stopped: {source.stopped}")
         due = f"id <= :top AND {IS_DUE}"
         return sum(
             each.recorder.deaths + each.source.count(conn, "pending", due, top=top, now_ms=at_ms)

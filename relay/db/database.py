@@ -45,6 +45,8 @@ class Database:
         #: Fires after commits, the daemon's own included, while a `CommitWatcher` runs.
         self.commits = Signal()
         self.cannot_write = Alarm("cannot write the database", "writing the database again")
+        #: Has the sources fit their SQL to their tables. Its value changes with any DDL.
+        self.refit: Callable[[], object] = lambda: None
         self._busy_since_s = 0.0
         self._wal_pages = 0
         with ExitStack() as stack:
@@ -71,17 +73,16 @@ class Database:
 
     async def read(self, work: Work[T]) -> T:
         """Run `work` on one snapshot, in a thread."""
-        return await asyncio.get_running_loop().run_in_executor(self._reader, self._read, work)
+        return await self._run(self._reader, self._read, work)
 
     async def write(self, work: Work[T]) -> T:
         """Run `work` in one `BEGIN IMMEDIATE`, in a thread, however long the database refuses.
 
         It may run more than once. The application waits while it does, so keep it to milliseconds.
         """
-        loop = asyncio.get_running_loop()
         for failures in count(1):
             try:
-                result = await loop.run_in_executor(self._writer, self._write, work)
+                result = await self._run(self._writer, self._write, work)
             except apsw.BusyError:
                 cause = "another connection is holding the write lock"
             except (apsw.FullError, apsw.IOError, apsw.CantOpenError) as error:
@@ -103,6 +104,18 @@ class Database:
                 changed = await self.write(step)
                 self.counters.events[event] += changed
             await asyncio.sleep(rest_s(started_s))
+
+    async def _run(
+        self, thread: ThreadPoolExecutor, way: Callable[[Work[T]], T], work: Work[T]
+    ) -> T:
+        """SQL that fails while the application alters its tables is tried again."""
+        while True:
+            version = self.refit()
+            try:
+                return await asyncio.get_running_loop().run_in_executor(thread, way, work)
+            except apsw.SQLError:
+                if self.refit() == version:
+                    raise
 
     def _read(self, work: Work[T]) -> T:
         with snapshot(self._reading):

@@ -62,6 +62,9 @@ def check_rows(conn: apsw.Connection, store: Store, sources: list[Outbox]) -> It
     if dead := sum(source.count(conn, "dead") for source in sources):
         remedy = "see `relay list --status dead`, then `relay retry` or `relay discard`"
         yield Finding("warn", "rows", counted(dead, "dead row"), remedy)
+    for source in (source for source in sources if source.stopped):
+        cause, _, remedy = f"{source.name} is stopped: {source.stopped}".rpartition("; ")
+        yield Finding("fail", "rows", cause, remedy)
     for warning in (warning for source in sources for warning in source.warnings(conn)):
         cause, _, remedy = warning.rpartition("; ")
         yield Finding("warn", "rows", cause, remedy)

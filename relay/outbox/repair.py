@@ -1,6 +1,7 @@
 """An operator's changes to rows. Each is a plan of short steps."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import apsw
@@ -97,8 +98,11 @@ def expired(
     while after is not None:
         ids, after = source.expired(conn, expiry, after)
         if ids and not (selection.is_everything and len(selection.statuses) > 1):
-            chosen = selection.query(conn, source, "id").page(END, ids[0] - 1, ids[-1])
-            ids = sorted(set(ids) & {id_ for (id_,) in chosen})
+            row_ids = source.row_ids(conn, ids)
+            among = f"({selection.condition}) AND id IN ({', '.join(map(str, row_ids.values()))})"
+            chosen = replace(selection, condition=among).query(conn, source, "id").page(END)
+            kept = {id_ for (id_,) in chosen}
+            ids = [id_ for id_ in ids if row_ids.get(id_) in kept]
         yield ids
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import apsw
 
+from relay.db.steps import Plan
 from relay.outbox.row import Ack, Failure
 from relay.outbox.view import View
 
@@ -38,6 +39,14 @@ class Source(View, ABC):
     def next_id(self, conn: apsw.Connection) -> int | None:
         """The least id that a new row can get, where AUTOINCREMENT keeps count."""
 
+    def refit(self, conn: apsw.Connection) -> object:
+        """Make its SQL fit the table's present definition. Returns a value that any DDL changes."""
+        return None
+
+    def recover(self, conn: apsw.Connection) -> Plan:
+        """The writes that bring back into `pending` any row that is behind the source's cursor."""
+        return ()
+
     def is_continuous(self, conn: apsw.Connection) -> bool:
         """Whether the table is still the one that the source's own state describes."""
         return True
@@ -67,6 +76,10 @@ class Repairable(View, ABC):
         self, conn: apsw.Connection, expiry: Expiry, after: int
     ) -> tuple[list[int], int | None]:
         """The ids that one small step of retention may remove, and where to go on, if it may."""
+
+    def row_ids(self, conn: apsw.Connection, expired: list[int]) -> dict[int, int]:
+        """For what `expired` gave, the ids of the rows, where it is only their state that goes."""
+        return dict(zip(expired, expired, strict=True))
 
     @abstractmethod
     def remove(self, conn: apsw.Connection, ids: list[int], expiry: Expiry) -> int:

@@ -11,15 +11,10 @@ import apsw
 from relay.db.files import BUSY_TIMEOUT_MS, beside, initialise, open_database, open_outbox
 from relay.db.lock import ActiveLock
 from relay.db.schema import add_missing, format_version, migrate, stand_in_for_missing
-from relay.db.transaction import transaction
 from relay.errors import ConfigError
 from relay.outbox.foreign import functions, registry
-from relay.outbox.foreign.base import spellings
-from relay.outbox.foreign.followed import FollowedTable
+from relay.outbox.foreign.adaptive import AdaptiveSource
 from relay.outbox.foreign.mapping import Mapping
-from relay.outbox.foreign.marked import MarkedTable
-from relay.outbox.foreign.projection import Projection
-from relay.outbox.foreign.table import Table
 from relay.outbox.own import OwnTable
 from relay.outbox.source import Outbox
 
@@ -94,14 +89,10 @@ class Store:
             initialise(self.home)
         with closing(self.open()) as conn:
             add_missing(conn)
-            known, database = registry.registrations(conn), self.db.resolve()
-            for projection in self._projections(conn):
-                before = known.pop(projection.mapping.name, None)
-                if before is None or (serving and not before.is_current(projection, database)):
-                    _register(conn, projection, database, serving)
-            for other in known.values():
-                if serving and other.served:
-                    registry.retire(conn, other.mapping.name)
+            for source in self._foreign(conn):
+                source.register(conn, serving=serving)
+            if serving:
+                registry.serve_only(conn, [mapping.name for mapping in self.mappings])
 
     def open(self) -> apsw.Connection:
         """Before `prepare` has added the relay's tables, empty ones in memory stand in."""
@@ -135,14 +126,7 @@ class Store:
         own = OwnTable()
         if self.state:
             own.name = _OWN_IN_STATE
-        known = registry.registrations(conn)
-        foreign = [
-            (FollowedTable if projection.mapping.has_cursor else MarkedTable)(
-                projection, registry.fitted(known.get(projection.mapping.name), projection)
-            )
-            for projection in self._projections(conn)
-        ]
-        return [own, *foreign]
+        return [own, *self._foreign(conn)]
 
     def _awaits_tables(self) -> bool:
         """Foreign tables need no `relay init`."""
@@ -151,9 +135,9 @@ class Store:
         with closing(open_database(self.home)) as conn:
             return format_version(conn) is None
 
-    def _projections(self, conn: apsw.Connection) -> list[Projection]:
+    def _foreign(self, conn: apsw.Connection) -> list[AdaptiveSource]:
         schema = _ATTACHED if _ATTACHED in conn.db_names() else "main"
-        return [Projection(Table(conn, schema, m.table), m) for m in self.mappings]
+        return [AdaptiveSource(conn, schema, each, self.db.resolve()) for each in self.mappings]
 
     def _check_mappings(self) -> None:
         if self.state is None and any(mapping.mode == "follow" for mapping in self.mappings):
@@ -166,14 +150,6 @@ class Store:
             raise ConfigError("two sources have the same name; give each its own")
         if len(set(marked)) < len(marked):
             raise ConfigError('two sources would mark one table; give one mode = "follow"')
-        with closing(open_database(self.db, writable=self._writes_db)) as conn:
-            for projection in self._projections(conn):
-                spellings(projection)
-
-
-def _register(conn: apsw.Connection, projection: Projection, database: Path, served: bool) -> None:
-    mapping = projection.mapping
-    with transaction(conn):
-        has_new_digests = registry.register(conn, projection, database, served)
-        if has_new_digests and mapping.has_cursor:
-            FollowedTable(projection, registry.registrations(conn)[mapping.name]).trust(conn)
+        open_database(self.db, writable=self._writes_db).close()
+        with closing(self.open()) as conn:
+            self._foreign(conn)

@@ -54,6 +54,8 @@ class View:
     schemas: Sequence[str] = ("main",)
     #: How many ids one read may walk, where no index is known to lead to the pending rows.
     stride: int | None = None
+    #: Why the table cannot be read, as "cause; remedy". It then shows no rows.
+    stopped: str | None = None
 
     def with_status(self, status: str) -> Sequence[str]:
         """SELECTs that together have all rows of that status, by an index where there is one."""

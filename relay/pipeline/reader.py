@@ -31,6 +31,7 @@ class Reader:
         self._through = END if through is None else through
         self._conn = conn
         self._source = source
+        self._rows = source.rows
         self._max_payload = max_payload
         self._pages = [
             f"SELECT {COLUMNS} FROM ({part}) WHERE id > :after AND id <= :through"
@@ -99,6 +100,9 @@ class Reader:
 
     def _check_head(self) -> None:
         conn = self._conn
+        # This comes first, because after DDL the SQL below may name a column that is gone.
+        if not self._source.is_continuous(conn) or self._source.rows != self._rows:
+            raise Stale("the table was altered or restored, or its ids were used again")
         epoch, paused, top, anchor = conn.execute(self._head_sql, {"cursor": self.cursor}).get
         stamp = [epoch, *(conn.execute(pragma).get for pragma in self._pragmas)]
         if self._stamp is not None and stamp != self._stamp:
@@ -110,8 +114,6 @@ class Reader:
             self._anchor = None
         if _as_token(anchor) != self._anchor:
             raise Stale("the last row read is gone, or its id was used again")
-        if not self._source.is_continuous(conn):
-            raise Stale("the table was restored, or its ids were used again")
 
     def _has_moved_on(self, top: int | None) -> bool:
         """Whether new rows are sure to get ids above the cursor, although its row was deleted."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import apsw
 
@@ -14,7 +14,7 @@ from relay.broker.link import Link
 from relay.clock import now_ms
 from relay.db.database import Database
 from relay.jobs import Job, alongside
-from relay.logs import log
+from relay.logs import Alarm, log
 from relay.outbox.control import is_paused
 from relay.outbox.row import COLUMNS, HUGE_BYTES, Cause, Failure, Reason, Row, decode
 from relay.outbox.source import Source
@@ -40,11 +40,13 @@ class SourceState(Backlog):
     held_keys: int = 0
     delayed: int = 0
     paused: bool = False
+    #: Why it cannot be read.
+    stopped: str | None = None
 
     def __add__(self, other: Self) -> Self:
         both = (self, other)
         oldest = min(filter(None, (state.oldest_due_at_ms for state in both)), default=None)
-        sums = {name: sum(getattr(state, name) for state in both) for name in _SUMMED}
+        sums: dict[str, Any] = {name: sum(getattr(state, name) for state in both) for name in _SUMMED}
         return replace(self, oldest_due_at_ms=oldest, paused=self.paused or other.paused, **sums)
 
 
@@ -64,6 +66,7 @@ class Supervisor:
         #: The dead rows that the recorder did not write.
         self._inherited_dead = 0
         self._counted: object = None
+        self._cannot_read = Alarm("a source is stopped", "a stopped source has resumed")
 
     @property
     def in_flight(self) -> int:
@@ -79,15 +82,21 @@ class Supervisor:
             # The table must say all that the last pipeline learned, before the next one reads it.
             await self.recorder.flush()
             await self.rewind()
-            if self._stopping:
-                return
+            version = self.source.refit(self._database.conn)
             try:
+                await self._database.run_steps(self.source.recover, "late")
+                if self._stopping:
+                    return
                 self._pipeline = pipeline = self._assemble(broker, through)
                 async with alongside(*(publisher.run() for publisher in pipeline.publishers)):
                     await asyncio.sleep(0)
                     stale = await pipeline.run()
             except Stale as at_once:
                 stale = at_once
+            except apsw.SQLError:
+                if self.source.refit(self._database.conn) == version:
+                    raise
+                stale = Stale("the table was altered")
             finally:
                 self._pipeline = None
             if stale is None:
@@ -137,7 +146,7 @@ class Supervisor:
 
     async def _count(self) -> None:
         """Count the backlog, and check that no row was changed by hand behind the cursor."""
-        recorder, state = self.recorder, self.state
+        recorder, state = self.recorder, replace(self.state, stopped=self._why_stopped())
         if pipeline := self._pipeline:
             schedule = pipeline.schedule
             state = replace(state, held_keys=schedule.held_keys, delayed=schedule.delayed)
@@ -165,6 +174,14 @@ class Supervisor:
         self.state = replace(state, **vars(backlog), paused=paused)
         if pipeline is not None and disagrees:
             pipeline.stop(Stale("rows were changed behind the cursor"))
+
+    def _why_stopped(self) -> str | None:
+        self.source.refit(self._database.conn)
+        if cause := self.source.stopped:
+            self._cannot_read.report(cause, source=self.source.name)
+        else:
+            self._cannot_read.end()
+        return cause
 
     def _audit_of(self, pipeline: Pipeline) -> Callable[[apsw.Connection], bool]:
         """Whether the table says what the pipeline believes at this moment."""

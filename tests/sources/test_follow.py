@@ -230,3 +230,47 @@ def test_failed_row_too_large_to_copy_is_kept_from_deletion(log, config, stream,
     log([2])
     once(*config(LOG), expect=1)
     assert status()["may_delete_through_id"] == 1
+
+
+@pytest.mark.parametrize("running", [True, False])
+def test_row_that_comes_late_below_the_cursor_is_sent(
+    conn, tmp_path, log, config, client, stream, start_relay, status, running
+):
+    flags = config(LOG)
+    log(range(1, 5001))
+    conn.execute("DELETE FROM log WHERE id = 5")
+    daemon = start_relay(*flags)
+    until(lambda: daemon.metric("relay_messages_published_total") == 4999)
+    daemon.freeze() if running else daemon.stop()
+    conn.execute("INSERT INTO log (id, topic, n) VALUES (5, 'orders.late', 5)")
+    assert status().items() >= {"pending": 1, "may_delete_through_id": 4}.items()
+    assert cli_json("show", 5, *flags)["status"] == "pending"
+    daemon.thaw() if running else daemon.start()
+    until(lambda: status()["may_delete_through_id"] == 5000)
+    assert numbers(stream)[4999:] == [5]
+    relay.connect(tmp_path / "state.db").execute("UPDATE relay_source_rows SET published_at_ms = 1")
+    assert cli_json("prune", *flags)["pruned"] == 4998
+    assert status()["pending"] == 0
+
+
+def test_row_that_becomes_pending_below_the_cursor_is_sent(conn, log, config, stream, once, status):
+    flags = config(LOG | {"key": "n", "status": "key", "pending": "ready"})
+    conn.execute("INSERT INTO log VALUES (1, 'orders.x', 1, 'draft'), (2, 'orders.x', 2, 'ready')")
+    once(*flags)
+    assert status()["published"] == 1
+    conn.execute("UPDATE log SET key = 'ready'")
+    once(*flags)
+    assert numbers(stream) == [2, 1]
+
+
+def test_gaps_between_sparse_ids_go_with_their_rows(conn, tmp_path, log, config, stream, once):
+    insert = "INSERT INTO log (id, topic, n) VALUES (?1, 'orders.x', ?1)"
+    conn.executemany(insert, zip(range(10, 1000, 10)))
+    once(*config(LOG))
+    conn.execute("DELETE FROM log WHERE id < 990")
+    for id_ in (2000, 15):
+        conn.execute(insert, (id_,))
+        once(*config(LOG))
+    assert numbers(stream)[99:] == [2000, 15]
+    state = relay.connect(tmp_path / "state.db")
+    assert state.execute("SELECT count(*) FROM relay_source_gaps").get == 2

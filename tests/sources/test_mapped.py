@@ -299,3 +299,30 @@ def test_only_the_active_relay_changes_the_remembered_sources(
         "relay_outbox",
         "outbox",
     ]
+
+
+@pytest.mark.parametrize("on_conflict", ["", "ON CONFLICT REPLACE", "ON CONFLICT IGNORE"])
+def test_row_whose_mark_is_refused_is_reported_and_the_rest_flow(
+    conn, config, stream, once, on_conflict
+):
+    conn.execute(f"""
+        CREATE TABLE t (id INTEGER PRIMARY KEY, ref, state, topic,
+                        UNIQUE (ref, state) {on_conflict});
+        INSERT INTO t VALUES (1, 'a', 'SENT', 'orders.x'), (2, 'b', 'NEW', 'orders.x'),
+            (3, 'a', 'NEW', 'orders.x'), (4, 'c', 'NEW', 'orders.x'),
+            (5, 'd', 'BAD', 'not valid'), (6, 'd', 'NEW', 'not valid')""")
+    source = SPELT | {"table": "t", "body": "id", "key": "topic", "dead": "BAD"}
+    flags = config(source)
+    assert "the table refused the relay's mark" in once(*flags, expect=1).stderr
+    assert cli_json("run", "--once", *flags) == {"published": 0, "unsent": 0}
+    assert [message.data for message in stream()] == [b"2", b"3", b"4"]
+    states = ["SENT", "SENT", "NEW", "SENT", "BAD", "NEW"]
+    assert conn.execute("SELECT state FROM t ORDER BY id").get == states
+    unmarked, dead = (cli_json("show", id_, *flags) for id_ in (3, 6))
+    assert (unmarked["status"], unmarked["message_id"]) == ("published", stream()[1].message_id)
+    assert ("refused" in unmarked["last_error"], dead["status"]) == (True, "dead")
+    assert "subject contains" in dead["last_error"]
+    assert "1 published row left unmarked, first row 3" in cli("doctor", *flags).stdout
+    assert "refuses to have row 5 pending" in cli("retry", *flags, "--id", 5, expect=1).stderr
+    conn.execute("DELETE FROM t WHERE id = 1; UPDATE t SET state = 'SENT' WHERE id = 3")
+    assert "unmarked" not in cli("doctor", *flags).stdout

@@ -1,26 +1,21 @@
-"""What both kinds of foreign source share: `relay_source_rows`, a state row for each of its rows.
+"""What both kinds of foreign source share: a state row for each row that has been tried."""
 
-In every query `t` is the table and `n` is a row's state row.
-"""
-
+from abc import abstractmethod
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import apsw
+from msgspec import json
 
 from relay.clock import now_ms
-from relay.errors import ConfigError
-from relay.outbox.foreign.mapping import Spelling
 from relay.outbox.foreign.projection import Projection
-from relay.outbox.foreign.registry import Registration
-from relay.outbox.foreign.table import literal
-from relay.outbox.outcomes import acks_json, failures_json, layers
+from relay.outbox.foreign.registry import Change
+from relay.outbox.foreign.terms import DIGEST_CHARS, Terms
+from relay.outbox.outcomes import failures_json, layers
 from relay.outbox.row import Ack, Failure
 from relay.outbox.source import Expiry, Outbox, next_autoincrement
-from relay.outbox.view import IN_IDS, id_list
-
-STATE = "main.relay_source_rows"
-#: Once its id is pending again, a state row with such a status is about an earlier row.
-SPENT = "IN ('published', 'gone')"
+from relay.outbox.view import id_list
 
 STATE_COLUMNS = (
     *("attempts", "refusals", "last_error", "retry_at_ms", "failed_at_ms", "published_at_ms"),
@@ -32,116 +27,166 @@ _PRUNE_STEP_ROWS = 1000
 # longest duplicate window that is likely, whatever the retention.
 _KEPT_AT_LEAST_MS = 3_600_000
 
-_GENERATION = "(SELECT generation FROM main.relay_sources WHERE id = :source)"
-
-# A new row with a spent state row's id is of the next generation, and starts with no failures.
-_RENEW = f"""
+# Once its id is pending again, a state row that is published or gone is about an earlier row. The
+# new row is of the next generation, and starts with no failures.
+_RENEW = """
     digest = excluded.digest, status = excluded.status,
-    generation = generation + (status {SPENT}),
-    attempts = iif(status {SPENT}, 0, attempts) + excluded.attempts,
-    refusals = iif(status {SPENT}, 0, refusals) + excluded.refusals,
-    last_error = coalesce(excluded.last_error, iif(status {SPENT}, NULL, last_error)),
-    failed_at_ms = coalesce(excluded.failed_at_ms, iif(status {SPENT}, NULL, failed_at_ms)),
+    generation = generation + (status {spent}),
+    attempts = iif(status {spent}, 0, attempts) + excluded.attempts,
+    refusals = iif(status {spent}, 0, refusals) + excluded.refusals,
+    last_error = coalesce(excluded.last_error, iif(status {spent}, NULL, last_error)),
+    failed_at_ms = coalesce(excluded.failed_at_ms, iif(status {spent}, NULL, failed_at_ms)),
     retry_at_ms = excluded.retry_at_ms, published_at_ms = excluded.published_at_ms,
     stream = excluded.stream, stream_seq = excluded.stream_seq, batch_seq = excluded.batch_seq
 """
 
-_SAVE_ACKS = f"""
-INSERT INTO {STATE}
-    (source, generation, id, digest, status, published_at_ms, stream, stream_seq, batch_seq)
-SELECT :source, {_GENERATION}, value ->> 0, CAST(unhex(value ->> 1) AS TEXT), 'published',
-       value ->> 2, value ->> 3, value ->> 4, value ->> 5
-FROM json_each(:outcomes) WHERE true
-ON CONFLICT DO UPDATE SET {_RENEW}, body = NULL, headers = NULL, saved = 0
+_SAVE_ACKS = """
+WITH run AS MATERIALIZED (
+    SELECT value ->> 0 AS first_id, value ->> 1 AS first_seq, value ->> 2 AS batch_seq,
+           value ->> 3 AS stream, value ->> 4 AS at_ms, value ->> 5 AS digests
+    FROM json_each(?)
+), outcome AS (
+    SELECT first_id + key AS id, value AS digest, at_ms, stream, first_seq + key AS seq, batch_seq
+    FROM run, json_each(digests)
+)
+INSERT INTO main.relay_source_rows
+    (source, id, generation, digest, status, published_at_ms, stream, stream_seq, batch_seq)
+SELECT {source}, {outcome_state_id}, {first_generation}, digest, 'published',
+       at_ms, stream, seq, batch_seq
+FROM outcome WHERE true
+ON CONFLICT DO UPDATE SET {renew}, saved = 0, message_id = NULL, body = NULL, headers = NULL
 WHERE status <> 'discarded' OR digest <> excluded.digest
 """
 
-_SAVE_FAILURES = f"""
-INSERT INTO {STATE}
-    (source, generation, id, digest, status, attempts, refusals, last_error, failed_at_ms,
+_SAVE_FAILURES = """
+WITH outcome AS (
+    SELECT value ->> 0 AS id, CAST(unhex(value ->> 1) AS TEXT) AS token, value ->> 2 AS is_refusal,
+           value ->> 3 AS error, value ->> 4 AS at_ms, value ->> 5 AS retry_at_ms
+    FROM json_each(?)
+)
+INSERT INTO main.relay_source_rows
+    (source, id, generation, digest, status, attempts, refusals, last_error, failed_at_ms,
      retry_at_ms)
-SELECT :source, {_GENERATION}, value ->> 0, CAST(unhex(value ->> 1) AS TEXT),
-       iif(value ->> 5 IS NULL, 'dead', 'pending'), 1,
-       value ->> 2, value ->> 3, value ->> 4, value ->> 5
-FROM json_each(:outcomes) WHERE true
-ON CONFLICT DO UPDATE SET {_RENEW}
+SELECT {source}, {outcome_state_id}, {first_generation}, substr(token, 1, {digest_chars}),
+       iif(retry_at_ms IS NULL, 'dead', 'pending'), 1, is_refusal, error, at_ms, retry_at_ms
+FROM outcome WHERE true
+ON CONFLICT DO UPDATE SET {renew}
 WHERE status <> 'discarded' OR digest <> excluded.digest
 """
 
-_SAVE_DISCARDS = f"""
-INSERT INTO {STATE} (source, generation, id, digest, status, failed_at_ms)
-SELECT :source, {_GENERATION}, id, CAST(token AS TEXT), 'discarded', :now_ms
-FROM ({{rows}}) WHERE id {IN_IDS} AND status IN ('pending', 'dead')
-ON CONFLICT DO UPDATE SET {_RENEW}
+_SAVE_DISCARDS = """
+INSERT INTO main.relay_source_rows (source, id, generation, digest, status, failed_at_ms)
+SELECT {source}, state_id, {first_generation}, digest, 'discarded', :now_ms
+FROM ({rows}) WHERE id {in_ids} AND status IN ('pending', 'dead')
+ON CONFLICT DO UPDATE SET {renew}
 """
 
-_RETRY = f"""
-UPDATE {STATE} SET status = 'pending', refusals = 0, retry_at_ms = NULL
-WHERE source = :source AND id {IN_IDS} AND status IN ('pending', 'dead')
+_RETRY = """
+UPDATE main.relay_source_rows SET status = 'pending', refusals = 0, retry_at_ms = NULL
+WHERE source = {source} AND status IN ('pending', 'dead')
+  AND id IN (SELECT state_id FROM ({rows}) WHERE id {in_ids})
 """
 
-_COPY_TO_OUTBOX = f"""
+# The copies answer for these messages from then on.
+_RESEND = """
 INSERT INTO main.relay_outbox (message_id, subject, key, headers, body)
-SELECT message_id, subject, key, headers, body FROM ({{rows}}) WHERE id {IN_IDS} ORDER BY id
+SELECT message_id, subject, key, headers, body FROM ({rows}) WHERE id {in_ids} ORDER BY id;
+
+UPDATE main.relay_source_rows SET stream = NULL, stream_seq = NULL, batch_seq = NULL
+WHERE source = {source} AND id IN (SELECT state_id FROM ({rows}) WHERE id {in_ids})
+"""
+
+_PRUNE_CANDIDATES = """
+SELECT id, coalesce(published_at_ms, failed_at_ms, 0) <= :before_ms, {is_history}
+FROM main.relay_source_rows AS n WHERE source = {source} AND id > :after ORDER BY id LIMIT :limit
+"""
+
+_PRUNE = """
+DELETE FROM main.relay_source_rows AS n
+WHERE source = {source} AND id {in_ids}
+  AND coalesce(published_at_ms, failed_at_ms, 0) <= :before_ms AND {is_history}
+"""
+
+_ROW_IDS = """
+SELECT n.id, {id} FROM main.relay_source_rows AS n CROSS JOIN {table} ON {its_row}
+WHERE n.id {in_ids}
+"""
+
+_ANY_MATCH = """
+SELECT max(is_same) FROM (
+    SELECT n.digest = {digest} AS is_same
+    FROM main.relay_source_rows AS n CROSS JOIN {table} ON {its_row} ORDER BY n.id DESC LIMIT 100)
+"""
+
+_UNKNOWN_STATUSES = """
+SELECT DISTINCT CAST(substr(quote(value), 1, 40) AS BLOB) FROM (
+    SELECT {column} AS value,
+           {says_pending} OR {says_published} OR {says_dead} OR {says_discarded} AS is_known
+    FROM {table} ORDER BY {id} DESC LIMIT 1000
+) WHERE NOT is_known LIMIT 3
 """
 
 
 class ForeignSource(Outbox):
-    #: SQL on `n`: whether a state row has no more use but to say where its row landed.
-    _is_history: str
+    """One table as it is defined at one time.
 
-    def __init__(self, projection: Projection, registration: Registration) -> None:
+    Each kind defines these terms: `is_spent`, whether a state row is about an earlier row with this
+    id; `token`, its digest and how many such rows there were; `sent_id`, the derived id that a
+    published row went with; and `is_history`, whether a state row has no more use but to say where
+    its row landed.
+    """
+
+    def __init__(self, projection: Projection, terms: Terms) -> None:
         self.name = projection.mapping.name
         self.schemas = tuple({"main", projection.table.schema})
         self._projection = projection
-        self._number = registration.number
-        self._table = f"{projection.table.sql} AS t"
-        self._id = projection.id
-        self._material = projection.material(registration.salt, registration.digested)
-        self._digest = f"relay_digest({self._material})"
-        self._its_state = f"n.source = {self._number} AND n.id = {self._id}"
-        self._with_state = f"{self._table} LEFT JOIN {STATE} AS n ON {self._its_state}"
-        self._last_id = f"(SELECT max({self._id}) FROM {self._table} WHERE {self._id} <= 9e18)"
-        self._spellings = spellings(projection)
+        self._terms = terms
+        self._sql = terms.fill
+        terms.define(
+            spent="IN ('published', 'gone')",
+            renew=_RENEW,
+            with_state="{table} LEFT JOIN main.relay_source_rows AS n ON {its_state}",
+            outcome_state_id="outcome.id",
+            first_generation="coalesce((SELECT generation FROM main.relay_sources"
+            " WHERE id = {source}), 0)",
+        )
 
-    def _says(self, status: str) -> str:
-        """SQL on `t`: whether the table itself gives a row that status. It is never NULL."""
-        mapping, table = self._projection.mapping, self._projection.table
-        if mapping.status:
-            column = table.column(mapping.status)
-            tests = [f"{column.sql} = {literal(value)}" for value in self._spellings[status]]
-            if status == "pending" and column.may_be_left_null:
-                return f"({column.sql} IS NULL OR {' OR '.join(tests)})"
-            return f"({column.sql} IS NOT NULL AND ({' OR '.join(tests) or 0}))"
-        if mapping.published_at and status in ("pending", "published"):
-            negation = "NOT" * (status == "published")
-            return f"({table.column(mapping.published_at).sql} IS {negation} NULL)"
-        return "1" if status == "pending" else "0"
-
-    def _columns(self, spent: str, generation: str) -> dict[str, str]:
-        """The view's columns but `status`. `spent` is SQL: whether `n` is of an earlier row."""
-        message = self._projection.message
+    def _columns(self) -> dict[str, str]:
+        """The view's columns but `status`, with `state_id` and `digest` for this package."""
+        message, sql = self._projection.message, self._sql
         # A row that is edited after it was sent keeps the id that it was sent with.
-        digest = f"iif(n.status = 'published' AND NOT ({spent}), n.digest, {self._digest})"
-        derived = f"{digest} || coalesce('-' || nullif({generation}, 0), '')"
-        tracked = {name: f"iif({spent}, NULL, n.{name})" for name in STATE_COLUMNS}
+        derived = sql("iif(n.status = 'published' AND NOT {is_spent}, {sent_id}, {token})")
+        state = {name: sql("iif({is_spent}, NULL, n.{name})", name=name) for name in STATE_COLUMNS}
+        token = sql("CAST({token} AS BLOB)")
+        if given := message["message_id"] != "NULL":
+            derived = f"coalesce({message['message_id']}, {derived})"
         return {
-            "id": self._id,
-            "token": f"CAST({self._digest} AS BLOB)",
+            "id": sql("{id}"),
+            "state_id": sql("{state_id}"),
+            "digest": sql("{digest}"),
+            # NULL stands for the message id, which spares a backlog a second digest of each row.
+            "token": token if given else f"iif(n.id IS NULL, NULL, {token})",
             "resend_of": "NULL",
             **message,
-            "message_id": f"coalesce({message['message_id']}, {derived})",
-            **tracked,
-            **{name: f"coalesce({tracked[name]}, 0)" for name in ("attempts", "refusals")},
+            "message_id": derived,
+            **state,
+            **{name: f"coalesce({state[name]}, 0)" for name in ("attempts", "refusals")},
         }
 
     def _state_writes(self, acks: list[Ack], failures: list[Failure]) -> list[tuple[str, Any]]:
-        outcomes = [(_SAVE_FAILURES, failures_json(layer)) for layer in layers(failures)]
-        outcomes += [(_SAVE_ACKS, acks_json(acks))] if acks else []
-        return [(sql, {"source": self._number, "outcomes": text}) for sql, text in outcomes]
+        writes = [(_SAVE_FAILURES, failures_json(layer)) for layer in layers(failures)]
+        if acks:
+            writes.append((_SAVE_ACKS, json.encode([r for a in acks for r in _runs(a)]).decode()))
+        return [(self._sql(template), (outcomes,)) for template, outcomes in writes]
 
-    def _for(self, ids: list[int]) -> dict[str, Any]:
-        return {"source": self._number, **id_list(ids)}
+    @abstractmethod
+    def carry_over(self, conn: apsw.Connection, change: Change) -> None:
+        """Make the state rows fit a table or a mapping that has just been registered."""
+
+    def _has_other_digests(self, conn: apsw.Connection, change: Change) -> bool:
+        # A column that is added in place of one that was dropped looks like a rename.
+        is_lookalike = Change.RENAMED in change and not conn.execute(self._sql(_ANY_MATCH)).get
+        return Change.NARROWED in change or is_lookalike
 
     def next_id(self, conn: apsw.Connection) -> int | None:
         return next_autoincrement(conn, self._projection.table.schema, self._projection.table.name)
@@ -149,13 +194,7 @@ class ForeignSource(Outbox):
     def warnings(self, conn: apsw.Connection) -> list[str]:
         if not (name := self._projection.mapping.status):
             return []
-        column = self._projection.table.column(name).sql
-        known = " OR ".join(map(self._says, self._spellings))
-        newest = f"SELECT {column} AS value, {known} AS known FROM {self._table}"
-        sql = f"""
-            SELECT DISTINCT CAST(substr(quote(value), 1, 40) AS BLOB)
-            FROM ({newest} ORDER BY {self._id} DESC LIMIT 1000) WHERE NOT known LIMIT 3
-        """
+        sql = self._sql(_UNKNOWN_STATUSES, column=self._projection.table.column(name).sql)
         return [
             f"rows of {self.name} with {name} = {value.decode(errors='replace')} are never sent;"
             " if they should be, add that value to the source's `pending`"
@@ -163,61 +202,44 @@ class ForeignSource(Outbox):
         ]
 
     def retry(self, conn: apsw.Connection, ids: list[int]) -> None:
-        conn.execute(_RETRY, self._for(ids))
+        conn.execute(self._sql(_RETRY, rows=self.rows), id_list(ids))
 
     def discard(self, conn: apsw.Connection, ids: list[int]) -> None:
-        sql = _SAVE_DISCARDS.replace("{rows}", self.rows)
-        conn.execute(sql, {**self._for(ids), "now_ms": now_ms()})
+        conn.execute(
+            self._sql(_SAVE_DISCARDS, rows=self.rows), {**id_list(ids), "now_ms": now_ms()}
+        )
 
     def resend(self, conn: apsw.Connection, ids: list[int]) -> None:
-        # The copies answer for these messages from now on.
-        conn.execute(_COPY_TO_OUTBOX.replace("{rows}", self.rows), id_list(ids))
-        forget = "SET stream = NULL, stream_seq = NULL, batch_seq = NULL"
-        conn.execute(
-            f"UPDATE {STATE} {forget} WHERE source = :source AND id {IN_IDS}", self._for(ids)
-        )
+        conn.execute(self._sql(_RESEND, rows=self.rows), id_list(ids))
 
     def expired(
         self, conn: apsw.Connection, expiry: Expiry, after: int
     ) -> tuple[list[int], int | None]:
         """Only state rows are ever removed. The table's rows are the application's to delete."""
-        sql = f"""
-            SELECT id, coalesce(published_at_ms, failed_at_ms, 0) <= :before_ms, {self._is_history}
-            FROM {STATE} AS n WHERE source = :source AND id > :after ORDER BY id LIMIT :limit
-        """
-        values = {"source": self._number, "after": after, "limit": _PRUNE_STEP_ROWS}
-        values["before_ms"] = min(expiry.before_ms, now_ms() - _KEPT_AT_LEAST_MS)
-        states = list(conn.execute(sql, values))
-        ids = [id_ for id_, old, history in states if old and history]
-        return ids, states[-1][0] if any(old for _, old, _ in states) else None
+        before_ms = min(expiry.before_ms, now_ms() - _KEPT_AT_LEAST_MS)
+        values = {"before_ms": before_ms, "after": after, "limit": _PRUNE_STEP_ROWS}
+        states = list(conn.execute(self._sql(_PRUNE_CANDIDATES), values))
+        ids = [id_ for id_, is_old, is_history in states if is_old and is_history]
+        # Row ids follow time, so a step of young ones has passed all the old ones. Keys need not.
+        goes_on = any(is_old or isinstance(id_, str) for id_, is_old, _ in states)
+        return ids, states[-1][0] if goes_on else None
+
+    def row_ids(self, conn: apsw.Connection, expired: list[int]) -> dict[int, int]:
+        return dict(conn.execute(self._sql(_ROW_IDS), id_list(expired)))
 
     def remove(self, conn: apsw.Connection, ids: list[int], expiry: Expiry) -> int:
-        sql = f"""
-            DELETE FROM {STATE} AS n WHERE source = :source AND id {IN_IDS}
-            AND coalesce(published_at_ms, failed_at_ms, 0) <= :before_ms AND {self._is_history}
-        """
-        conn.execute(sql, {**self._for(ids), "before_ms": expiry.before_ms})
+        conn.execute(self._sql(_PRUNE), {**id_list(ids), "before_ms": expiry.before_ms})
         return conn.changes()
 
 
-def select(columns: dict[str, str], rest: str) -> str:
-    return f"SELECT {', '.join(f'{sql} AS {name}' for name, sql in columns.items())} FROM {rest}"
-
-
-def spellings(projection: Projection) -> dict[str, list[Spelling]]:
-    """For each status, the values that the table has for it."""
-    mapping = projection.mapping
-    numeric = mapping.status and projection.table.column(mapping.status).is_integer
-    usual: tuple[Spelling, Spelling] = (0, 1) if numeric else ("pending", "published")
-    pending = usual[0] if mapping.pending in (None, []) else mapping.pending
-    assert pending is not None
-    found = {
-        "pending": pending if isinstance(pending, list) else [pending],
-        "published": [usual[1] if mapping.published is None else mapping.published],
-        "dead": [] if mapping.dead is None else [mapping.dead],
-        "discarded": [] if mapping.discarded is None else [mapping.discarded],
-    }
-    values = [literal(value).strip("'") for values in found.values() for value in values]
-    if len(set(values)) < len(values):
-        raise ConfigError(f"source {mapping.name} spells two statuses alike; give each its own")
-    return found
+def _runs(ack: Ack) -> Iterator[tuple[object, ...]]:
+    """Its rows in stretches of consecutive ids and sequences, which SQLite unpacks cheaply."""
+    ids, seqs = [row.id for row in ack.rows], ack.seqs
+    digests = [row.token[:DIGEST_CHARS].decode() for row in ack.rows]
+    starts = {0}
+    for numbers in filter(None, (ids, list(seqs or ()))):
+        if numbers != list(range(numbers[0], numbers[0] + len(numbers))):
+            starts.update(at for at in range(1, len(ids)) if numbers[at] != numbers[at - 1] + 1)
+    for start, end in pairwise([*sorted(starts), len(ids)] if ids else []):
+        first_seq = seqs[start] if seqs else None
+        yield ids[start], first_seq, ack.batch_seq, ack.stream, ack.at_ms, digests[start:end]

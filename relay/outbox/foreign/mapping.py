@@ -23,6 +23,8 @@ class Mapping(msgspec.Struct, frozen=True, omit_defaults=True):
     subject_constant: str | None = None
     #: None sends the row as JSON.
     body: str | None = None
+    #: Columns that are neither in that JSON nor in a row's digest.
+    exclude: tuple[str, ...] | str = ()
     key: str | None = None
     headers: str | None = None
     message_id: str | None = None
@@ -47,6 +49,10 @@ class Mapping(msgspec.Struct, frozen=True, omit_defaults=True):
     def has_cursor(self) -> bool:
         """Whether what was sent is remembered by a cursor, because the table will not say."""
         return self.mode == "follow" or not (self.status or self.published_at)
+
+    @property
+    def excluded_columns(self) -> tuple[str, ...]:
+        return (self.exclude,) if isinstance(self.exclude, str) else self.exclude
 
     @property
     def written_columns(self) -> list[str]:

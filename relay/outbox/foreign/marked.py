@@ -1,103 +1,189 @@
 """A foreign table that has a column to say which rows are published."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import apsw
-from msgspec import json
 
-from relay.errors import ConfigError
-from relay.outbox.foreign.base import SPENT, STATE, ForeignSource, select
-from relay.outbox.foreign.functions import digest
+from relay.db.steps import Plan
+from relay.errors import IllegalTransition
+from relay.logs import Alarm
+from relay.outbox.foreign.base import ForeignSource
+from relay.outbox.foreign.marks import Marks
 from relay.outbox.foreign.projection import Projection
-from relay.outbox.foreign.registry import Registration
-from relay.outbox.foreign.table import literal, quoted
-from relay.outbox.outcomes import failures_json, layers
-from relay.outbox.row import Ack, Failure, Row
+from relay.outbox.foreign.registry import Change, Registration
+from relay.outbox.foreign.table import literal
+from relay.outbox.foreign.terms import DIGEST_CHARS, Terms
+from relay.outbox.outcomes import layers
+from relay.outbox.row import MAX_ERROR_CHARS, Ack, Failure, Row
 from relay.outbox.source import Write
-from relay.outbox.view import IN_IDS, id_list
+from relay.outbox.view import id_list
+from relay.text import counted
 
-_GIVEN_UP = f"{STATE} AS n INDEXED BY relay_source_rows_dead"
+#: How the error starts in the state row of a row whose mark the table refused.
+_REFUSED = "the table refused the relay's mark"
+
+# A status that the table cannot spell, or refused, is in the state row until the row changes.
+_IS_OVERRULED = """iif(
+    n.status = 'discarded' OR n.status = 'dead' AND ({cannot_spell_dead} OR {is_refused}),
+    n.digest = {digest}, 0)"""
+
+# A published row that could not be marked is set aside just as a discarded one is.
+_STATUS = """CASE
+    WHEN {says_published} THEN 'published'
+    WHEN {says_discarded} THEN 'discarded'
+    WHEN {is_overruled} THEN iif(n.published_at_ms IS NULL, n.status, 'published')
+    WHEN {says_pending} THEN 'pending'
+    WHEN {says_dead} THEN 'dead'
+    ELSE 'other' END"""
+
+# A state row has the milliseconds, by which a row is told from a stream made again.
+_TIME = "iif({column} IS NULL, iif({is_refused}, n.{name}, NULL), coalesce(n.{name}, {time}))"
+
+_FROM_OVERRULED = """
+FROM main.relay_source_rows AS n INDEXED BY relay_source_rows_dead CROSS JOIN {table} ON {its_row}
+WHERE (n.status = 'dead' OR n.status = 'discarded') AND {says_pending} AND {is_overruled}
+"""
+
+_IS_HISTORY = """NOT EXISTS (
+    SELECT 1 FROM {table} WHERE {its_row} AND ({says_pending} OR {says_dead}))"""
+
+# Such a state row's id is about to be used again, perhaps for a row that is just the same.
+_IS_ORPHAN = """
+source = {source} AND (status = 'dead' OR status = 'discarded')
+AND id > coalesce({last_id}, -9e999) AND id < ''
+"""
+_ANY_ORPHAN = """
+SELECT 1 FROM main.relay_source_rows INDEXED BY relay_source_rows_dead WHERE {is_orphan} LIMIT 1
+"""
+_RELEASE_ORPHANS = """
+UPDATE main.relay_source_rows INDEXED BY relay_source_rows_dead SET status = 'gone'
+WHERE {is_orphan}
+"""
+
+_SAVE_REFUSAL = """
+UPDATE main.relay_source_rows
+SET status = iif(status = 'published', 'discarded', status),
+    last_error = substr(:error || iif(status = 'published', '', '; ' || last_error), 1, :most)
+WHERE source = {source} AND id = (SELECT {state_id} FROM {table} WHERE {id} = :id)
+"""
+
+_UNMARKED = """
+SELECT count(*), min({id}), CAST(n.last_error AS BLOB) {from_overruled}
+AND n.published_at_ms IS NOT NULL
+"""
+
+_RESTAMP = """
+UPDATE main.relay_source_rows AS n INDEXED BY relay_source_rows_dead
+SET digest = coalesce((SELECT {digest} FROM {table} WHERE {its_row}), digest)
+WHERE source = {source} AND (status = 'dead' OR status = 'discarded')
+"""
+
+# Numbers sort before text, so these are the state rows that go by rowid.
+_BY_ROWID = "SELECT id FROM main.relay_source_rows WHERE source = {source} AND id < '' LIMIT 1000"
+_MOVE_TO_KEYS = """
+UPDATE OR REPLACE main.relay_source_rows AS n SET id = {state_id} FROM {table}
+WHERE n.source = {source} AND n.id {in_ids} AND {id} = n.id AND n.digest = {digest};
+
+DELETE FROM main.relay_source_rows WHERE source = {source} AND id {in_ids}
+"""
 
 
 class MarkedTable(ForeignSource):
     stride = 20_000
 
-    def __init__(self, projection: Projection, registration: Registration) -> None:
-        super().__init__(projection, registration)
-        says = self._says
-        # A status that the table cannot spell is in the state row, while the row stays the same.
-        unspelt = ", ".join(f"'{s}'" for s in ("dead", "discarded") if not self._spellings[s])
-        tracked = f"iif(n.status IN ({unspelt}), n.digest = {self._digest}, 0)"
-        spent = f"{says('pending')} AND n.status {SPENT}"
-        columns = self._columns(spent, f"n.generation + ({spent})") | self._mapped()
-        columns["status"] = f"""CASE
-            WHEN {says("published")} THEN 'published' WHEN {says("discarded")} THEN 'discarded'
-            WHEN {tracked} THEN n.status
-            WHEN {says("pending")} THEN 'pending' WHEN {says("dead")} THEN 'dead'
-            ELSE 'other' END"""
-        self.rows = select(columns, self._with_state)
-        self.top = f"SELECT {self._last_id}"
-        self.pending = (f"{self.rows} WHERE {says('pending')} AND NOT {tracked}",)
-        self.dead = f"{self.rows} WHERE {says('dead')} AND NOT {tracked}"
-        if not self._spellings["dead"]:
-            joined = f"{_GIVEN_UP} CROSS JOIN {self._table} ON {self._its_state}"
-            self.dead = select(
-                columns, f"{joined} WHERE n.status = 'dead' AND {says('pending')} AND {tracked}"
+    def __init__(
+        self, conn: apsw.Connection, projection: Projection, registration: Registration
+    ) -> None:
+        terms = Terms(projection, registration)
+        # Until `key_state_rows` has run, the state rows that are there say which way to look.
+        by_key = projection.is_keyed_apart and not conn.execute(terms.fill(_BY_ROWID)).fetchall()
+        if by_key:
+            terms.keep_state_by(projection.table.key)
+        super().__init__(projection, terms)
+        if by_key:
+            terms.define(
+                outcome_state_id="coalesce((SELECT {state_id} FROM {table}"
+                " WHERE {id} = outcome.id), '[]')"
             )
-        self._is_history = f"""NOT EXISTS (
-            SELECT 1 FROM {self._table} WHERE {self._id} = n.id
-            AND ({says("pending")} OR {says("dead")}))"""
-        # Such a state row's id is about to be used again, perhaps for a row that is just the same.
-        self._orphaned = f"""
-            source = {self._number} AND (status = 'dead' OR status = 'discarded')
-            AND id > coalesce({self._last_id}, -9e999)"""
-
-    def is_continuous(self, conn: apsw.Connection) -> bool:
-        return not conn.execute(f"SELECT 1 FROM {_GIVEN_UP} WHERE {self._orphaned} LIMIT 1").get
-
-    def rewind(self, conn: apsw.Connection) -> None:
-        conn.execute(f"UPDATE {_GIVEN_UP} SET status = 'gone' WHERE {self._orphaned}")
+        terms.define(
+            is_spent="({says_pending} AND n.status {spent})",
+            generation="coalesce('-' || nullif(n.generation + {is_spent}, 0), '')",
+            token="{digest} || {generation}",
+            sent_id="n.digest || {generation}",
+            cannot_spell_dead=str(not projection.spellings["dead"]),
+            is_refused=f"n.last_error GLOB {literal(_REFUSED + '*')}",
+            is_overruled=_IS_OVERRULED,
+            from_overruled=_FROM_OVERRULED,
+            is_history=_IS_HISTORY,
+            is_orphan=_IS_ORPHAN,
+        )
+        columns = self._columns() | self._mapped() | {"status": terms.fill(_STATUS)}
+        select = partial(terms.select, columns)
+        self.rows = select("FROM {with_state}")
+        self.top = terms.fill("SELECT {last_id}")
+        self.pending = (select("FROM {with_state} WHERE {says_pending} AND NOT {is_overruled}"),)
+        self.dead = select("{from_overruled} AND n.status = 'dead'")
+        if projection.spellings["dead"]:
+            spelt = select("FROM {with_state} WHERE {says_dead} AND NOT {is_overruled}")
+            self.dead += f" UNION ALL {spelt}"
+        self._marks = Marks(projection, terms)
+        self._refusals = Alarm(_REFUSED)
+        # The rows on their way were read with a column that is gone, so only an id can tell them.
+        may_have_moved = projection.is_by_rowid and Change.REBUILT in registration.change
+        self._trusts_ids = Change.NARROWED in registration.change and not may_have_moved
 
     def _mapped(self) -> dict[str, str]:
         """What the table says for itself."""
-        projection, mapping = self._projection, self._projection.mapping
-        columns = {}
-        if mapping.attempts:
-            columns["attempts"] = f"coalesce({projection.table.column(mapping.attempts).sql}, 0)"
-        if mapping.error:
-            columns["last_error"] = projection.table.column(mapping.error).sql
-        for name, column in (
-            ("published_at_ms", mapping.published_at),
-            ("failed_at_ms", mapping.failed_at),
-        ):
-            if column:
-                # A state row has the milliseconds, by which a row is told from a stream made again.
-                columns[name] = f"coalesce(n.{name}, {projection.read_time(column)})"
-                columns[name] = (
-                    f"iif({projection.table.column(column).sql} IS NULL, NULL, {columns[name]})"
-                )
-        return columns
+        projection = self._projection
+        templates = {
+            "attempts": (projection.mapping.attempts, "coalesce({column}, 0)"),
+            "last_error": (projection.mapping.error, "iif({is_refused}, n.last_error, {column})"),
+            "published_at_ms": (projection.mapping.published_at, _TIME),
+            "failed_at_ms": (projection.mapping.failed_at, _TIME),
+        }
+        return {
+            name: self._sql(
+                template,
+                name=name,
+                column=projection.table.column(column).sql,
+                time=projection.read_time(column),
+            )
+            for name, (column, template) in templates.items()
+            if column
+        }
+
+    def is_continuous(self, conn: apsw.Connection) -> bool:
+        return not conn.execute(self._sql(_ANY_ORPHAN)).get
+
+    def rewind(self, conn: apsw.Connection) -> None:
+        conn.execute(self._sql(_RELEASE_ORPHANS))
+
+    def carry_over(self, conn: apsw.Connection, change: Change) -> None:
+        if self._has_other_digests(conn, change):
+            conn.execute(self._sql(_RESTAMP))
 
     def prepare(self, acks: list[Ack], failures: list[Failure]) -> list[Write]:
         states: list[tuple[str, Any]] = []
-        sent = [row for ack in acks for row in ack.rows]
+        rows = [row for ack in acks for row in ack.rows] + [failure.row for failure in failures]
 
         def mark(conn: apsw.Connection) -> None:
-            unchanged = self._unchanged(conn, [*sent, *(failure.row for failure in failures)])
-            acked = [kept for ack in acks if (kept := ack.only(unchanged)).rows]
-            failed = [failure for failure in failures if unchanged(failure.row)]
-            try:
-                for layer in layers(failed):
-                    self._mark_failed(conn, layer)
-                if acked:
-                    self._mark(conn, acked)
-            except (apsw.ConstraintError, apsw.SQLError) as error:
-                raise ConfigError(
-                    f"table {self._projection.table.name} refused an outcome: {error};"
-                    f" check the spellings of source {self.name} against its constraints"
-                ) from None
-            states[:] = self._state_writes(acked, failed)
+            digests = self._marks.digests(conn, [row.id for row in rows])
+
+            def is_unchanged(row: Row) -> bool:
+                if self._trusts_ids:
+                    return row.id in digests
+                return digests.get(row.id) == row.token[:DIGEST_CHARS]
+
+            acked = [kept for ack in acks if (kept := ack.only(is_unchanged)).rows]
+            failed = [failure for failure in failures if is_unchanged(failure.row)]
+            refused: dict[int, str] = {}
+            for layer in layers(failed):
+                refused |= self._marks.failed(conn, layer)
+            if ids := [row.id for ack in acked for row in ack.rows]:
+                refused = {id_: refused[id_] for id_ in refused.keys() - ids}
+                refused |= self._marks.published(conn, ids, acked[-1].at_ms)
+            states[:] = self._state_writes(acked, failed) + self._refusal_writes(refused)
 
         def save_state(conn: apsw.Connection) -> None:
             for sql, values in states:
@@ -111,66 +197,49 @@ class MarkedTable(ForeignSource):
         # pending would pass for a reused id.
         return [both] if len(self.schemas) == 1 else [mark, save_state]
 
-    def _unchanged(self, conn: apsw.Connection, rows: list[Row]) -> Callable[[Row], bool]:
-        # One result and no call into Python for each row: either would wait for the interpreter
-        # thousands of times, with the write lock held.
-        sql = f"""
-            SELECT json_group_array(json_array({self._id}, hex({self._material})))
-            FROM {self._table} WHERE {self._id} {IN_IDS} AND +{self._says("pending")}
-        """
-        stored = json.decode(conn.execute(sql, id_list([row.id for row in rows])).get)
-        tokens = {id_: digest(bytes.fromhex(material)).encode() for id_, material in stored}
-        return lambda row: tokens.get(row.id) == row.token
+    def _refusal_writes(self, refused: dict[int, str]) -> list[tuple[str, Any]]:
+        writes = []
+        for id_, reason in refused.items():
+            self._refusals.report(reason, id=id_, source=self.name)
+            values = {"id": id_, "error": f"{_REFUSED}: {reason}", "most": MAX_ERROR_CHARS}
+            writes.append((self._sql(_SAVE_REFUSAL), values))
+        return writes
 
-    def _mark(self, conn: apsw.Connection, acks: list[Ack]) -> None:
-        changes = self._set(status=self._spelt("published"), published_at=":at_ms")
-        ids = id_list([row.id for ack in acks for row in ack.rows])
-        values: dict[str, Any] = {**ids, "at_ms": acks[-1].at_ms}
-        conn.execute(f"UPDATE {self._table} SET {changes} WHERE {self._id} {IN_IDS}", values)
-
-    def _mark_failed(self, conn: apsw.Connection, failures: list[Failure]) -> None:
-        dead = self._spelt("dead")
-        if changes := self._set(
-            status=dead and f"iif(outcome.value ->> 5 IS NULL, {dead}, {{old}})",
-            attempts="coalesce({old}, 0) + 1",
-            error="outcome.value ->> 3",
-            failed_at="outcome.value ->> 4",
-        ):
-            conn.execute(
-                f"UPDATE {self._table} SET {changes} FROM (SELECT value FROM json_each(?))"
-                f" AS outcome WHERE {self._id} = outcome.value ->> 0",
-                (failures_json(failures),),
-            )
+    def warnings(self, conn: apsw.Connection) -> list[str]:
+        count, first, error = conn.execute(self._sql(_UNMARKED)).get
+        if not count:
+            return super().warnings(conn)
+        unmarked = (
+            f"{self.name} has {counted(count, 'published row')} left unmarked, first row {first}:"
+            f" {error.decode(errors='replace')}; mark or delete such rows yourself"
+        )
+        return [*super().warnings(conn), unmarked]
 
     def retry(self, conn: apsw.Connection, ids: list[int]) -> None:
         super().retry(conn, ids)
-        if self._spellings["dead"]:
-            self._restate(conn, ids, self._says("dead"), "pending")
+        for id_, reason in self._marks.restate(conn, ids, "{says_dead}", "pending").items():
+            raise IllegalTransition(
+                f"table {self._projection.table.name} refuses to have row {id_} pending: {reason};"
+                " change the row, or `relay discard` it"
+            )
 
     def discard(self, conn: apsw.Connection, ids: list[int]) -> None:
-        if self._spellings["discarded"]:
-            self._restate(
-                conn, ids, f"({self._says('pending')} OR {self._says('dead')})", "discarded"
-            )
-        else:
-            super().discard(conn, ids)
+        if self._projection.spellings["discarded"]:
+            was = "{says_pending} OR {says_dead}"
+            ids = list(self._marks.restate(conn, ids, was, "discarded"))
+        super().discard(conn, ids)
 
-    def _restate(self, conn: apsw.Connection, ids: list[int], was: str, status: str) -> None:
-        changes = self._set(status=self._spelt(status))
-        sql = f"UPDATE {self._table} SET {changes} WHERE {self._id} {IN_IDS} AND {was}"
-        conn.execute(sql, id_list(ids))
 
-    def _spelt(self, status: str) -> str | None:
-        return literal(self._spellings[status][0]) if self._spellings[status] else None
+def key_state_rows(
+    conn: apsw.Connection, projection: Projection, registration: Registration
+) -> Plan:
+    """Move the state rows that go by rowid, as those of release 1.0 do, to their rows' keys."""
+    terms = Terms(projection, registration)
+    terms.keep_state_by(projection.table.key)
 
-    def _set(self, **values: str | None) -> str:
-        """Assignments to those of the columns that are mapped. Times are given in milliseconds."""
-        changes = []
-        for purpose, value in values.items():
-            if value and (name := getattr(self._projection.mapping, purpose)):
-                column = self._projection.table.column(name)
-                if purpose.endswith("_at"):
-                    value = self._projection.write_time(name, value)
-                head, old, tail = value.rpartition("{old}")
-                changes.append(f"{quoted(column.name)} = {head}{old and column.sql}{tail}")
-        return ", ".join(changes)
+    def move(conn: apsw.Connection, ids: list[int]) -> int:
+        conn.execute(terms.fill(_MOVE_TO_KEYS), id_list(ids))
+        return len(ids)
+
+    while ids := [id_ for (id_,) in conn.execute(terms.fill(_BY_ROWID))]:
+        yield partial(move, ids=ids)

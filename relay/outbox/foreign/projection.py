@@ -5,7 +5,7 @@ from string import Formatter
 
 from relay.errors import ConfigError, InvalidMessage
 from relay.outbox.foreign import times
-from relay.outbox.foreign.mapping import Mapping, TimeFormat
+from relay.outbox.foreign.mapping import Mapping, Spelling, TimeFormat
 from relay.outbox.foreign.table import Column, Table, literal
 from relay.outbox.row import HUGE_BYTES
 from relay.outbox.subjects import MAX_SUBJECT_BYTES, check_subject
@@ -32,8 +32,14 @@ class Projection:
         self.table = table
         self.mapping = mapping
         self._written = [table.column(name) for name in mapping.written_columns]
+        self._excluded = [table.column(name) for name in mapping.excluded_columns]
         self._read: dict[str, Column] = {}
         self.id = self._order()
+        self.is_by_rowid = self.id == table.rowid
+        #: Whether rows have a primary key other than their id, which may then move.
+        self.is_keyed_apart = self.is_by_rowid and bool(table.key)
+        #: For each status, the values that the table has for it.
+        self.spellings = self._spellings()
         #: By the name that each has in `relay_outbox`. The message id is NULL where none is given.
         self.message = {
             "subject": self._subject(),
@@ -55,12 +61,12 @@ class Projection:
             raise ConfigError(
                 f"source {mapping.name} both sends and writes {both[0]}; map it to one purpose"
             )
-        keys = [column.name for column in table.columns if column.in_primary_key]
-        self._has_key = bool(keys)
-        #: The columns that change when the relay writes an outcome.
-        self.touched = set() if mapping.has_cursor else table.touched_by_updating(self._written)
+        keys = {column.name for column in table.key}
+        touched = set() if mapping.has_cursor else table.touched_by_updating(self._written)
+        #: The columns that may change while a row stays the same.
+        self.unstable = touched | ({column.name for column in self._excluded} - keys)
         #: The columns that tell one row from another, and stay the same between its tries.
-        self.stable = sorted({*keys, *self._read} - self.touched)
+        self.stable = sorted({*keys, *self._read} - self.unstable)
 
     def _use(self, name: str | None) -> str:
         if name is None:
@@ -77,13 +83,34 @@ class Projection:
             self._use(named.name)
         if key is not None and named == key:
             return key.sql
-        # VACUUM may renumber rowids that no column names, and a cursor would lose its place.
-        if table.rowid is None or self.mapping.has_cursor:
+        if table.rowid is None:
             raise ConfigError(
-                f"source {self.mapping.name} needs its id to be an integer primary key;"
-                " name that column, or give a status column in a table with rowids"
+                f"table {table.name} has neither an integer primary key nor rowids, so its rows"
+                " have no order; publish its changes with `relay capture`"
+            )
+        if key is not None and self.mapping.has_cursor:
+            raise ConfigError(
+                f"source {self.mapping.name} needs its id to be the integer primary key;"
+                f" give id = {key.name!r}, or leave it out"
             )
         return table.rowid
+
+    def _spellings(self) -> dict[str, list[Spelling]]:
+        mapping = self.mapping
+        numeric = mapping.status and self.table.column(mapping.status).is_integer
+        usual: tuple[Spelling, Spelling] = (0, 1) if numeric else ("pending", "published")
+        pending = usual[0] if mapping.pending in (None, []) else mapping.pending
+        assert pending is not None
+        found = {
+            "pending": pending if isinstance(pending, list) else [pending],
+            "published": [usual[1] if mapping.published is None else mapping.published],
+            "dead": [] if mapping.dead is None else [mapping.dead],
+            "discarded": [] if mapping.discarded is None else [mapping.discarded],
+        }
+        values = [literal(value).strip("'") for values in found.values() for value in values]
+        if len(set(values)) < len(values):
+            raise ConfigError(f"source {mapping.name} spells two statuses alike; give each its own")
+        return found
 
     def _subject(self) -> str:
         mapping = self.mapping
@@ -105,7 +132,8 @@ class Projection:
         )
 
     def _row_as_json(self) -> str:
-        columns = [column for column in self.table.columns if column not in self._written]
+        left_out = [*self._written, *self._excluded]
+        columns = [column for column in self.table.columns if column not in left_out]
         if len(columns) > _MOST_JSON_COLUMNS:
             raise ConfigError(
                 f"table {self.table.name} has over {_MOST_JSON_COLUMNS} columns; name one as body"
@@ -136,7 +164,12 @@ class Projection:
     def material(self, salt: str, names: list[str]) -> str:
         """The bytes from which a row's digest is made. A huge value counts by its size alone."""
         # Rows that are alike in every column are still so many messages.
-        parts = [literal(salt), "''" if self._has_key else f"{self.id} || ':'"]
+        # A key that is no integer can be NULL in several.
+        keyless = " OR ".join(f"{column.sql} IS NULL" for column in self.table.key) or "true"
+        parts = [
+            literal(salt),
+            f"iif({keyless}, {self.id} || ':', '')" if self.is_by_rowid else "''",
+        ]
         for value in (self.table.column(name).sql for name in names):
             size = f"octet_length({value})"
             content = f"iif({size} > {HUGE_BYTES}, '', CAST({value} AS BLOB))"

@@ -2,7 +2,8 @@
 
 import json
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from enum import Flag, auto
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,30 @@ from relay.outbox.foreign.mapping import Mapping
 from relay.outbox.foreign.projection import Projection
 from relay.outbox.view import START
 
+_SOURCES = "SELECT id, mapping, database, salt, digested, served FROM relay_sources ORDER BY id"
+_SHAPE = "SELECT columns, root_page FROM relay_source_shapes WHERE source = ?"
+
 _REGISTER = """
 INSERT INTO relay_sources (name, mapping, database, served, salt, digested, cursor)
 VALUES (:name, :mapping, :database, :served, lower(hex(randomblob(8))), :digested, :cursor)
 ON CONFLICT (name) DO UPDATE
-SET mapping = :mapping, database = :database, digested = :digested, served = :served
+SET mapping = :mapping, database = :database, digested = :digested, served = :served;
+
+INSERT OR REPLACE INTO relay_source_shapes (source, columns, root_page)
+SELECT id, :columns, :root_page FROM relay_sources WHERE name = :name
 """
+
+
+class Change(Flag):
+    """What has happened to a table, or its mapping, since it was registered."""
+
+    NONE = 0
+    NEW = auto()
+    #: Another name stands in the place of a digested column. If it is a rename, the digests hold.
+    RENAMED = auto()
+    #: A digested column is gone or excluded, so every row has another digest.
+    NARROWED = auto()
+    REBUILT = auto()
 
 
 @dataclass(frozen=True)
@@ -32,6 +51,10 @@ class Registration:
     #: The columns in a row's digest. They outlast a change of mapping, or every row would look new.
     digested: list[str]
     served: bool
+    #: The table's columns in order, and its place in the file. Release 1.0 kept neither.
+    columns: list[str] = field(default_factory=list)
+    root_page: int = 0
+    change: Change = Change.NONE
 
     @property
     def first_cursor(self) -> int:
@@ -41,12 +64,9 @@ class Registration:
         return self.served and self.database == database and self == fitted(self, projection)
 
 
-def registrations(conn: apsw.Connection) -> dict[str, Registration]:
-    sql = (
-        "SELECT name, id, mapping, database, salt, digested, served FROM relay_sources ORDER BY id"
-    )
-    return {
-        name: Registration(
+def _registrations(conn: apsw.Connection) -> list[Registration]:
+    return [
+        Registration(
             number,
             msgspec.json.decode(mapping, type=Mapping),
             Path(os.fsdecode(database)),
@@ -54,19 +74,32 @@ def registrations(conn: apsw.Connection) -> dict[str, Registration]:
             json.loads(digested),
             bool(served),
         )
-        for name, number, mapping, database, salt, digested, served in conn.execute(sql)
-    }
+        for number, mapping, database, salt, digested, served in conn.execute(_SOURCES)
+    ]
 
 
 def served(conn: apsw.Connection) -> list[Registration]:
-    return [known for known in registrations(conn).values() if known.served]
+    return [known for known in _registrations(conn) if known.served]
+
+
+def has(conn: apsw.Connection, name: str) -> bool:
+    return bool(conn.execute("SELECT 1 FROM relay_sources WHERE name = ?", (name,)).get)
+
+
+def find(conn: apsw.Connection, name: str) -> Registration | None:
+    known = next((each for each in _registrations(conn) if each.mapping.name == name), None)
+    if known and (shape := conn.execute(_SHAPE, (known.number,)).get):
+        return replace(known, columns=json.loads(shape[0]), root_page=shape[1])
+    return known
 
 
 def fitted(known: Registration | None, projection: Projection) -> Registration:
-    """The registration as it would be with this mapping."""
-    mapping = projection.mapping
+    """The registration as it would be with this mapping, and the table as it is."""
+    mapping, table = projection.mapping, projection.table
+    columns = [column.name for column in table.columns]
     if known is None:
-        return Registration(0, mapping, Path(), "", projection.stable, served=False)
+        known = Registration(0, mapping, Path(), "", projection.stable, served=False)
+        return replace(known, columns=columns, root_page=table.root_page, change=Change.NEW)
     had = known.mapping
     if had.table.lower() != mapping.table.lower() or had.has_cursor != mapping.has_cursor:
         raise ConfigError(
@@ -74,16 +107,22 @@ def fitted(known: Registration | None, projection: Projection) -> Registration:
             f" {'with' if had.has_cursor else 'without'} a cursor, and what is remembered of it"
             " would not fit; give this source another name"
         )
-    still_fit = all(map(projection.table.has, known.digested))
-    still_fit = still_fit and not projection.touched & set(known.digested)
-    digested = known.digested if still_fit else projection.stable
-    return replace(known, mapping=mapping, digested=digested)
+    renamed = {
+        old: new
+        for old, new in zip(known.columns, columns, strict=False)
+        if old not in columns and new not in known.columns
+    }
+    digested = [renamed.get(name, name) for name in known.digested]
+    change = Change.NONE if digested == known.digested else Change.RENAMED
+    if not all(map(table.has, digested)) or projection.unstable.intersection(digested):
+        digested, change = projection.stable, Change.NARROWED
+    if known.root_page != table.root_page:
+        change |= Change.REBUILT
+    shape: dict[str, Any] = {"columns": columns, "root_page": table.root_page}
+    return replace(known, mapping=mapping, digested=digested, change=change, **shape)
 
 
-def register(conn: apsw.Connection, projection: Projection, database: Path, served: bool) -> bool:
-    """Record the mapping. Says whether rows have other digests from now on, or their first."""
-    known = registrations(conn).get(projection.mapping.name)
-    new = fitted(known, projection)
+def register(conn: apsw.Connection, new: Registration, database: Path, *, served: bool) -> None:
     values: dict[str, Any] = {
         "name": new.mapping.name,
         "mapping": msgspec.json.encode(new.mapping).decode(),
@@ -91,11 +130,14 @@ def register(conn: apsw.Connection, projection: Projection, database: Path, serv
         "served": served,
         "digested": json.dumps(new.digested),
         "cursor": new.first_cursor,
+        "columns": json.dumps(new.columns),
+        "root_page": new.root_page,
     }
     conn.execute(_REGISTER, values)
-    return known is None or known.digested != new.digested
 
 
-def retire(conn: apsw.Connection, name: str) -> None:
-    """Serve it no more, and keep its state in case it returns."""
-    conn.execute("UPDATE relay_sources SET served = 0 WHERE name = ?", (name,))
+def serve_only(conn: apsw.Connection, names: list[str]) -> None:
+    """The others keep their state, in case they return."""
+    if {known.mapping.name for known in served(conn)} != set(names):
+        sql = "UPDATE relay_sources SET served = name IN (SELECT value FROM json_each(?))"
+        conn.execute(sql, (json.dumps(names),))

@@ -8,6 +8,17 @@ import apsw
 
 from relay.errors import ConfigError
 
+_DEFINITION = "SELECT sql, rootpage FROM {schema}.sqlite_master WHERE type = 'table' AND name = ?"
+_DEFINITIONS = """
+SELECT CAST(group_concat(rootpage || sql) AS BLOB) FROM {schema}.sqlite_master
+WHERE tbl_name = ? COLLATE NOCASE
+"""
+
+
+def definitions(conn: apsw.Connection, schema: str, table: str) -> object:
+    """A value that changes when the table, or an index or trigger of it, is altered or rebuilt."""
+    return conn.execute(_DEFINITIONS.format(schema=schema), (table,)).get
+
 
 def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
@@ -40,7 +51,7 @@ class Table:
         listing = "SELECT name, wr FROM pragma_table_list WHERE schema = ? AND type = 'table'"
         tables = dict(conn.execute(listing, (schema,)))
         found = next((table for table in tables if table.lower() == name.lower()), None)
-        if found is None:
+        if found is None or found.startswith("sqlite_"):
             others = sorted(t for t in tables if not t.startswith(("sqlite_", "relay_")))
             raise ConfigError(
                 f"the database has no table {name!r}; its tables are: {', '.join(others) or 'none'}"
@@ -50,11 +61,14 @@ class Table:
         self.name: str = found
         self.sql = f"{schema}.{quoted(found)}"
         self.has_rowid = not tables[found]
+        definition = _DEFINITION.format(schema=schema)
+        self.definition, self.root_page = conn.execute(definition, (found,)).get
         describe = """
             SELECT name, upper(type), NOT "notnull" AND dflt_value IS NULL, pk > 0, hidden > 0
             FROM pragma_table_xinfo(?, ?)
         """
         self.columns = [Column(*row) for row in conn.execute(describe, (found, schema))]
+        self.key = [column for column in self.columns if column.in_primary_key]
 
     def has(self, name: str) -> bool:
         return any(column.name.lower() == name.lower() for column in self.columns)
@@ -88,8 +102,7 @@ class Table:
 
     @property
     def integer_key(self) -> Column | None:
-        keys = [column for column in self.columns if column.in_primary_key]
-        return keys[0] if len(keys) == 1 and keys[0].is_integer else None
+        return self.key[0] if len(self.key) == 1 and self.key[0].is_integer else None
 
     @property
     def rowid(self) -> str | None:

@@ -1,0 +1,136 @@
+"""Tables that the application alters, with the relay running or not."""
+
+import json
+from functools import partial
+
+import pytest
+
+import relay
+from tests.support.processes import cli, cli_json
+from tests.support.waiting import until
+
+FOLLOWED = {"table": "t", "subject": "topic", "mode": "follow"}
+MARKED = {"table": "t", "subject": "topic", "published_at": "sent_at"}
+each_kind = pytest.mark.parametrize("source", [MARKED, FOLLOWED], ids=["marked", "followed"])
+
+
+@pytest.fixture
+def add(conn):
+    conn.execute("CREATE TABLE t (id INTEGER PRIMARY KEY, topic, sent_at, note, seen, spare)")
+
+    def add(count=1, topic="orders.x"):
+        with relay.transaction(conn):
+            conn.executemany("INSERT INTO t (topic) VALUES (?)", [(topic,)] * count)
+
+    return add
+
+
+def ids(stream):
+    return [json.loads(message.data)["id"] for message in stream()]
+
+
+@each_kind
+def test_source_adapts_under_load_and_sends_each_row_once(
+    conn, add, config, client, stream, start_relay, source
+):
+    flags = config(source)
+    daemon = start_relay(*flags).ready()
+    changes = ("RENAME note TO remark", "ADD extra", "DROP spare", "RENAME remark TO text")
+    for done, change in enumerate(changes):
+        add(1500)
+        until(lambda done=done: client.count("S") > done * 1500, interval=0.001)
+        conn.execute(f"ALTER TABLE t {change}")
+    add()
+    until(lambda: cli_json("status", *flags)["published"] == 6001)
+    assert sorted(ids(stream)) == list(range(1, 6002))
+    assert json.loads(stream()[-1].data).keys() - {"sent_at"} == {
+        *("id", "topic", "text", "seen", "extra")
+    }
+    assert daemon.stop() == 0
+    assert not daemon.events("the table went backwards")
+
+
+@each_kind
+@pytest.mark.parametrize(
+    ("change", "more"),
+    [
+        ("ALTER TABLE t RENAME note TO remark", {}),
+        ("ALTER TABLE t DROP note", {}),
+        ("ALTER TABLE t DROP spare; ALTER TABLE t ADD other DEFAULT 5", {}),
+        ("UPDATE t SET seen = 1", {"exclude": ["seen"]}),
+    ],
+)
+def test_change_while_stopped_resends_nothing(
+    conn, add, config, stream, once, source, change, more
+):
+    add(topic="not valid")
+    add(2)
+    cli("discard", *config(source), "--id", 2)
+    once(*config(source), expect=1)
+    conn.execute(change)
+    add()
+    flags = config(source | more)
+    once(*flags)
+    assert ids(stream) == [3, 4]
+    assert cli_json("status", *flags).items() >= {"dead": 1, "discarded": 1}.items()
+    assert cli_json("reconcile", *flags)["present"] == 2
+
+
+def test_only_a_change_to_an_excluded_column_is_no_new_row(conn, add, config, stream, once):
+    flags = config(FOLLOWED | {"exclude": ["SEEN"]})
+    add(2)
+    once(*flags)
+    conn.execute("UPDATE t SET seen = 1")
+    once(*flags)
+    assert ids(stream) == [1, 2]
+    assert "seen" not in json.loads(stream()[0].data)
+    conn.execute("UPDATE t SET note = 'edited' WHERE id = 2")
+    once(*flags)
+    assert ids(stream) == [1, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("source", "damage", "repair"),
+    [
+        (MARKED, "t RENAME topic TO gone", "t RENAME gone TO topic"),
+        (MARKED, "t RENAME TO gone", "gone RENAME TO t"),
+        (FOLLOWED | {"exclude": "seen"}, "t RENAME seen TO gone", "t RENAME gone TO seen"),
+    ],
+)
+def test_source_that_loses_a_named_column_stops_alone_and_resumes(
+    conn, add, config, client, stream, start_relay, source, damage, repair
+):
+    conn.execute("CREATE TABLE other (id INTEGER PRIMARY KEY)")
+    flags = config(source, {"table": "other", "subject": "orders.other"})
+    daemon = start_relay(*flags).ready()
+    with relay.transaction(conn):
+        add()
+        conn.execute(f"ALTER TABLE {damage}")
+    for flowing in (1, 2):
+        until(partial(daemon.events, "a source is stopped"))
+        conn.execute("INSERT INTO other DEFAULT VALUES")
+        until(lambda flowing=flowing: client.count("S") == flowing)
+        # REPORTS
+        assert "t is stopped" in cli("doctor", *flags, expect=1).stdout
+        assert "t is stopped" in cli("reconcile", *flags, expect=78).stderr
+        assert daemon.stop() == 0
+        assert "t is stopped" in cli("run", "--once", *flags, expect=78).stderr
+        daemon = start_relay(*flags).ready()
+    until(lambda: daemon.events("a source is stopped"))
+    conn.execute(f"ALTER TABLE {repair}")
+    until(lambda: daemon.events("a stopped source has resumed") and client.count("S") == 3)
+    assert stream()[-1].subject == "orders.x"
+
+
+def test_source_carries_on_when_every_table_is_emptied(
+    conn, add, config, client, stream, start_relay
+):
+    daemon = start_relay(*config(MARKED)).ready()
+    tables = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
+    for sent in (1, 2, 3):
+        add()
+        until(lambda sent=sent: daemon.metric("relay_messages_published_total") == sent)
+        with relay.transaction(conn):
+            for (table,) in conn.execute(tables).fetchall():
+                conn.execute(f"DELETE FROM {table}")
+    assert client.count("S") == 3
