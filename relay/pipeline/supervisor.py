@@ -46,7 +46,9 @@ class SourceState(Backlog):
     def __add__(self, other: Self) -> Self:
         both = (self, other)
         oldest = min(filter(None, (state.oldest_due_at_ms for state in both)), default=None)
-        sums: dict[str, Any] = {name: sum(getattr(state, name) for state in both) for name in _SUMMED}
+        sums: dict[str, Any] = {
+            name: sum(getattr(state, name) for state in both) for name in _SUMMED
+        }
         return replace(self, oldest_due_at_ms=oldest, paused=self.paused or other.paused, **sums)
 
 
