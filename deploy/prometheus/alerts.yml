@@ -69,7 +69,7 @@ groups:
           severity: critical
         annotations:
           summary: The relay cannot write the database
-          description: The disk is full, or a transaction is holding the write lock.
+          description: The disk is full, the write lock is held, or the tables were altered.
           runbook_url: docs/operations.md#relaydatabaseblocked
 
       - alert: RelayDeliveryErrors

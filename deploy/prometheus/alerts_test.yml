@@ -143,7 +143,7 @@ tests:
           - exp_labels: {severity: critical, job: relay, instance: shop}
             exp_annotations:
               summary: The relay cannot write the database
-              description: The disk is full, or a transaction is holding the write lock.
+              description: The disk is full, the write lock is held, or the tables were altered.
               runbook_url: docs/operations.md#relaydatabaseblocked
       - {eval_time: 4m, alertname: RelayDatabaseBlocked, exp_alerts: []}
 

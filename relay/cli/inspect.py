@@ -56,6 +56,8 @@ def _print_status(found: dict[str, Any]) -> None:
         for totals in found["sources"]
         if (through := totals.get("may_delete_through_id")) is not None
     ]
+    if found["schema_drift"]:
+        lines.append(f"Nothing is sent, because {found['schema_drift']}.")
     for row in found["problems"]:
         where = f" of {row['source']}" if several else ""
         what = (

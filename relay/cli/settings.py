@@ -11,6 +11,7 @@ import apsw
 import click
 
 from relay.cli.config_file import read_config
+from relay.cli.output import hint
 from relay.cli.values import ADDRESS, PATTERNS, STREAM_NAME, duration
 from relay.errors import ConfigError
 from relay.outbox.foreign.mapping import PRESETS, Mapping, parse_mapping, table_of
@@ -254,7 +255,10 @@ def _mappings(
 
 def open_store(store: Store, *, to_write: bool = False) -> tuple[apsw.Connection, list[Outbox]]:
     """A connection, which is closed when the command ends, and the sources."""
-    return click.get_current_context().with_resource(store.connect(to_write=to_write))
+    opened = click.get_current_context().with_resource(store.connect(to_write=to_write))
+    for warning in store.warnings():
+        hint(f"relay: warning: {warning}")
+    return opened
 
 
 def with_broker(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,13 +1,18 @@
 """`relay init` and `relay schema`."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
 from relay.cli.command import command, emit
+from relay.cli.output import hint, say
 from relay.cli.settings import with_db
 from relay.db.files import initialise
+from relay.db.mend import Mended, mend
+from relay.db.names import second_name
 from relay.db.schema import FORMAT_VERSION, schema_sql
+from relay.text import counted
 
 
 @command("init --db app.db")
@@ -15,13 +20,24 @@ from relay.db.schema import FORMAT_VERSION, schema_sql
 def init(db: Path) -> None:
     """Create a database, or add the relay's tables to one.
 
-    It turns on WAL, brings older tables up to date, and is safe to run again.
+    It turns on WAL, mends tables that a migration tool has altered, and is safe to run again.
     """
-    initialise(db)
-    emit(
-        {"db": str(db), "format_version": FORMAT_VERSION},
-        f"{db} has the relay's tables (format {FORMAT_VERSION}), in WAL mode.",
-    )
+    mended: Mended = initialise(db, mend)
+    if warning := second_name(db):
+        hint(f"relay: warning: {warning}")
+    result = {"mended": list(map(str, mended.drifts)), "resent": mended.resent}
+    emit({"db": str(db), "format_version": FORMAT_VERSION, **result}, _print_init)
+
+
+def _print_init(done: dict[str, Any]) -> None:
+    for drift in done["mended"]:
+        say(f"Mended: {drift}.")
+    if done["resent"]:
+        say(
+            f"{counted(done['resent'], 'row')} went out under one shared message id, so the broker"
+            " may have dropped them. Each goes again under an id of its own."
+        )
+    say(f"{done['db']} has the relay's tables (format {FORMAT_VERSION}), in WAL mode.")
 
 
 @command("schema > migrations/0007_relay.sql", as_json=False)

@@ -9,6 +9,7 @@ from collections.abc import Coroutine
 from contextlib import closing
 from typing import Any, TypeVar
 
+import apsw
 import uvloop
 
 from relay.broker.connection import Connector
@@ -16,10 +17,12 @@ from relay.counters import Counters
 from relay.daemon import systemd
 from relay.daemon.settings import Settings
 from relay.daemon.tenant import Tenant
+from relay.db.drift import Drifted
 from relay.db.lock import ActiveLock
+from relay.db.schema_watch import Outdated
 from relay.errors import BrokerError, RelayError
 from relay.jobs import alongside
-from relay.logs import log
+from relay.logs import Alarm, log
 from relay.monitor.server import Monitor
 from relay.monitor.snapshot import DatabaseState, Health, Snapshot
 from relay.version import __version__
@@ -27,6 +30,8 @@ from relay.version import __version__
 T = TypeVar("T")
 
 _STANDBY_TRY_EVERY_S = 0.1
+# It is also the time that a migration gets to finish, before the relay puts back a missing index.
+_REOPEN_AFTER_S = 0.5
 
 
 def run_loop(main: Coroutine[Any, Any, T]) -> T:
@@ -62,6 +67,7 @@ class Daemon:
         self._connector = Connector(settings.broker, settings.publishing, self._counters)
         self._tenant: Tenant | None = None
         self._active = False
+        self._drift = Alarm("sending has stopped", "the relay's tables are sound again")
         self._stop = asyncio.Event()
         servers = [server.url for server in settings.broker.servers]
         self._monitor = Monitor(settings.listen, self.snapshot, settings.store, servers)
@@ -97,6 +103,7 @@ class Daemon:
             outage=self._connector.outage.cause,
             cannot_create=self._connector.cannot_create.cause,
             cannot_write=database.cannot_write,
+            drift=self._drift.cause,
         )
         return Snapshot(health, self._counters.copy(), database)
 
@@ -113,11 +120,45 @@ class Daemon:
         return self._active
 
     async def _serve(self, lock: ActiveLock) -> None:
+        async with alongside(self._connector.run()):
+            while not await self._run_tenant(lock):
+                self._tenant, self._active = None, lock.acquire()
+                is_active = self._active or await self._stand_by(lock)
+                if not (is_active and await self._await_tables()):
+                    return
+
+    async def _run_tenant(self, lock: ActiveLock) -> bool:
+        """Returns True on being told to stop, or False if the database must be opened again."""
         settings, is_watched = self._settings, self._monitor.is_watched
-        self._tenant = Tenant(settings.store, lock, settings.tenant, self._counters, is_watched)
+        try:
+            self._tenant = Tenant(settings.store, lock, settings.tenant, self._counters, is_watched)
+        except Drifted as drifted:
+            self._drift.report(str(drifted))
+            systemd.notify("READY=1")
+            return False
         with closing(self._tenant):
             systemd.notify("READY=1")
-            async with alongside(self._connector.run()):
+            try:
                 await self._tenant.run(self._connector, self._stop)
+            except (Outdated, apsw.SQLError, apsw.ConstraintError) as error:
+                if not isinstance(error, Outdated) and not self._tenant.has_seen_ddl():
+                    raise
+                log.info("opening the database again", cause=str(error).partition(";")[0])
+                return False
             # The port is given up before the lock, so that a standby finds both free.
             self._monitor.close()
+        return True
+
+    async def _await_tables(self) -> bool:
+        """Returns True once they are fit for use, or False on being told to stop."""
+        while not self._stop.is_set():
+            self._counters.beat()
+            await asyncio.sleep(_REOPEN_AFTER_S)
+            try:
+                self._settings.store.prepare(serving=True)
+            except Drifted as drifted:
+                self._drift.report(str(drifted))
+            else:
+                self._drift.end()
+                return True
+        return False

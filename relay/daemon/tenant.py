@@ -69,6 +69,8 @@ class Tenant:
             database.refit = lambda: [source.refit(database.conn) for source in sources]
             for warning in (each for source in sources for each in source.warnings(database.conn)):
                 log.warning("a source looks wrong", cause=warning)
+            for warning in store.warnings():
+                log.warning("the database has another name", cause=warning)
             retention = Retention(settings.retention_s, HOLDS)
             self._losses = LossWatch(database, self._flush)
             self._executions = Executions(database, retention)
@@ -90,6 +92,9 @@ class Tenant:
 
     def close(self) -> None:
         self._resources.close()
+
+    def has_seen_ddl(self) -> bool:
+        return self._database.schema.has_seen_ddl()
 
     def state(self) -> DatabaseState:
         """Any thread may ask: each part is replaced whole, and never changed."""

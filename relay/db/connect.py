@@ -6,6 +6,7 @@ import time
 
 import apsw
 
+from relay.db.opened import guard_against_forks
 from relay.errors import ConfigError, InvalidArgument
 
 _SYNCHRONOUS = ("OFF", "NORMAL", "FULL", "EXTRA")
@@ -37,6 +38,7 @@ def connect(
         conn.set_busy_timeout(round(busy_timeout * 1000))
         _turn_on_wal(conn, busy_timeout)
         conn.execute(f"PRAGMA synchronous = {synchronous}")
+        guard_against_forks(conn)
     except apsw.NotADBError:
         conn.close()
         raise ConfigError(f"{path} is not a SQLite database; check the path") from None

@@ -18,6 +18,7 @@ import apsw
 from relay.backoff import Backoff
 from relay.counters import Counters
 from relay.db.files import FileGuard
+from relay.db.schema import is_emptied, refill
 from relay.db.schema_watch import SchemaWatch
 from relay.db.steps import Plan, rest_s
 from relay.db.transaction import snapshot, transaction
@@ -58,8 +59,10 @@ class Database:
             self._reader = stack.enter_context(ThreadPoolExecutor(1, "reader"))
             self._writer = stack.enter_context(ThreadPoolExecutor(1, "writer"))
             self._writing.set_busy_handler(self._wait_for_lock)
-            # An UPDATE of many rows keeps a statement journal, which need not touch the disk.
-            self._writing.pragma("temp_store", "MEMORY")
+            # An UPDATE of many rows keeps a statement journal, which need not touch the disk. And
+            # there may be no temporary folder.
+            for each in self.conn, self._reading, self._writing:
+                each.pragma("temp_store", "MEMORY")
             self._writing.set_wal_hook(self._on_commit)
             self._guard = FileGuard(*files)
             self._resources = stack.pop_all()
@@ -68,8 +71,11 @@ class Database:
         self._resources.close()
 
     async def check_files(self) -> None:
-        """Raise if a file has been deleted or replaced."""
+        """Raise if a file has been deleted or replaced, or the relay's tables altered."""
         self._guard.check()
+        self.schema.require_unaltered()
+        if is_emptied(self.conn):
+            await self.write(refill)
 
     async def read(self, work: Work[T]) -> T:
         """Run `work` on one snapshot, in a thread."""

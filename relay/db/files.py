@@ -8,13 +8,17 @@ import os
 import pwd
 import shlex
 import stat
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 import apsw
 
 from relay.db.connect import connect
+from relay.db.drift import Drifted
 from relay.db.handle import handle
+from relay.db.opened import identity, open_by_its_one_name
 from relay.db.schema import format_version, migrate, require_utf8
 from relay.errors import ConfigError, DatabaseError
 
@@ -50,8 +54,8 @@ def sync_wal(path: Path) -> None:
         os.close(fd)
 
 
-def initialise(path: Path) -> None:
-    """Create the file or add the relay's tables to it, and turn on WAL."""
+def initialise(path: Path, upgrade: Callable[[apsw.Connection], Any] = migrate) -> Any:
+    """Create the file if need be, turn on WAL, and return what `upgrade` does with it."""
     if os.path.exists(path):
         with closing(_open(path, writable=True)) as conn:
             format_version(conn)
@@ -61,7 +65,18 @@ def initialise(path: Path) -> None:
         if not path.parent.stat().st_mode & stat.S_IWOTH:
             give_to_owner_of(path.parent, path.resolve())
     with closing(connect(path)) as conn:
-        migrate(conn)
+        keep_temporary_files_beside(conn)
+        return upgrade(conn)
+
+
+def keep_temporary_files_beside(conn: apsw.Connection) -> None:
+    """Have SQLite spill large sorts beside this database, as no other folder need be writable.
+
+    It holds for the whole process, so only a command may set it, and before it starts a thread.
+    """
+    # SQLite's own choice of folder stands if this one will not do.
+    with suppress(apsw.SQLError, UnicodeError):
+        conn.pragma("temp_store_directory", os.path.dirname(conn.filename))
 
 
 def open_database(path: Path, *, writable: bool = True) -> apsw.Connection:
@@ -84,7 +99,7 @@ def open_outbox(path: Path) -> apsw.Connection:
     try:
         if format_version(conn) is None:
             remedy = f"check the path, or run {_init_command(path)}"
-            raise ConfigError(f"{path} has no relay tables; {remedy}")
+            raise Drifted(f"{path} has no relay tables; {remedy}")
     except BaseException:
         conn.close()
         raise
@@ -99,7 +114,7 @@ def _open(path: Path, *, writable: bool) -> apsw.Connection:
     check_access(path, writable=writable)
     flags = apsw.SQLITE_OPEN_READWRITE if writable else apsw.SQLITE_OPEN_READONLY
     try:
-        conn = apsw.Connection(path.resolve().as_uri(), flags=flags | apsw.SQLITE_OPEN_URI)
+        conn = open_by_its_one_name(path, flags)
         conn.set_busy_timeout(BUSY_TIMEOUT_MS)
         conn.execute("SELECT count(*) FROM sqlite_master").fetchall()
     except (apsw.NotADBError, apsw.CorruptError):
@@ -174,21 +189,13 @@ class FileGuard:
     """Notices open files being deleted or replaced, which SQLite goes on using without a word."""
 
     def __init__(self, *paths: Path) -> None:
-        self._identities = {path: self._identity(path) for path in paths}
+        self._identities = {path: identity(path) for path in paths}
 
     def check(self) -> None:
-        for path, identity in self._identities.items():
-            found = self._identity(path)
-            if found != identity:
+        for path, known in self._identities.items():
+            found = identity(path)
+            if found != known:
                 raise DatabaseError(
                     f"{path} was {'deleted' if found is None else 'replaced'} while it was open;"
                     " start the relay again, and stop it before you replace its files"
                 )
-
-    @staticmethod
-    def _identity(path: Path) -> tuple[int, int] | None:
-        try:
-            info = path.stat()
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        return info.st_dev, info.st_ino

@@ -27,6 +27,9 @@ _NO_SUCH_TABLE = re.compile(r"no such table: (?:main\.)?(relay_\w+)")
 
 
 class Handle(Protocol):
+    #: The same for every handle of one connection.
+    identity: int
+
     @property
     def in_transaction(self) -> bool:
         """Whether SQLite has a transaction open."""
@@ -42,10 +45,11 @@ class Handle(Protocol):
 
 
 class _Apsw:
-    __slots__ = ("_conn",)
+    __slots__ = ("_conn", "identity")
 
     def __init__(self, conn: apsw.Connection) -> None:
         self._conn = conn
+        self.identity = id(conn)
 
     @property
     def in_transaction(self) -> bool:
@@ -66,10 +70,11 @@ class _Apsw:
 
 
 class _Sqlite3:
-    __slots__ = ("_conn",)
+    __slots__ = ("_conn", "identity")
 
     def __init__(self, conn: Any) -> None:
         self._conn = conn
+        self.identity = id(conn)
 
     @property
     def in_transaction(self) -> bool:
@@ -99,10 +104,11 @@ class _Sqlite3:
 class _InRunSync:
     """SQLAlchemy's adapter of aiosqlite, whose `run_async` lets the event loop go on meanwhile."""
 
-    __slots__ = ("_adapter",)
+    __slots__ = ("_adapter", "identity")
 
     def __init__(self, adapter: Any) -> None:
         self._adapter = adapter
+        self.identity = id(adapter)
 
     def _call(self, use: Callable[[Handle], _T]) -> _T:
         result: _T = self._adapter.run_async(

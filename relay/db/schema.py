@@ -1,9 +1,11 @@
 """The schema. It only ever gains tables, indexes and triggers, so running it again upgrades."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import apsw
 
@@ -14,7 +16,42 @@ from relay.errors import ConfigError
 FORMAT_VERSION = 1
 
 _HAS_META = "SELECT 1 FROM sqlite_master WHERE type = 'table' AND name = 'relay_meta'"
-_NAMES = "SELECT lower(name) FROM main.sqlite_master WHERE name LIKE 'relay%'"
+_DEFINITIONS = """
+SELECT lower(name), type, lower(tbl_name), sql FROM main.sqlite_master WHERE name LIKE 'relay%'
+"""
+
+_RECOUNT_LANES = """
+UPDATE relay_lanes SET executions = 0;
+REPLACE INTO relay_lanes SELECT lane, state, count(*) FROM relay_executions GROUP BY 1, 2;
+"""
+#: For a table or trigger that was missing, what would have been done had it been there.
+_CATCH_UP = {
+    "relay_lanes": _RECOUNT_LANES,
+    "relay_executions_added": _RECOUNT_LANES,
+    "relay_executions_moved": _RECOUNT_LANES,
+    "relay_executions_removed": f"""{_RECOUNT_LANES}
+DELETE FROM relay_execution_bodies WHERE execution NOT IN (SELECT seq FROM relay_executions);
+DELETE FROM relay_execution_capabilities WHERE execution NOT IN (SELECT seq FROM relay_executions);
+DELETE FROM relay_execution_signals WHERE execution NOT IN (SELECT seq FROM relay_executions);
+UPDATE relay_frame_logs SET execution = NULL
+WHERE execution NOT IN (SELECT seq FROM relay_executions);
+""",
+    "relay_execution_event_removed": """
+UPDATE relay_execution_horizon SET outbox_id = max(outbox_id, (
+    SELECT coalesce(max(e.outbox_id), 0) FROM relay_execution_events AS e
+    WHERE e.outbox_id NOT IN (SELECT id FROM relay_outbox)));
+DELETE FROM relay_execution_events WHERE outbox_id NOT IN (SELECT id FROM relay_outbox);
+""",
+    "relay_deliveries_prune": """
+DELETE FROM relay_deliveries WHERE outbox_id NOT IN (SELECT id FROM relay_outbox);
+""",
+}
+
+
+class Definition(NamedTuple):
+    kind: str
+    table: str
+    sql: str
 
 
 def schema_sql() -> str:
@@ -49,16 +86,20 @@ def pristine() -> apsw.Connection:
     return conn
 
 
+def definitions(conn: Connection) -> dict[str, Definition]:
+    """By name, the database's tables, indexes and triggers that could be the relay's."""
+    return {name: Definition(*rest) for name, *rest in handle(conn).execute(_DEFINITIONS)}
+
+
 @cache
-def object_names() -> frozenset[str]:
-    """The tables, indexes and triggers of `schema.sql`."""
+def expected() -> Mapping[str, Definition]:
+    """Those that `schema.sql` makes."""
     with closing(pristine()) as conn:
-        return frozenset(name for (name,) in conn.execute(_NAMES))
+        return definitions(conn)
 
 
-def missing(conn: Connection) -> frozenset[str]:
-    """Those of them that the database lacks."""
-    return object_names().difference(name for (name,) in handle(conn).execute(_NAMES))
+def missing(conn: Connection) -> set[str]:
+    return expected().keys() - definitions(conn)
 
 
 def require(conn: Connection, feature: str, *names: str) -> None:
@@ -73,8 +114,23 @@ def require(conn: Connection, feature: str, *names: str) -> None:
 
 def add_missing(conn: apsw.Connection) -> None:
     """Bring an earlier release's file up to date. It takes no write lock if nothing is missing."""
-    if missing(conn):
+    if missing(conn) or is_emptied(conn):
         migrate(conn)
+
+
+@cache
+def _seeds() -> Mapping[str, str]:
+    """By table, the statement that gives it its one row."""
+    return {m[1]: m[0] for m in re.finditer(r"(?m)^INSERT OR IGNORE INTO (\w+)[^;]*", schema_sql())}
+
+
+def is_emptied(conn: apsw.Connection) -> bool:
+    """Whether a table lacks the row that `schema.sql` gives it, as after a test's cleaner."""
+    return not all(conn.execute(f"SELECT EXISTS (SELECT 1 FROM {t})").get for t in _seeds())
+
+
+def refill(conn: apsw.Connection) -> None:
+    conn.execute(";".join(_seeds().values()))
 
 
 def stand_in_for_missing(conn: apsw.Connection) -> None:
@@ -117,5 +173,6 @@ def migrate(conn: Connection) -> None:
     with transaction(conn) as db:
         require_utf8(db)
         format_version(db)
-        for statement in statements(schema_sql()):
+        catch_up = [_CATCH_UP[name] for name in sorted(missing(db).intersection(_CATCH_UP))]
+        for statement in statements("".join([schema_sql(), *catch_up])):
             db.execute(statement)

@@ -6,6 +6,7 @@ from types import TracebackType
 
 import apsw
 
+from relay.db import threads
 from relay.db.handle import Connection, Handle, handle, is_django, is_sqlalchemy, session_of
 
 
@@ -43,7 +44,12 @@ class _Transaction:
 
     def __enter__(self) -> Handle:
         self._nested = self._db.in_transaction
-        self._db.execute("SAVEPOINT relay" if self._nested else "BEGIN IMMEDIATE")
+        if self._nested:
+            threads.warn_if_anothers(self._db)
+            self._db.execute("SAVEPOINT relay")
+        else:
+            self._db.execute("BEGIN IMMEDIATE")
+            threads.begun(self._db)
         return self._db
 
     def __exit__(
@@ -52,6 +58,8 @@ class _Transaction:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if not self._nested:
+            threads.ended(self._db)
         if kind is not None:
             self._roll_back()
             return

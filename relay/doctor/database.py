@@ -8,6 +8,7 @@ import apsw
 
 from relay.channels.deliveries import count_errors
 from relay.channels.registry import channels
+from relay.db import drift
 from relay.db.files import beside, user_name
 from relay.doctor.findings import Finding
 from relay.errors import InvalidMessage
@@ -36,6 +37,9 @@ class Waiting:
 
 def check_files(store: Store) -> Iterator[Finding]:
     yield Finding("ok", "database", f"{store.db} is in WAL mode, and this version can serve it")
+    for warning in store.warnings():
+        cause, _, remedy = warning.rpartition("; ")
+        yield Finding("fail", "database", cause, remedy)
     for path in filter(Path.exists, store.databases):
         owner = path.stat().st_uid
         files = [beside(path, suffix) for suffix in ("-wal", "-shm")]
@@ -50,6 +54,13 @@ def check_files(store: Store) -> Iterator[Finding]:
             )
         if not strays:
             yield Finding("ok", "ownership", f"{path} and its WAL belong to {user_name(owner)}")
+
+
+def check_schema(conn: apsw.Connection) -> Iterator[Finding]:
+    if not (drifts := drift.find(conn)):
+        yield Finding("ok", "schema", "the relay's tables, indexes and triggers are sound")
+    for each in drifts:
+        yield Finding("fail" if each.harmful else "warn", "schema", str(each), drift.remedy(conn))
 
 
 def check_rows(conn: apsw.Connection, store: Store, sources: list[Outbox]) -> Iterator[Finding]:

@@ -1,10 +1,13 @@
 """Every check, in order."""
 
+import apsw
+
 from relay.broker.link import Dialer
 from relay.broker.options import BrokerOptions
 from relay.channels.registry import channels
+from relay.db.names import OpenUnderAnotherName
 from relay.doctor.broker import Needs, check_broker
-from relay.doctor.database import check_files, check_rows, waiting_rows
+from relay.doctor.database import check_files, check_rows, check_schema, waiting_rows
 from relay.doctor.findings import Finding, failure
 from relay.errors import RelayError
 from relay.outbox import streams
@@ -18,9 +21,14 @@ async def examine(
     needs = Needs(core, {stream} if stream else set())
     try:
         with store.connect() as (conn, sources):
-            findings += [*check_files(store), *check_rows(conn, store, sources)]
+            findings += [*check_files(store), *check_schema(conn)]
+            findings += check_rows(conn, store, sources)
             needs.waiting, needs.channels = list(waiting_rows(conn, sources)), channels(conn)
             needs.streams |= set(streams.known(conn))
+    except OpenUnderAnotherName:
+        raise
+    except apsw.SQLError as error:
+        findings.append(Finding("fail", "rows", f"cannot be read: {error}", "run `relay init`"))
     except RelayError as error:
         findings.append(failure("database", error))
     try:

@@ -16,7 +16,8 @@ from relay.executions.model import State
 _STEP_ROWS = 1000
 
 _BOUNDS = """
-SELECT outbox_id, coalesce((SELECT seq FROM sqlite_sequence WHERE name = 'relay_outbox'), 0)
+SELECT coalesce(max(outbox_id), 0),
+       coalesce((SELECT seq FROM sqlite_sequence WHERE name = 'relay_outbox'), 0)
 FROM relay_execution_horizon
 """
 

@@ -35,7 +35,7 @@ def metrics(snapshot: Snapshot) -> Iterator[Metric]:
         ("broker_connected", "1 while connected.", health.connected_to is not None),
         ("active", "1 on the active relay, 0 on a standby.", health.active),
         ("paused", "1 after `relay pause`.", health.paused),
-        ("database_blocked", "1 while writes fail.", health.cannot_write is not None),
+        ("database_blocked", "1 while it is unusable.", bool(health.cannot_write or health.drift)),
         ("write_lock_longest_seconds", "Since the start.", counters.longest_write_lock_s),
         ("stream_losses", "Losses by a stream, until `relay reconcile`.", len(database.losses)),
     ):

@@ -28,6 +28,8 @@ class Health:
     outage: str | None = None
     cannot_create: str | None = None
     cannot_write: str | None = None
+    #: How the relay's tables were altered, if that has stopped the sending, and the remedy.
+    drift: str | None = None
 
     @property
     def healthy(self) -> bool:
@@ -45,6 +47,8 @@ class Health:
             return "stopping"
         if not self.active:
             return "standby: another relay is active"
+        if self.drift:
+            return self.drift
         if self.connected_to is None:
             return self.outage or "connecting"
         return self.cannot_write or ("paused" if self.paused else "relaying")

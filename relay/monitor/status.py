@@ -8,6 +8,7 @@ import apsw
 from relay.channels.deliveries import Filter, count_created, count_errors
 from relay.channels.registry import channels
 from relay.clock import now_ms
+from relay.db import drift
 from relay.db.transaction import snapshot
 from relay.outbox import report, streams
 from relay.outbox.control import is_paused
@@ -34,6 +35,7 @@ def database_status(conn: apsw.Connection, store: Store, sources: list[Outbox]) 
         **({"may_delete_through_id": followed[0]} if len(followed) == 1 else {}),
         "active": store.lock().is_held(),
         "paused": is_paused(conn),
+        "schema_drift": drift.problem(conn),
         "problems": [
             row
             for source in sources

@@ -7,6 +7,7 @@ from datetime import datetime
 from functools import lru_cache
 
 from relay.clock import to_ms
+from relay.db import threads
 from relay.db.handle import Connection, explain_missing_table, handle
 from relay.db.transaction import transaction
 from relay.errors import InvalidMessage, NotInTransaction
@@ -67,6 +68,7 @@ def enqueue(
     db = handle(conn)
     if db.commits_each_write:
         raise NotInTransaction(_DUAL_WRITE)
+    threads.warn_if_anothers(db)
     with explain_missing_table:
         db.execute(_INSERT, values)
     return values[0]

@@ -8,8 +8,17 @@ from pathlib import Path
 
 import apsw
 
-from relay.db.files import BUSY_TIMEOUT_MS, beside, initialise, open_database, open_outbox
+from relay.db.drift import require_sound
+from relay.db.files import (
+    BUSY_TIMEOUT_MS,
+    beside,
+    initialise,
+    keep_temporary_files_beside,
+    open_database,
+    open_outbox,
+)
 from relay.db.lock import ActiveLock
+from relay.db.names import OpenUnderAnotherName, second_name
 from relay.db.schema import add_missing, format_version, migrate, stand_in_for_missing
 from relay.errors import ConfigError
 from relay.outbox.foreign import functions, registry
@@ -36,10 +45,13 @@ class Store:
         """With those of the last run's sources whose tables still exist."""
         try:
             conn = open_outbox(db)
+        except OpenUnderAnotherName:
+            raise
         except ConfigError:
             # Whoever goes on to use the file says what is wrong with it, or creates it.
             return cls(db)
         with closing(conn):
+            stand_in_for_missing(conn)
             mappings = [known.mapping for known in registry.served(conn)]
             return cls(db, None, tuple(m for m in mappings if conn.table_exists("main", m.table)))
 
@@ -83,11 +95,16 @@ class Store:
         if not self._awaits_tables():
             open_outbox(self.home).close()
 
+    def warnings(self) -> list[str]:
+        """Risks in how the files are reached, each as a cause and a remedy."""
+        return list(filter(None, map(second_name, filter(Path.exists, self.databases))))
+
     def prepare(self, *, serving: bool) -> None:
         """Add what the file lacks. Only the relay that serves a table may replace its mapping."""
         if self._awaits_tables():
             initialise(self.home)
         with closing(self.open()) as conn:
+            require_sound(conn)
             add_missing(conn)
             for source in self._foreign(conn):
                 source.register(conn, serving=serving)
@@ -119,6 +136,7 @@ class Store:
         if to_write:
             self.prepare(serving=False)
         with closing(self.open()) as conn:
+            keep_temporary_files_beside(conn)
             yield conn, self.sources(conn)
 
     def sources(self, conn: apsw.Connection) -> list[Outbox]:

@@ -134,6 +134,7 @@ class Supervisor:
         reader = Reader(conn, source, broker.link.max_payload, through)
         # The reader looks first, so that it notices any change to what is read below.
         reader.check()
+        database.schema.require_unaltered()
         schedule, wake = Schedule(self._policy, source.dead_keys(conn)), asyncio.Event()
         self._inherited_dead = source.count(conn, "dead") - self.recorder.deaths
         sequenced = {name for each in self._features for name in each.sequenced_streams(conn)}

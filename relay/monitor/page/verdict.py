@@ -32,6 +32,9 @@ def verdicts(facts: Facts) -> list[Verdict]:
     if not health.active:
         detail = "Another relay is active on this database. This one takes over if that one stops."
         return [Verdict("quiet", "Standing by", detail)]
+    if health.drift:
+        detail = f"{_sentence(health.drift)} Rows wait safely until then."
+        return [Verdict("bad", "The relay's tables were altered", detail)]
     recent = facts.history.last(_RECENT_S)
     flowing = recent is not None and recent.published_per_s > 0
     if wrong := [*_stoppages(facts), *_snags(facts, flowing)]:
