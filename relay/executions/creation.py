@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from datetime import datetime
+from itertools import count
 
 from relay.db.handle import Connection
 from relay.errors import InvalidArgument
@@ -15,6 +16,10 @@ from relay.executions.retry import Retry
 from relay.outbox.wire import to_json
 
 _DEFAULT_RETRY = Retry()
+
+# Executions that are created together run together. With ids that sort together too, their events
+# share a page of the index, where wholly random ones would have each commit write a page for each.
+_id_prefixes = count(int.from_bytes(os.urandom(4)))
 
 _INSERT = f"""
 INSERT INTO relay_executions (
@@ -58,7 +63,7 @@ def create(
     if not isinstance(retry, Retry):
         raise InvalidArgument("retry must be an executions.Retry, such as Retry(retries=5)")
     if execution_id is None:
-        execution_id = os.urandom(16).hex()
+        execution_id = f"{next(_id_prefixes) % 2**32:08x}{os.urandom(12).hex()}"
     required = needs.checked(capabilities)
     key = checks.optional(checks.key, concurrency_key, "concurrency_key")
     stored_payload = checks.body(payload, "payload")

@@ -31,6 +31,7 @@ _LOCK_ALARM_AFTER_S = 5.0
 #: Beside an application that writes flat out, hints never stop. These bound what they cost.
 _HINT_GAP_S = 0.001
 _LEASE_CHECK_GAP_S = 0.05
+_GATHER_S = 0.002
 #: How long cancelled handlers get for their `finally` blocks before the process ends.
 _CLEAN_UP_S = 1.0
 
@@ -96,6 +97,7 @@ class Dispatcher:
                     if is_empty and (self.is_stopping or (self._until_idle and not wrote)):
                         break
                     self._receive(0 if is_empty and self._until_idle else self._wait_s())
+                    self._gather()
             finally:
                 self._done = True
         ends_at_s = time.monotonic() + _CLEAN_UP_S
@@ -211,6 +213,14 @@ class Dispatcher:
                 if news is not None:
                     self.roster.returned(news)
                 news = self._inbox.get_nowait()
+
+    def _gather(self) -> None:
+        """Handlers that have just started may be about to end, and can then share the commit."""
+        while (
+            self.roster.endings
+            and (left_s := self.roster.last_start_s() + _GATHER_S - time.monotonic()) > 0
+        ):
+            self._receive(left_s)
 
     def _pass_on_hints(self) -> None:
         with closing(WalWatch(self._opener.path)) as watch:

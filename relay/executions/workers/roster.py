@@ -72,6 +72,9 @@ class Roster:
         for attempt in attempts:
             attempt.renew_at_s = now_s + attempt.lease.ttl / _RENEWALS_PER_TTL
 
+    def last_start_s(self) -> float:
+        return next(reversed(self.running)).started_at_s if self.running else -math.inf
+
     def next_timer_s(self) -> float:
         times = (min(each.times_out_at_s, each.renew_at_s) for each in self.running)
         return min(times, default=math.inf)
