@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Self
 
 from relay.stderr import stderr
@@ -32,8 +33,32 @@ class Histogram:
         total = self.total + sum(values[bisect_right(values, 0) :])
         return replace(self, counts=counts, total=total)
 
+    def merged(self, bounds: Sequence[float]) -> Self:
+        """With only those of its bounds."""
+        ends = [*(self.bounds.index(bound) + 1 for bound in bounds), len(self.bounds)]
+        counts = [sum(self.counts[start:end]) for start, end in pairwise([0, *ends])]
+        return replace(self, bounds=(*bounds, float("inf")), counts=counts)
 
-_LATENCY_S = (0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0, 30.0, 300.0, 3600.0)
+
+#: Those that Prometheus gets.
+LATENCY_BUCKETS_S = (
+    0.001,
+    0.002,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1.0,
+    5.0,
+    30.0,
+    300.0,
+    3600.0,
+)
+# The page needs finer ones: whole milliseconds, each a tenth above the last, up to a month.
+_LATENCY_S = sorted({*LATENCY_BUCKETS_S, *(round(1.1**n) / 1000 for n in range(229))})
 _WRITE_LOCK_S = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.5)
 
 

@@ -18,7 +18,7 @@ from relay.channels.deliveries import count_errors
 from relay.channels.events import events_stream
 from relay.channels.holds import HOLDS
 from relay.channels.inspection import Inspection
-from relay.channels.model import Channel
+from relay.channels.model import Channel, Spec
 from relay.channels.sweeper import EVENT_DELAY_S
 from relay.channels.tracker import Tracker
 from relay.channels.tracking import track, tracked_streams
@@ -49,6 +49,8 @@ class ChannelState:
     errors: int
     #: Why the ledger cannot follow the channel, if it cannot.
     problem: str | None = None
+    #: How it was added.
+    spec: Spec | None = None
 
     @property
     def is_broken(self) -> bool:
@@ -157,7 +159,7 @@ class Channels(Feature):
         consumer = seen.consumers.get(channel.name) if seen else None
         lag, unanswered = (consumer.num_pending, consumer.num_ack_pending) if consumer else (0, 0)
         problem = self._failures[channel.stream].cause or self._problems[channel.name].cause
-        return ChannelState(channel.name, channel.stream, lag, unanswered, errors, problem)
+        return ChannelState(channel.name, channel.stream, lag, unanswered, errors, problem, channel)
 
 
 def _errors(conn: apsw.Connection) -> dict[Channel, int]:

@@ -19,7 +19,7 @@ _EX_CONFIG = 78
 #: so that a quick command does not wait for the daemon's libraries.
 _SECTIONS = {
     "Run": {"init": "setup", "run": "run", "dev": "dev"},
-    "Look": {"status": "inspect", "show": "inspect", "list": "inspect", "doctor": "doctor"},
+    "Look": {"status": "status", "show": "inspect", "list": "inspect", "doctor": "doctor"},
     "Repair": dict.fromkeys(
         ("retry", "edit", "discard", "replay", "prune", "pause", "resume"), "repair"
     )

@@ -1,80 +1,22 @@
-"""`relay status`, `list` and `show`."""
+"""`relay list` and `show`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import click
 
 from relay.cli.command import command, emit, emit_list, is_set, limit_option
 from relay.cli.delivery import print_deliveries
 from relay.cli.filters import chosen, source_option, with_selection
-from relay.cli.output import print_fields, print_table, say, say_bytes
+from relay.cli.output import print_fields, print_table, say_bytes
 from relay.cli.settings import open_store, with_store
 from relay.db.transaction import snapshot
-from relay.monitor.status import database_status, show_row
+from relay.monitor.status import show_row
 from relay.outbox import report
 from relay.outbox.report import RowReport
 from relay.outbox.selection import Selection
 from relay.outbox.store import Store
 from relay.outbox.view import STATUSES
-from relay.text import counted, instant, span
-
-_AGE = "oldest_pending_age_seconds"
-
-
-@command("status --db app.db --json")
-@with_store
-def status(store: Store) -> None:
-    """Count the rows, and say what is not moving."""
-    conn, sources = open_store(store)
-    with snapshot(conn):
-        found = database_status(conn, store, sources)
-    emit(found, _print_status)
-
-
-def _print_status(found: dict[str, Any]) -> None:
-    state = "running" if found["active"] else "not running"
-    details = [f"{found[name]:,} {name}" for name in ("failing", "delayed") if found[name]]
-    if found[_AGE]:
-        details.append(f"oldest due for {span(found[_AGE])}")
-    print_fields(
-        {
-            "relay": f"{state}, paused until `relay resume`" if found["paused"] else state,
-            "pending": f"{found['pending']:,}" + (f" ({', '.join(details)})" if details else ""),
-            **{name: f"{found[name]:,}" for name in ("published", "dead", "discarded")},
-            "held keys": f"{found['held_keys']:,}" if found["held_keys"] else None,
-        }
-    )
-    several = sum(any(map(totals.get, STATUSES)) for totals in found["sources"]) > 1
-    if several:
-        say()
-        print_table(
-            ["source", *STATUSES], [[t["name"], *map(t.get, STATUSES)] for t in found["sources"]]
-        )
-    lines = [
-        f"The application may delete rows of {totals['name']} up to id {through}."
-        for totals in found["sources"]
-        if (through := totals.get("may_delete_through_id")) is not None
-    ]
-    if found["schema_drift"]:
-        lines.append(f"Nothing is sent, because {found['schema_drift']}.")
-    for row in found["problems"]:
-        where = f" of {row['source']}" if several else ""
-        what = (
-            "is dead" if row["status"] == "dead" else f"failed {counted(row['attempts'], 'time')}"
-        )
-        lines.append(f"Row {row['id']}{where} {what}: {row['last_error']}")
-    if found["dead"]:
-        lines.append("Mend dead rows and `relay retry` them, or `relay discard` them.")
-    for loss in found["stream_losses"]:
-        what = "was made again" if loss["kind"] == "recreated" else "went backwards"
-        lines.append(f"Stream {loss['stream']} {what}; run `relay reconcile`.")
-    for channel in found["channels"]:
-        line = f"Channel {channel['name']} has {channel['created']:,} to settle"
-        errors = f", and {channel['errors']:,} in error; see `relay delivery list --status error`"
-        lines.append(f"{line}{errors if channel['errors'] else ''}.")
-    for line in ["", *lines] if lines else []:
-        say(line)
+from relay.text import counted, instant
 
 
 @command("list --db app.db --status dead --subject 'orders.>' --since 2h", name="list")

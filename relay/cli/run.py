@@ -9,6 +9,7 @@ from relay import logs
 from relay.broker.connection import NewStream, Publishing
 from relay.broker.options import BrokerOptions
 from relay.cli.command import command, emit
+from relay.cli.given import commands_for
 from relay.cli.settings import DAEMON, settings, with_broker, with_store
 from relay.daemon.main import Daemon, run_loop, run_once
 from relay.daemon.settings import Settings, TenantSettings
@@ -57,4 +58,5 @@ def daemon_settings(
         poll_interval_s=given["poll_interval"],
         before_publish=before_publish,
     )
-    return Settings(store, broker, publishing, tenant, given["listen"])
+    commands = commands_for(store, (server.url for server in broker.servers))
+    return Settings(store, broker, publishing, tenant, given["listen"], commands)

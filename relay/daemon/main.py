@@ -25,6 +25,7 @@ from relay.jobs import alongside
 from relay.logs import Alarm, log
 from relay.monitor.server import Monitor
 from relay.monitor.snapshot import DatabaseState, Health, Snapshot
+from relay.monitor.status_file import StatusFile
 from relay.version import __version__
 
 T = TypeVar("T")
@@ -50,6 +51,8 @@ async def run_once(settings: Settings) -> tuple[int, int]:
             f"another relay is active on {store.home} and is sending its rows;"
             " stop that one to use --once"
         )
+    # One that a killed relay left would pass for this one's.
+    StatusFile(store).remove()
     connector = Connector(settings.broker, settings.publishing, counters)
     with closing(Tenant(store, lock, settings.tenant, counters)) as tenant:
         unsent = await tenant.run_once(connector)
@@ -70,7 +73,7 @@ class Daemon:
         self._drift = Alarm("sending has stopped", "the relay's tables are sound again")
         self._stop = asyncio.Event()
         servers = [server.url for server in settings.broker.servers]
-        self._monitor = Monitor(settings.listen, self.snapshot, settings.store, servers)
+        self._monitor = Monitor(settings.listen, self.snapshot, settings.commands, servers)
 
     async def run(self) -> None:
         store, monitor = self._settings.store, self._monitor

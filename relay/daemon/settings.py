@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from relay.broker.connection import Publishing
 from relay.broker.options import BrokerOptions
+from relay.monitor.commands import Commands
 from relay.outbox.store import Store
 from relay.pipeline.schedule import Policy
 from relay.pipeline.supervisor import BeforePublish
@@ -29,3 +30,5 @@ class Settings:
     tenant: TenantSettings
     #: None serves no HTTP.
     listen: tuple[str, int] | None
+    #: How the page spells the commands that it suggests.
+    commands: Commands

@@ -22,6 +22,7 @@ from relay.jobs import Job, alongside
 from relay.logs import log
 from relay.monitor.snapshot import DatabaseState
 from relay.monitor.stuck import StuckSearch
+from relay.monitor.survey import Survey
 from relay.outbox import repair
 from relay.outbox.control import is_paused
 from relay.outbox.selection import Selection
@@ -75,7 +76,8 @@ class Tenant:
             self._losses = LossWatch(database, self._flush)
             self._executions = Executions(database, retention)
             self._channels = Channels(database)
-            self._features = (self._losses, self._executions, self._channels)
+            self._survey = Survey(database, self.state)
+            self._features = (self._losses, self._executions, self._channels, self._survey)
             hooks = list(settings.before_publish)
             if settings.sync_before_publish:
                 hooks.append(lambda *_: asyncio.to_thread(sync_wal, store.db))
@@ -106,6 +108,12 @@ class Tenant:
             lanes=self._executions.counts,
             connected_to=self._connected_to,
             cannot_write=self._database.cannot_write.cause,
+            flowing=self._survey.flowing,
+            dead_holds_key=self._settings.policy.dead_holds_key,
+            held=self._stuck.held,
+            behind=self._survey.behind,
+            expired=self._survey.expired,
+            failed_executions=self._survey.failed_executions,
         )
 
     async def run(self, connector: Connector, stop: asyncio.Event) -> None:

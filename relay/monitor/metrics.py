@@ -7,13 +7,14 @@ import apsw
 from prometheus_client import core
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from relay.counters import Histogram
+from relay.counters import LATENCY_BUCKETS_S, Histogram
 from relay.monitor.snapshot import Snapshot
+from relay.monitor.troubles import Finding, Kind
 from relay.outbox.row import Reason
 from relay.version import __version__
 
 
-def metrics(snapshot: Snapshot) -> Iterator[Metric]:
+def metrics(snapshot: Snapshot, verdict: list[Finding]) -> Iterator[Metric]:
     health, counters, database = snapshot.health, snapshot.counters, snapshot.database
     events, total = counters.events, database.total
     for name, meaning, event in (
@@ -40,7 +41,10 @@ def metrics(snapshot: Snapshot) -> Iterator[Metric]:
         ("stream_losses", "Losses by a stream, until `relay reconcile`.", len(database.losses)),
     ):
         yield GaugeMetricFamily(f"relay_{name}", meaning, float(value))
-    yield _histogram("publish_latency", "From a row's due time to its ack.", counters.latency)
+    found = [([kind], sum(finding.kind is kind for finding in verdict)) for kind in Kind]
+    yield _labelled(GaugeMetricFamily, "troubles", "As on the status page.", ["kind"], found)
+    latency = counters.latency.merged(LATENCY_BUCKETS_S)
+    yield _histogram("publish_latency", "From a row's due time to its ack.", latency)
     yield _histogram("write_lock", "The relay's write transactions.", counters.write_lock)
     failures = [([reason], counters.failures[reason]) for reason in Reason]
     yield _labelled(CounterMetricFamily, "publish_failures", "Failed tries.", ["reason"], failures)

@@ -1,5 +1,6 @@
-"""The four HTTP routes, and getting hold of their port."""
+"""Where snapshots are shown: the four HTTP routes with their port, and the status file."""
 
+import asyncio
 import errno
 import time
 from collections.abc import Callable, Iterator
@@ -14,18 +15,21 @@ from prometheus_client.exposition import generate_latest
 from relay.errors import ConfigError, RelayError
 from relay.jobs import Job
 from relay.logs import log
+from relay.monitor import troubles
+from relay.monitor.commands import Commands
 from relay.monitor.http import HttpServer, Response
 from relay.monitor.metrics import metrics
 from relay.monitor.page.document import respond_with
 from relay.monitor.page.facts import Facts
 from relay.monitor.page.history import SAMPLE_EVERY_S, History
 from relay.monitor.snapshot import Snapshot
-from relay.outbox.store import Store
+from relay.monitor.status_file import Status, StatusFile
 
 DEFAULT_LISTEN = ("127.0.0.1", 8322)
 
 _BIND_EVERY_S = 0.5
 _WATCHED_FOR_S = 10.0
+_STATUS_EVERY_S = 0.5
 
 
 @dataclass(eq=False)
@@ -34,24 +38,28 @@ class Monitor:
 
     _listen: tuple[str, int] | None
     _snapshot: Callable[[], Snapshot]
-    _store: Store
+    _commands: Commands
     _servers: list[str]
 
     def __post_init__(self) -> None:
         self._history = History()
+        self._status_file = StatusFile(self._commands.store)
+        self._has_written = self._closed = False
         self._viewed_at_s = -inf
         self._http: HttpServer | None = None
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
         self.jobs = [Job(self.try_to_bind, _BIND_EVERY_S), Job(self._sample, SAMPLE_EVERY_S)]
+        self.jobs.append(Job(self._write_status, _STATUS_EVERY_S))
 
     def is_watched(self) -> bool:
         """Whether somebody has the page open."""
         return time.monotonic() - self._viewed_at_s < _WATCHED_FOR_S
 
     def collect(self) -> Iterator[Metric]:
-        return metrics(self._snapshot())
+        now = self._snapshot()
+        return metrics(now, self._judge(now))
 
     def bind_at_start(self, *, active: bool) -> None:
         try:
@@ -74,6 +82,9 @@ class Monitor:
             self._bind()
 
     def close(self) -> None:
+        if self._has_written and not self._closed:
+            self._status_file.remove()
+        self._closed = True
         if self._http is not None:
             self._http.close()
 
@@ -82,20 +93,33 @@ class Monitor:
             routes = {
                 "/": self._page,
                 "/metrics": self._metrics,
-                "/healthz": lambda: self._verdict("healthy"),
-                "/readyz": lambda: self._verdict("ready"),
+                "/healthz": lambda: self._probe("healthy"),
+                "/readyz": lambda: self._probe("ready"),
             }
             self._http = HttpServer(self._listen, routes)
 
     def _page(self) -> Response:
         self._viewed_at_s, now = time.monotonic(), self._snapshot()
         parts = now.health, now.counters, now.database
-        return respond_with(Facts(*parts, self._store, self._servers, self._history))
+        return respond_with(
+            Facts(*parts, self._judge(now), self._commands, self._servers, self._history)
+        )
+
+    def _judge(self, now: Snapshot) -> list[troubles.Finding]:
+        process = troubles.of_process(now.health, self._commands)
+        return troubles.verdict(process, now.database, self._commands)
+
+    async def _write_status(self) -> None:
+        now, commands = self._snapshot(), self._commands
+        status = Status(now.health, now.database, commands.config_flags, commands.broker_flags)
+        if now.health.active and not self._closed and self._status_file.is_due(status):
+            self._has_written = True
+            await asyncio.to_thread(self._status_file.write, status)
 
     def _metrics(self) -> Response:
         return Response(200, generate_latest(self._registry), CONTENT_TYPE_LATEST)
 
-    def _verdict(self, quality: str) -> Response:
+    def _probe(self, quality: str) -> Response:
         health = self._snapshot().health
         return Response(200 if getattr(health, quality) else 503, f"{health.summary}\n".encode())
 

@@ -4,14 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from relay.channels.expired import Expired
 from relay.channels.feature import ChannelState
 from relay.counters import Counters
+from relay.executions.failures import FailedExecution
 from relay.executions.model import State
 from relay.monitor.stuck import Stuck
 from relay.outbox.streams import Loss
 from relay.pipeline.supervisor import SourceState
 
 _STALLED_AFTER_S = 20.0
+#: For a due row, and for a channel's lag.
+BEHIND_AFTER_S = 30
 
 
 @dataclass(frozen=True)
@@ -56,9 +60,9 @@ class Health:
 
 @dataclass(frozen=True)
 class DatabaseState:
-    """What a tenant reports."""
+    """What a tenant reports. `troubles.of_database` judges it."""
 
-    #: By name.
+    #: By name, the relay's own table first.
     sources: Mapping[str, SourceState] = field(default_factory=dict)
     stuck: Sequence[Stuck] = ()
     losses: Sequence[Loss] = ()
@@ -66,6 +70,17 @@ class DatabaseState:
     lanes: Mapping[str, Mapping[State, int]] = field(default_factory=dict)
     connected_to: str | None = None
     cannot_write: str | None = None
+    #: Whether it has published a row of late.
+    flowing: bool = False
+    dead_holds_key: bool = True
+    #: The due rows behind all dead rows, and whether only the oldest were counted.
+    held: int = 0
+    held_is_partial: bool = False
+    #: The channels whose lag does not fall.
+    behind: Sequence[str] = ()
+    #: By channel.
+    expired: Mapping[str, Expired] = field(default_factory=dict)
+    failed_executions: Sequence[FailedExecution] = ()
 
     @cached_property
     def total(self) -> SourceState:

@@ -1,58 +1,20 @@
-"""What `relay status` and `relay show` find in a database, with or without a daemon."""
+"""What `relay show` finds in a database, with or without a daemon."""
 
-from dataclasses import asdict
 from typing import Any
 
 import apsw
 
-from relay.channels.deliveries import Filter, count_created, count_errors
-from relay.channels.registry import channels
+from relay.channels.deliveries import Filter
 from relay.clock import now_ms
-from relay.db import drift
 from relay.db.transaction import snapshot
-from relay.outbox import report, streams
+from relay.outbox import report
 from relay.outbox.control import is_paused
 from relay.outbox.report import Hold, RowReport
-from relay.outbox.selection import Selection
 from relay.outbox.source import Outbox
 from relay.outbox.store import Store
 from relay.text import instant
 
-_AGE = "oldest_pending_age_seconds"
 _MOST_DELIVERIES = 1000
-
-
-def database_status(conn: apsw.Connection, store: Store, sources: list[Outbox]) -> dict[str, Any]:
-    each = [report.totals(conn, source, now_ms()) for source in sources]
-    combined = {name: (max if name == _AGE else sum)(t[name] for t in each) for name in each[0]}
-    for source, totals in zip(sources, each, strict=True):
-        totals["name"] = source.name
-        if (through := source.deletable_through(conn)) is not None:
-            totals["may_delete_through_id"] = through
-    followed = [t["may_delete_through_id"] for t in each if "may_delete_through_id" in t]
-    return {
-        **combined,
-        **({"may_delete_through_id": followed[0]} if len(followed) == 1 else {}),
-        "active": store.lock().is_held(),
-        "paused": is_paused(conn),
-        "schema_drift": drift.problem(conn),
-        "problems": [
-            row
-            for source in sources
-            for row in report.failing(conn, source, 3)
-            + report.rows(conn, source, Selection(["dead"]), 3)
-        ],
-        "stream_losses": [asdict(loss) for loss in streams.losses(conn)],
-        "channels": [
-            {
-                "name": c.name,
-                "created": count_created(conn, c.name),
-                "errors": count_errors(conn, c.name),
-            }
-            for c in channels(conn)
-        ],
-        "sources": each,
-    }
 
 
 def show_row(conn: apsw.Connection, store: Store, sources: list[Outbox], id_: str) -> RowReport:

@@ -43,6 +43,15 @@ SELECT blocker, min(id), count(*) FROM (
 ) WHERE blocker IS NOT NULL GROUP BY blocker
 """
 
+_HELD_BY_DEAD = f"""
+WITH dead AS MATERIALIZED (
+    SELECT CAST(key AS BLOB) AS dead_key, min(id) AS dead_id FROM ({{dead}}) WHERE key <> ''
+    GROUP BY 1
+)
+SELECT count(*) FROM ({{rows}}) CROSS JOIN dead ON dead_key = CAST(key AS BLOB)
+WHERE id > dead_id AND {IS_DUE}
+"""
+
 
 @dataclass(frozen=True)
 class Stuck:
@@ -67,14 +76,16 @@ class StuckSearch:
         self._signs: list[int] = []
         self._began_s, self._took_s = -inf, 0.0
         self.found: list[Stuck] = []
+        self.held = 0
         self.job = Job(self._search_if_due, every_s=1.0)
 
     async def _search_if_due(self) -> None:
         states, now_s = [each.state for each in self._supervisors], time.monotonic()
         signs = [count for state in states for count in (state.dead, state.held_keys)]
-        signs.append(self._database.counters.events["connects"])
         failed_at_s = max(each.recorder.failed_at_s for each in self._supervisors)
-        suspect = self.found or any(signs[:-1]) or now_s - failed_at_s < _SUSPECT_FOR_S
+        signs.append(now_s - failed_at_s < _SUSPECT_FOR_S)
+        suspect = self.found or any(signs)
+        signs.append(self._database.counters.events["connects"])
         share = _URGENT_SHARE if self._is_watched() or signs != self._signs else _SHARE
         rested = (now_s - self._began_s) * share >= self._took_s
         if not self._signs or (
@@ -82,10 +93,21 @@ class StuckSearch:
         ):
             self._commits, self._signs, self._began_s = self._database.commits.count, signs, now_s
             find = partial(find_stuck, now_ms=now_ms(), dead_holds_key=self._dead_holds_key)
-            found = []
-            for each in self._supervisors:
-                found += await self._database.read(partial(find, source=each.source))
-            self.found, self._took_s = found, time.monotonic() - now_s
+            found, held, read = [], 0, self._database.read
+            for source in (each.source for each in self._supervisors):
+                rows = await read(partial(find, source=source))
+                if rows and self._dead_holds_key:
+                    held += await read(partial(count_held, source=source, now_ms=now_ms()))
+                found += rows
+            self.found, self.held, self._took_s = found, held, time.monotonic() - now_s
+
+
+def count_held(conn: apsw.Connection, source: View, now_ms: int) -> int:
+    """The due rows that wait behind any dead row."""
+    if not conn.execute(f"SELECT 1 FROM ({source.dead}) WHERE key <> '' LIMIT 1").get:
+        return 0
+    counts = (_HELD_BY_DEAD.format(dead=source.dead, rows=part) for part in source.pending)
+    return sum(conn.execute(sql, {"now_ms": now_ms}).get for sql in counts)
 
 
 def find_stuck(

@@ -1,4 +1,4 @@
-"""What an operator is told of rows: their state, what holds them, and the totals."""
+"""What an operator is told of rows: their state, and what holds them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import apsw
 
 from relay.errors import InvalidArgument, NotFound
 from relay.outbox.selection import Selection, as_row_id
-from relay.outbox.view import END, IS_DUE, View
+from relay.outbox.view import IS_DUE, View
 
 _TEXTS = ("message_id", "subject", "key", "status", "last_error", "stream")
 _TIMES = ("created_at_ms", "deliver_at_ms", "retry_at_ms", "failed_at_ms", "published_at_ms")
@@ -124,25 +124,3 @@ def hold_of(conn: apsw.Connection, source: View, row: RowReport, now_ms: int) ->
         return Hold("subject", probe)
     oldest = first("pending", due)
     return Hold("backlog", oldest) if oldest and oldest["id"] != id_ else None
-
-
-def totals(conn: apsw.Connection, source: View, now_ms: int) -> dict[str, Any]:
-    def count(condition: str) -> int:
-        return Selection(["pending"], condition=condition).query(conn, source, "id").count()
-
-    backlog = source.backlog(conn, now_ms)
-    troubled = " UNION ".join(
-        f"SELECT CAST(key AS BLOB) FROM ({part}) WHERE key <> '' AND ({condition})"
-        for status, condition in (("dead", "1"), ("pending", "attempts > 0"))
-        for part in source.with_status(status)
-    )
-    return {
-        "pending": backlog.pending,
-        "published": source.count(conn, "published"),
-        "dead": backlog.dead,
-        "discarded": source.count(conn, "discarded"),
-        "delayed": source.delayed(conn, END, now_ms)[0],
-        "failing": count("attempts > 0"),
-        "held_keys": conn.execute(f"SELECT count(*) FROM ({troubled})").get,
-        "oldest_pending_age_seconds": backlog.oldest_pending_age_s,
-    }

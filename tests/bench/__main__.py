@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from tests.bench import application, channels, drain, executions, latency, service, worker
+from tests.bench import application, channels, drain, executions, latency, service, status, worker
 from tests.bench.chart import bar_chart
 
 
@@ -128,6 +128,17 @@ def show_worker(given):
     table(["from commit to handler, median", "p99", "500 jobs that await 0.2 s"], [row])
 
 
+def show_status(given):
+    table(
+        ["table", "view", f"{status.SMALL:,} rows", f"{status.LARGE:,} rows", "ratio"],
+        [
+            [kind, view, f"{small * 1000:.0f} ms", f"{large * 1000:.0f} ms", f"{large / small:.2f}"]
+            for kind in status.TABLES
+            for view, (small, large) in status.measure(kind, given.rounds).items()
+        ],
+    )
+
+
 PARTS = {
     "drain": show_drain,
     "variations": show_variations,
@@ -137,6 +148,7 @@ PARTS = {
     "channels": show_channels,
     "executions": show_executions,
     "worker": show_worker,
+    "status": show_status,
 }
 
 

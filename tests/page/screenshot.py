@@ -60,11 +60,10 @@ async def serve(nc, channel):
 
 def main(folder=None):
     with ExitStack() as stack:
-        home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="shop-")))
         server = stack.enter_context(NatsServer(home / "nats"))
         conn = stack.enter_context(closing(relay.connect(home / "shop.db", synchronous="OFF")))
         relay.migrate(conn)
-        # The page shows the path as it is given, so it is a relative one.
         flags = ["--db", "shop.db", "--nats", server.url]
         stream = ["--stream", "SHOP", "--subjects", "orders.>,executions.>"]
         daemon = stack.enter_context(Daemon(home, *flags, *stream, cwd=home)).ready()
@@ -81,7 +80,7 @@ def main(folder=None):
             if folder:
                 photograph(Path(folder, f"{state}.png"))
                 photograph(Path(folder, f"{state}-dark.png"), scheme="dark")
-                photograph(Path(folder, f"{state}-narrow.png"), width=400)
+                photograph(Path(folder, f"{state}-narrow.png"), width=390)
 
         client = stack.enter_context(Client(server.url))
         for name in ("billing", "search"):
@@ -98,6 +97,11 @@ def main(folder=None):
             photograph(ROOT / "docs" / "status-page.png")
             return
         services[1].cancel()
+        executions.create(conn, "invoices", execution_id="invoice-977", priority=1)
+        executions.fail(
+            conn, executions.claim(conn, "invoices"), "the printer is out of paper", permanent=True
+        )
+        outbox.insert(conn, "orders paid")
         outbox.insert(conn, "orders.unknown")
         outbox.fill(conn, 1200, "refunds.created")
         trade(conn, 5)

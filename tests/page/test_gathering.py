@@ -5,11 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from relay.channels.feature import ChannelState
 from relay.clock import now_ms
-from relay.counters import Counters
+from relay.counters import LATENCY_BUCKETS_S, Counters, Histogram
 from relay.jobs import Signal
 from relay.monitor.page.history import History, quantile
-from relay.monitor.stuck import MOST_ROWS, StuckSearch, find_stuck
+from relay.monitor.stuck import MOST_ROWS, StuckSearch, count_held, find_stuck
+from relay.monitor.survey import LagTrend
 from relay.outbox.own import OwnTable
 from relay.pipeline.supervisor import SourceState
 from tests.support import outbox
@@ -51,12 +53,40 @@ def test_an_empty_key_holds_nothing_and_only_the_oldest_rows_are_listed(conn):
     assert stuck(conn) == [(id_, 0, None) for id_ in range(1, MOST_ROWS + 1)]
 
 
-def test_quantiles_are_estimated_within_their_bucket():
-    bounds = (1, 2, 10, float("inf"))
-    assert quantile(0.5, bounds, [0, 10, 0, 0]) == 1.5
-    assert quantile(0.75, bounds, [5, 0, 5, 0]) == 6
-    assert quantile(0.99, bounds, [1, 0, 0, 9]) == 10
-    assert quantile(0.5, bounds, [0, 0, 0, 0]) is None
+def test_rows_are_counted_behind_every_dead_row_and_once_each(conn):
+    outbox.insert(conn, key="key-0")
+    for number in [0, *range(3 * MOST_ROWS)]:
+        outbox.insert(conn, key=f"key-{number}", status="dead")
+    outbox.insert(conn, key="key-0", deliver_at_ms=now_ms() + 10**7)
+    outbox.fill(conn, 8 * MOST_ROWS, keys=4 * MOST_ROWS)
+    assert count_held(conn, OwnTable(), now_ms()) == 6 * MOST_ROWS
+
+
+@pytest.mark.parametrize("typical_ms", [3, 40, 1100, 31_000, 400_000, 90_000_000])
+def test_latencies_are_within_an_eighth_of_the_real_ones(typical_ms):
+    values = sorted(round(typical_ms * (1 + n / 2000)) / 1000 for n in range(1000))
+    latency = Counters().latency.plus(values)
+    for share, real_s in ((0.5, values[499]), (0.99, values[989])):
+        assert real_s <= quantile(share, latency.bounds, latency.counts) <= real_s * 1.125
+    assert latency.merged(LATENCY_BUCKETS_S) == Histogram.of(*LATENCY_BUCKETS_S).plus(values)
+    assert quantile(0.5, latency.bounds, Counters().latency.counts) is None
+
+
+@pytest.mark.parametrize(
+    ("lag_at", "behind"),
+    [
+        (lambda second: 1 + second, True),
+        (lambda second: 7, True),
+        (lambda second: 100 + 10 * second - 25 * (second % 3), True),
+        (lambda second: 1000 - second, False),
+        (lambda second: 5 + second % 4, False),
+        (lambda second: second % 20, False),
+    ],
+)
+def test_a_channel_is_behind_once_its_lag_has_not_fallen_for_long(lag_at, behind):
+    trend = LagTrend()
+    found = [trend.behind(s, [ChannelState("a", "S", lag_at(s), 0, 0)]) for s in range(90)]
+    assert found == [[]] * 30 + [["a"] * behind] * 60
 
 
 def test_the_plots_widen_to_ten_minutes_and_show_each_intervals_own_figures():

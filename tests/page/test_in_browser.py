@@ -1,6 +1,7 @@
 """The page of a real relay, in Chromium. No test reloads it: it has to refresh by itself."""
 
 import shlex
+import subprocess
 
 import pytest
 
@@ -8,7 +9,7 @@ import relay
 from relay import executions
 from tests.support import outbox
 from tests.support.nats_server import NatsServer
-from tests.support.processes import cli
+from tests.support.processes import RELAY, cli, cli_json, environment
 from tests.support.waiting import until
 
 
@@ -20,11 +21,30 @@ def cells(page, selector):
     return page.eval_on_selector_all(selector, "cells => cells.map(cell => cell.innerText)")
 
 
-def run_command(page, selector, text):
-    [command] = [code for code in cells(page, f"{selector} code") if text in code]
-    program, *arguments = shlex.split(command)
-    assert program == "relay"
-    return cli(*arguments)
+def run_command(page, selector, text, typed=""):
+    """Copy it with the keyboard, and paste it into a shell in another folder."""
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    button = page.locator(f"{selector} .command", has_text=text).first.get_by_role("button")
+    button.press("Enter")
+    until(lambda: text in page.evaluate("navigator.clipboard.readText()"))
+    pasted = page.evaluate("navigator.clipboard.readText()")
+    program = f'relay() {{ {shlex.join(RELAY)} "$@"; }}; {pasted}'
+    options = {"env": environment(), "cwd": "/", "capture_output": True, "text": True}
+    done = subprocess.run(["bash", "-c", program], input=typed, check=False, **options)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def fits(page):
+    rightmost = "all => Math.max(...all.map(each => each.getBoundingClientRect().right))"
+    return page.eval_on_selector_all("main *", rightmost) <= page.viewport_size["width"]
+
+
+def agrees(page, daemon, db, kind):
+    """`status` and the metrics say what the banner says."""
+    first = cli_json("status", "--db", db)["verdict"][0]
+    said = first["kind"], first["headline"], daemon.metric("relay_troubles", kind=kind)
+    return said == (kind, *cells(page, "h1"), 1)
 
 
 def test_a_healthy_relay_shows_its_flow_and_asks_for_nothing_else(daemon, conn, visit):
@@ -46,12 +66,12 @@ def test_a_healthy_relay_shows_its_flow_and_asks_for_nothing_else(daemon, conn, 
 def test_the_command_beside_a_dead_row_releases_the_rows_that_it_holds(
     tmp_path, new_server, new_client, start_relay, visit, cleanup
 ):
-    db = tmp_path / "it's my.db"
+    db = tmp_path / "it's\tmy.db"
     conn = relay.connect(db, synchronous="OFF")
     cleanup.callback(conn.close)
     relay.migrate(conn)
     new_client.add_stream("ORDERS", ["orders.>"])
-    page = visit(start_relay("--db", db, "--nats", new_server.url).ready())
+    page = visit(start_relay("--db", db.name, "--nats", new_server.url, cwd=tmp_path).ready())
     outbox.insert(conn, "orders paid", key="key-0")
     outbox.fill(conn, 3, "orders.shipped", keys=1)
     shows(page, "#verdict", "1 dead row, holding 3 more rows")
@@ -62,10 +82,11 @@ def test_the_command_beside_a_dead_row_releases_the_rows_that_it_holds(
     assert (row, subject) == ("held 2\nand 2 more", "orders.shipped\nkey key-0")
     assert "behind dead row 1" in cause
 
-    run_command(page, "#held", "discard")
+    assert "retry" not in cells(page, "#stuck")[0]
+    run_command(page, "#held", "relay edit", typed="orders.paid\n")
     page.locator("#stuck").wait_for(state="detached")
     shows(page, "h1", "Messages are flowing")
-    assert new_client.count("ORDERS") == 3
+    assert new_client.count("ORDERS") == 4
 
 
 def test_the_command_for_a_followed_row_names_its_state_and_source(
@@ -78,12 +99,14 @@ def test_the_command_for_a_followed_row_names_its_state_and_source(
         'subject = "orders.{topic}"\nbody = "data"\nkey = "owner"\n'
     )
     new_client.add_stream("ORDERS", ["orders.>"])
-    page = visit(start_relay("--config", config, "--nats", new_server.url).ready())
+    page = visit(
+        start_relay("--config", config.name, "--nats", new_server.url, cwd=db.parent).ready()
+    )
     rows = [(1, "a" * 2_000_000), (2, "b"), (3, "c")]
     conn.executemany("INSERT INTO events VALUES (?, 'paid', ?, 'ann')", rows)
     shows(page, "#verdict", "1 dead row, holding 2 more rows")
     assert cells(page, "#stuck td")[0] == "dead 1\nevents"
-    run_command(page, "#stuck", "discard")
+    run_command(page, "#stuck", f"relay discard --config {config}")
     until(lambda: new_client.count("ORDERS") == 2)
 
 
@@ -96,7 +119,7 @@ def test_a_subject_without_a_stream_is_shown_until_it_has_one(daemon, conn, new_
     shows(page, "h1", "Messages are flowing")
 
 
-def test_a_pause_an_outage_and_a_dead_relay_each_show(daemon, db, new_server, visit):
+def test_a_pause_an_outage_and_a_dead_relay_each_show(daemon, db, conn, new_server, visit):
     page = visit(daemon)
     cli("pause", "--db", db)
     shows(page, "h1", "Sending is paused")
@@ -104,13 +127,17 @@ def test_a_pause_an_outage_and_a_dead_relay_each_show(daemon, db, new_server, vi
     shows(page, "h1", "Up to date")
     new_server.kill()
     shows(page, "h1", "The broker is unreachable")
+    until(lambda: agrees(page, daemon, db, "broker_unreachable"))
+    outbox.insert(conn)
+    shows(page, "#stuck", "failing")
+    assert "relay discard" not in page.content() + cli("status", "--db", db).stdout
     assert page.locator("#offline").is_hidden()
     daemon.kill()
     page.locator("#offline").wait_for()
     new_server.start()
     daemon.start()
     page.locator("#offline").wait_for(state="hidden")
-    shows(page, "h1", "Up to date")
+    shows(page, "h1", "Messages are flowing")
 
 
 def test_the_command_for_a_lost_stream_resends_its_messages(daemon, conn, new_client, visit):
@@ -126,7 +153,7 @@ def test_the_command_for_a_lost_stream_resends_its_messages(daemon, conn, new_cl
 
 def test_row_text_stays_text(daemon, conn, visit):
     subject = "</td><script>document.title='run'</script> <img src=x>"
-    outbox.insert(conn, subject, key="\"'><b>&amp;\x1b\u202e")
+    outbox.insert(conn, subject, key="\"'><b>&amp;\x1b\u202e\u3000a\u200cb\u200dc")
     conn.execute(
         "INSERT INTO relay_outbox (status, subject, last_error, attempts, failed_at_ms)"
         " VALUES ('dead', CAST(x'ff00' AS TEXT), '<i>cause</i>', '<i>', 9223372036854775807)"
@@ -135,7 +162,7 @@ def test_row_text_stays_text(daemon, conn, visit):
     page = visit(daemon)
     shows(page, "#stuck tr:nth-child(3)", "xxx…")
     assert cells(page, "#stuck td:nth-child(2)")[:2] == [
-        f"{subject}\nkey \"'><b>&amp;\\x1b\\u202e",
+        f"{subject}\nkey \"'><b>&amp;\\x1b\\u202e\u3000a\u200cb\u200dc",
         "\\xff\\x00",
     ]
     assert "<i>cause</i>" in cells(page, "#stuck td:nth-child(3)")[1]
@@ -185,22 +212,61 @@ def test_executions_are_counted_by_lane(daemon, conn, visit):
     assert (video["Lane"], video["Waiting"], video["Completed"]) == ("video", "0", "1")
 
 
-def test_a_command_that_is_being_copied_outlasts_a_refresh(daemon, conn, visit):
-    outbox.insert(conn, "bad subject")
+def test_a_failed_execution_shows_among_many_lanes_and_its_command_replays_it(
+    daemon, db, conn, visit
+):
+    with relay.transaction(conn):
+        for number in range(60):
+            executions.create(conn, f"lane-{number}")
+        executions.create(conn, "video", execution_id="-clip")
+        executions.fail(conn, executions.claim(conn, "video"), "no <codec>", permanent=True)
     page = visit(daemon)
-    page.locator("#stuck code").first.click()
-    outbox.fill(conn, 7)
-    shows(page, "#rate", "7 published")
-    assert page.evaluate("getSelection().toString()").startswith("relay retry --db")
+    shows(page, "#failed", "no <codec>")
+    shows(page, "#executions", "video")
+    until(lambda: agrees(page, daemon, db, "executions_failed"))
+    run_command(page, "#failed", "execution replay")
+    page.locator("#failed").wait_for(state="detached")
+    shows(page, "h1", "Messages are flowing")
+
+
+@pytest.mark.slow
+def test_a_refresh_keeps_the_selection_and_the_focus_and_freezes_nothing(daemon, db, conn, visit):
+    for _ in range(2):
+        outbox.insert(conn, "bad subject")
+    page = visit(daemon)
+    second = page.locator("#stuck .command", has_text="--id 2")
+    second.locator("code").click()
+    second.get_by_role("button").focus()
+    outbox.insert(conn, "third row")
+    cli("discard", "--db", db, "--id", 1)
+    until(lambda: cells(page, "#stuck td:first-child") == ["dead 2", "dead 3"])
+    command = f"relay discard --db {db} --id 2"
+    assert page.evaluate("getSelection().toString()").strip() == command
+    assert page.evaluate("document.activeElement.previousElementSibling.textContent") == command
+    page.locator("h1").select_text()
+    cli("discard", "--db", db, "--status", "dead")
+    shows(page, "h1", "Up to date")
+
+
+def test_a_command_is_copied_where_plain_http_has_no_clipboard_interface(daemon, conn, visit):
+    outbox.insert(conn, "bad subject")
+    page = visit(daemon, permissions=["clipboard-read"])
+    page.evaluate("window.real = navigator.clipboard; delete Navigator.prototype.clipboard")
+    page.locator("#stuck button").first.press("Space")
+    shows(page, "#stuck button", "Copied")
+    assert page.evaluate("real.readText()").strip() == cells(page, "#stuck code")[0]
 
 
 def test_it_follows_the_colour_scheme_and_fits_a_phone(daemon, conn, visit):
     outbox.insert(conn, "bad subject")
+    with relay.transaction(conn):
+        executions.create(conn, "lane" * 15)
     brightness = {}
     for scheme in ("light", "dark"):
         page = visit(daemon, color_scheme=scheme, viewport={"width": 375, "height": 700})
         shows(page, "#stuck", "bad subject")
-        assert page.evaluate("document.documentElement.scrollWidth") == 375
+        shows(page, "#executions", "lane")
+        assert fits(page)
         colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
         brightness[scheme] = int(colour.removeprefix("rgb(").partition(",")[0])
     assert brightness["dark"] < 64 < 192 < brightness["light"]
@@ -219,12 +285,13 @@ def test_a_standby_says_so_and_other_paths_are_not_found(daemon, db, new_server,
 
 
 @pytest.mark.min_nats(2, 10)
+@pytest.mark.slow
 def test_a_channel_shows_its_lag_and_the_command_for_its_errors(
     daemon, db, conn, new_server, new_client, visit
 ):
     flags = ["--db", db, "--nats", new_server.url, "--stream", "ORDERS", "--filter", "orders.>"]
     cli("channel", "add", "billing", *flags)
-    page = visit(daemon)
+    page = visit(daemon, viewport={"width": 390, "height": 700})
     outbox.fill(conn, 7)
     until(lambda: new_client.count("ORDERS") == 7)
 
@@ -235,6 +302,33 @@ def test_a_channel_shows_its_lag_and_the_command_for_its_errors(
     new_client.run(take_three_and_reject_one())
     shows(page, "h1", "Some deliveries have failed")
     until(lambda: cells(page, "#channels td")[:5] == ["billing", "ORDERS", "4", "2", "1"])
-    assert "error" in run_command(page, "#channels", "list").stdout
-    run_command(page, "#channels", "redo")
-    page.locator("#channels code").first.wait_for(state="detached")
+    assert fits(page)
+    assert "error" in run_command(page, "#verdict", "delivery list").stdout
+    run_command(page, "#verdict", "redo")
+    shows(page, "h1", "Messages are flowing")
+
+    new_client.api("CONSUMER.DELETE.ORDERS.billing")
+    shows(page, "#verdict", "its consumer is gone")
+    until(lambda: "its consumer is gone" in cli("status", "--db", db).stdout)
+    run_command(page, "#verdict", "channel add")
+    page.locator("#channels .pill").wait_for(state="detached")
+
+
+@pytest.mark.slow
+@pytest.mark.min_nats(2, 10)
+def test_a_service_that_fetches_nothing_is_behind_and_its_messages_expire(
+    daemon, db, conn, new_server, new_client, visit
+):
+    flags = ["--db", db, "--nats", new_server.url, "--stream", "ORDERS", "--filter", "orders.>"]
+    cli("channel", "add", "billing", *flags)
+    outbox.fill(conn, 7)
+    page = visit(daemon)
+    shows(page, "h1", "A service is falling behind")
+    until(lambda: agrees(page, daemon, db, "channel_behind"))
+    cli("delivery", "close", 1, "--db", db)
+    new_client.api("STREAM.PURGE.ORDERS")
+    shows(page, "#verdict", "dropped 6 messages")
+    until(lambda: agrees(page, daemon, db, "deliveries_expired"))
+    run_command(page, "#verdict", "delivery retry")
+    until(lambda: new_client.count("ORDERS") == 6)
+    shows(page, "h1", "Messages are flowing")

@@ -9,7 +9,6 @@ from relay.monitor.http import Response
 from relay.monitor.page import sections
 from relay.monitor.page.facts import Facts
 from relay.monitor.page.html import Markup, tag
-from relay.monitor.page.verdict import verdicts
 
 _STYLE = Markup(files(__package__).joinpath("page.css").read_text("utf-8"))
 _SCRIPT = Markup(files(__package__).joinpath("page.js").read_text("utf-8"))
@@ -50,13 +49,13 @@ _DOCUMENT = """<!doctype html>
 
 
 def respond_with(facts: Facts) -> Response:
-    found = verdicts(facts)
+    found = facts.verdict
     dot = tag("circle", cx=8, cy=8, r=6, fill=_ICON_COLOURS[found[0].tone])
     text = _DOCUMENT.format(
         icon=quote(tag("svg", dot, xmlns="http://www.w3.org/2000/svg", viewBox="0 0 16 16")),
-        title=tag("title", found[0].headline, " · relay · ", facts.store.db.name),
+        title=tag("title", found[0].headline, " · relay · ", facts.commands.store.db.name),
         style=tag("style", _STYLE),
-        main=tag("main", sections.body(facts, found)),
+        main=tag("main", sections.body(facts), tabindex=-1),
         script=tag("script", _SCRIPT),
     )
     return Response(200, text.encode(), "text/html; charset=utf-8", _HEADERS)

@@ -1,8 +1,9 @@
 """The last minutes of the daemon's figures, and what the plots make of them."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from operator import sub
 
 from relay.counters import Counters, Histogram
@@ -86,10 +87,7 @@ class History:
 
 
 def quantile(share: float, bounds: Sequence[float], counts: Sequence[int]) -> float | None:
-    """Estimated as Prometheus does: evenly within a bucket, and no higher than the last bound."""
-    rank, lower = share * sum(counts), 0.0
-    for upper, count in zip(bounds, counts, strict=True):
-        if count and rank <= count:
-            return lower if upper == float("inf") else lower + (upper - lower) * rank / count
-        rank, lower = rank - count, upper
-    return None
+    """The upper bound of the bucket that has it, and no higher than the last finite one."""
+    if not any(counts):
+        return None
+    return bounds[min(bisect_left(list(accumulate(counts)), share * sum(counts)), len(bounds) - 2)]

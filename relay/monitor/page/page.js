@@ -3,30 +3,45 @@
 const EVERY_MS = 2000;
 const PATIENCE_MS = 5000;
 
+// A key keeps a row's elements with that row, so the focus never slips to another row's command.
+const identity = (node) => `${node.nodeName} ${node.id || node.dataset?.key || ""}`;
+
+// Only what differs is touched, so the focus and the selection outlast a refresh.
+function update(old, fresh) {
+  if (old.nodeType === Node.TEXT_NODE) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    return;
+  }
+  if (old.nodeName === "BUTTON" || old.isEqualNode(fresh)) return;
+  for (const name of old.getAttributeNames()) {
+    if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+  }
+  const spare = [...old.childNodes];
+  const wanted = [...fresh.childNodes].map((child) => {
+    const index = spare.findIndex((node) => identity(node) === identity(child));
+    if (index < 0) return child;
+    const [kept] = spare.splice(index, 1);
+    update(kept, child);
+    return kept;
+  });
+  for (const gone of spare) gone.remove();
+  wanted.forEach((child, index) => {
+    if (old.childNodes[index] !== child) old.insertBefore(child, old.childNodes[index] ?? null);
+  });
+}
+
 function show(fresh) {
+  const focused = document.activeElement;
+  const main = document.querySelector("main");
   document.title = fresh.title;
   document.querySelector("link[rel=icon]").href = fresh.querySelector("link[rel=icon]").href;
-  const main = document.querySelector("main");
-  const parts = [...fresh.querySelector("main").children];
-  const selection = getSelection();
-  const name = (part) => part.id || part.tagName + part.className;
-  const shown = new Map([...main.children].map((part) => [name(part), part]));
-  let previous = null;
-  for (const part of parts) {
-    const old = shown.get(name(part));
-    shown.delete(name(part));
-    // A part stays as it is while somebody is copying from it.
-    if (old && !selection.isCollapsed && selection.containsNode(old, true)) {
-      previous = old;
-      continue;
-    }
-    const scrolled = old?.querySelector(".scroll")?.scrollLeft;
-    old?.remove();
-    previous ? previous.after(part) : main.prepend(part);
-    if (scrolled) part.querySelector(".scroll").scrollLeft = scrolled;
-    previous = part;
+  update(main, fresh.querySelector("main"));
+  if (focused !== document.activeElement) {
+    (focused.isConnected ? focused : main).focus({ preventScroll: true });
   }
-  for (const gone of shown.values()) gone.remove();
 }
 
 async function refresh() {
@@ -43,5 +58,22 @@ async function refresh() {
   }
   setTimeout(refresh, EVERY_MS);
 }
+
+async function copy(code) {
+  try {
+    await navigator.clipboard.writeText(code.textContent);
+    return true;
+  } catch {
+    // Plain HTTP has no clipboard interface, except on localhost.
+    getSelection().selectAllChildren(code);
+    return document.execCommand("copy");
+  }
+}
+
+document.addEventListener("click", async ({ target }) => {
+  if (!target.matches(".command button")) return;
+  target.textContent = (await copy(target.previousElementSibling)) ? "Copied" : "Failed";
+  setTimeout(() => (target.textContent = "Copy"), EVERY_MS);
+});
 
 setTimeout(refresh, EVERY_MS);

@@ -1,0 +1,42 @@
+"""The options that this command was given, to pass on in the commands that it suggests."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import click
+from click.core import ParameterSource
+
+from relay.cli.settings import BROKER
+from relay.monitor.commands import Commands
+from relay.outbox.store import Store
+
+#: A URL can hold a password too.
+_SECRET = ("password", "token", "nats")
+
+
+def commands_for(store: Store, urls: Iterable[str] = ()) -> Commands:
+    """`urls` are the brokers', without credentials."""
+    ctx = click.get_current_context()
+    config = ctx.meta.get("relay.config_path")
+    broker = _flags(ctx, (name for name in BROKER if name not in _SECRET))
+    # The config file's URL may have the login, which --nats would take away.
+    configured = "nats" in ctx.meta.get("relay.config", {}) and not _is_given(ctx, "nats")
+    if (nats := ",".join(urls)) and not configured:
+        broker = ["--nats", nats, *broker]
+    config_flags = ["--config", str(config.absolute())] if config else []
+    return Commands(store, config_flags, _flags(ctx, ("preset", "follow")), broker)
+
+
+def _is_given(ctx: click.Context, name: str) -> bool:
+    source = ctx.get_parameter_source(name)
+    return source in (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT)
+
+
+def _flags(ctx: click.Context, names: Iterable[str]) -> list[str]:
+    words = []
+    for name in names:
+        if _is_given(ctx, name) and (value := ctx.params[name]):
+            words.append("--" + name.replace("_", "-"))
+            if value is not True:
+                words.append(str(value.absolute() if isinstance(value, Path) else value))
+    return words

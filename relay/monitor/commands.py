@@ -1,0 +1,49 @@
+"""Commands for an operator to paste into a shell, in any folder."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from relay.outbox.store import Store
+from relay.text import printable
+
+#: These know nothing of sources, and take the file with the relay's tables as --db.
+_ON_OWN_TABLES = ("channel", "delivery", "execution")
+
+
+@dataclass(frozen=True)
+class Commands:
+    store: Store
+    #: The relay's own options, with absolute paths and no secret.
+    config_flags: Sequence[str] = ()
+    source_flags: Sequence[str] = ()
+    broker_flags: Sequence[str] = ()
+
+    def relay(self, verb: str, *arguments: object) -> str:
+        store = self.store
+        files: list[object] = ["--db", store.home.resolve()]
+        if not verb.startswith(_ON_OWN_TABLES):
+            state = ["--state", store.state.resolve()] if store.state else []
+            files = ["--db", store.db.resolve(), *state, *self.source_flags]
+        return shell("relay", *verb.split(), *self.config_flags, *files, *arguments)
+
+    def connected(self, verb: str, *arguments: object) -> str:
+        """One that connects to the broker too."""
+        return self.relay(verb, *self.broker_flags, *arguments)
+
+
+def positional(value: object) -> list[object]:
+    """As the last argument, which must not pass for an option."""
+    return ["--", value] if str(value).startswith("-") else [value]
+
+
+def shell(*words: object) -> str:
+    return " ".join(_quoted(str(word)) for word in words)
+
+
+def _quoted(word: str) -> str:
+    if printable(word) == word:
+        return shlex.quote(word)
+    # The page and the terminal would spell such a character out, and so name another file.
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
