@@ -17,6 +17,7 @@ from relay.monitor.troubles import of_database
 from relay.outbox.own import OwnTable
 from relay.outbox.store import Store
 from relay.outbox.totals import QUICK_ROWS, Oldest, totals
+from relay.pipeline.supervisor import SourceState
 from tests.support import outbox
 from tests.support.processes import cli, cli_json
 from tests.support.waiting import until
@@ -101,3 +102,10 @@ def test_only_a_channel_that_takes_resends_is_offered_one(db, resends):
     found = of_database(state, Commands(Store(db)))
     verbs = {step.command.split()[2] for finding in found for step in finding.steps}
     assert verbs == ({"list", "redo", "retry"} if resends else {"list", "close"})
+
+
+def test_a_stopped_source_is_a_trouble_with_its_cause(db):
+    state = DatabaseState({"events": SourceState(stopped="it has no column topic; put it back")})
+    [found] = of_database(state, Commands(Store(db)))
+    assert (found.tone, found.kind) == ("bad", "source_stopped")
+    assert "no column topic" in found.detail
