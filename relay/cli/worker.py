@@ -16,6 +16,7 @@ from relay.cli.settings import settings, with_db
 from relay.cli.values import ADDRESS, WORKER
 from relay.daemon.worker import WorkerProcess, WorkerSettings, forward_logging
 from relay.db.lock import ActiveLock
+from relay.db.names import refuse_if_open_under_another, second_name
 from relay.errors import ConfigError
 from relay.executions.workers.connections import Opener
 from relay.executions.workers.definition import Worker, plan_of
@@ -39,6 +40,10 @@ def worker(
     logs.configure(given["log_level"], given["log_format"])
     forward_logging(given["log_level"])
     db = db.absolute()
+    # This comes before the user's module, which may open the database.
+    refuse_if_open_under_another(db)
+    if db.is_file() and (warning := second_name(db)):
+        logs.log.warning("the database has another name", cause=warning)
     plan = plan_of(_load(target))
     if not plan.lanes and not given["no_broker"]:
         raise ConfigError(f'{target} has no lanes; add a handler with @worker.lane("name")')

@@ -29,10 +29,10 @@ def link(db):
     return db.with_name("b.db")
 
 
-@pytest.mark.parametrize("command", ["init", "run", "doctor"])
+@pytest.mark.parametrize("command", ["init", "run", "doctor", "worker jobs:worker"])
 def test_a_file_that_is_open_under_another_name_is_not_touched(conn, link, command):
     outbox.insert(conn)
-    assert "under another name" in cli(command, "--db", link, expect=78).stderr
+    assert "under another name" in cli(*command.split(), "--db", link, expect=78).stderr
     assert [path.name for path in link.parent.glob("b.db*")] == ["b.db"]
 
 
