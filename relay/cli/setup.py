@@ -11,7 +11,7 @@ from relay.cli.settings import with_db
 from relay.db.files import initialise
 from relay.db.mend import Mended, mend
 from relay.db.names import second_name
-from relay.db.schema import FORMAT_VERSION, schema_sql
+from relay.db.schema import FORMAT_VERSION, schema_sql, statements
 from relay.text import counted
 
 
@@ -41,6 +41,16 @@ def _print_init(done: dict[str, Any]) -> None:
 
 
 @command("schema > migrations/0007_relay.sql", as_json=False)
-def schema() -> None:
+@click.option(
+    "--format",
+    "format_",
+    type=click.Choice(["sql", "drizzle"], case_sensitive=False),
+    default="sql",
+    help="drizzle marks the end of each statement, as drizzle-kit needs.",
+)
+def schema(format_: str) -> None:
     """Print the SQL of the relay's tables, for a migration tool."""
-    click.echo(schema_sql(), nl=False)
+    if format_ == "drizzle":
+        click.echo("\n--> statement-breakpoint\n".join(statements(schema_sql())))
+    else:
+        click.echo(schema_sql(), nl=False)

@@ -3,10 +3,13 @@
 Its one row may be missing, because a test suite's cleaner empties every table.
 """
 
+from contextlib import closing
+
 import apsw
 
 from relay.clock import now_ms
-from relay.db.schema import FORMAT_VERSION
+from relay.db.handle import Handle
+from relay.db.schema import FORMAT_VERSION, pristine
 
 # A row that is put back starts from the clock, so that it repeats no epoch that a daemon has seen.
 _ANNOUNCE = f"""
@@ -14,8 +17,10 @@ INSERT INTO relay_meta (id, format_version, epoch) VALUES (1, {FORMAT_VERSION}, 
 ON CONFLICT (id) DO UPDATE SET epoch = epoch + 1
 """
 
+_TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND name GLOB 'relay_*'"
 
-def announce_change(conn: apsw.Connection) -> None:
+
+def announce_change(conn: apsw.Connection | Handle) -> None:
     """Make the daemon read afresh. Call it in the transaction that makes the change."""
     conn.execute(_ANNOUNCE, (now_ms(),))
 
@@ -27,3 +32,18 @@ def set_paused(conn: apsw.Connection, paused: bool) -> None:
 
 def is_paused(conn: apsw.Connection) -> bool:
     return bool(conn.execute("SELECT paused FROM relay_meta").get)
+
+
+def empty_tables(db: Handle) -> None:
+    """Delete all but the rows that a new database has, in the caller's transaction.
+
+    No outbox id is used again, so a daemon may be running.
+    """
+    with closing(pristine()) as new:
+        ours = {name for (name,) in new.execute(_TABLES)}
+        empty = {name for name in ours if not new.execute(f"SELECT count(*) FROM {name}").get}
+    present = {name for (name,) in db.execute(_TABLES)}
+    for table in sorted(empty & present):
+        db.execute(f"DELETE FROM {table}")
+    if "relay_meta" in present:
+        announce_change(db)

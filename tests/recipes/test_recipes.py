@@ -54,12 +54,19 @@ def test_django(django, check):
     check(django("shell", "-c", "from shop.orders import demo; demo()"))
 
 
-def test_django_can_run_the_printed_schema_as_a_migration(django, check, tmp_path):
+@pytest.mark.parametrize(
+    "operation",
+    ["RunSQL({sql!r})", "RunPython(lambda _, editor: relay.migrate(editor.connection))"],
+)
+def test_django_can_add_the_tables_in_a_migration_with_no_app(operation, django, check, tmp_path):
+    settings = tmp_path / "settings.py"
+    settings.write_text(settings.read_text().replace('"relay.django", ', ""))
     (tmp_path / "shop/migrations/0002_relay.py").write_text(
+        "import relay\n"
         "from django.db import migrations\n"
         "class Migration(migrations.Migration):\n"
         "    dependencies = [('shop', '0001_initial')]\n"
-        f"    operations = [migrations.RunSQL({cli('schema').stdout!r})]\n"
+        f"    operations = [migrations.{operation.format(sql=cli('schema').stdout)}]\n"
     )
     django("migrate")
     check(django("shell", "-c", "from shop.orders import demo; demo()"))
@@ -84,7 +91,6 @@ def test_node(node_modules, tmp_path, check):
         "with_async_sqlalchemy.py",
         "with_aiosqlite.py",
         "django/settings.py",
-        "django/shop/migrations/0002_relay.py",
         "django/shop/orders.py",
         "node/orders.js",
     ],

@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import relay.cli
 
 MODULES = ("relay", "relay.executions", "relay.frames", "relay.inbox", "relay.cloudevents")
+MODULES += ("relay.aio", "relay.alembic", "relay.testing", "relay.testing.plugin")
 ROUTES = ("/", "/metrics", "/healthz", "/readyz")
 
 # The one kind of fact that a later version may drop, and may not add.

@@ -1,4 +1,4 @@
-INSTALLED_APPS = ["shop"]
+INSTALLED_APPS = ["relay.django", "shop"]
 DATABASES = {
     "default": {
         "ENGINE": "django.db.backends.sqlite3",
