@@ -23,16 +23,20 @@ async def consume(
     retry_delay: float = 1.0,
     keep: float = KEEP_S,
     ordered: bool = False,
+    js_domain: str | None = None,
+    js_api_prefix: str | None = None,
 ) -> NoReturn:
     """Call `handler(conn, message)` for each new message of a channel, until cancelled.
 
     Each call is in a transaction that also records the message's id, and the ack follows the
     commit. If the handler raises, both roll back, and the broker delivers the message again after
     `retry_delay` seconds, doubled each time up to a minute. `nats` is a URL or a nats-py client.
-    With `ordered=True`, later messages of a failed one's key wait for it.
+    With `ordered=True`, later messages of a failed one's key wait for it. `js_domain` names the
+    hub behind a leaf node, and `js_api_prefix` the subject of a JetStream API that is imported.
 
     `conn` is a connection, which may be asynchronous, or a factory such as `async_sessionmaker`.
     """
+    from relay.broker.options import api_prefix
     from relay.channels.consuming import Consuming
 
     check_name(channel)
@@ -41,5 +45,6 @@ async def consume(
     check_stream_name(stream)
     if not callable(handler):
         raise InvalidArgument("handler is not callable; pass a function of (conn, message)")
+    prefix = api_prefix(js_domain, js_api_prefix)
     async with applying(conn, channel, handler, keep) as apply:
-        await Consuming(nats, stream, channel, apply, retry_delay, ordered).run()
+        await Consuming(nats, stream, channel, apply, retry_delay, ordered, prefix).run()

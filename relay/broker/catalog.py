@@ -1,19 +1,28 @@
 """The broker's streams, as last seen."""
 
+import asyncio
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 
-from relay.broker.link import ApiError, Denied, Link, LinkLost, NoJetStream
+from relay.broker.link import ApiError, Denied, Link, LinkLost, NoJetStream, Unavailable
+from relay.broker.options import DEFAULT_API_PREFIX
 from relay.errors import BrokerError
+from relay.jobs import Signal
 from relay.outbox.row import Cause, Reason
 from relay.outbox.streams import Known
 from relay.outbox.subjects import matches
 
+_LIST_EVERY_S = 3.0
+_WHILE_UNSURE_S = 1.0
+_BETWEEN_LISTINGS_S = 0.05
 _NAME_IN_USE = 10058
+_STREAM_OFFLINE = 10118
 _FIRST_WITH_BATCHES = (2, 14)
 _FIRST_SEEN_TO_KEEP_CREATED = (2, 15)
 
@@ -21,6 +30,17 @@ _FIRST_SEEN_TO_KEEP_CREATED = (2, 15)
 def unix_ms(timestamp: str) -> float:
     """Of a time as the server writes it."""
     return datetime.fromisoformat(timestamp).timestamp() * 1000
+
+
+class Transform(msgspec.Struct):
+    """Subjects that match `src` are stored as `dest`."""
+
+    src: str = ""
+    dest: str = ""
+
+
+class ConsumerLimits(msgspec.Struct):
+    inactive_threshold: int = 0
 
 
 class StreamConfig(msgspec.Struct):
@@ -39,6 +59,8 @@ class StreamConfig(msgspec.Struct):
     sealed: bool = False
     allow_batched: bool = False
     persist_mode: str = "default"
+    subject_transform: Transform | None = None
+    consumer_limits: ConsumerLimits = msgspec.field(default_factory=ConsumerLimits)
 
     @property
     def keeps_batches_in_order(self) -> bool:
@@ -52,17 +74,41 @@ class StreamState(msgspec.Struct):
     first_seq: int = 0
     first_ts: str = ""
     last_seq: int = 0
+    last_ts: str = ""
     consumer_count: int = 0
+
+
+class _Cluster(msgspec.Struct):
+    leader: str = ""
 
 
 class Stream(msgspec.Struct):
     config: StreamConfig
     state: StreamState
     created: str
+    cluster: _Cluster | None = None
+    #: When the server answered, by its clock. nats-server 2.9 does not say.
+    ts: str = ""
+    #: When it was asked, by ours.
+    asked_ms: float = 0
 
     @property
     def name(self) -> str:
         return self.config.name
+
+    @property
+    def is_led(self) -> bool:
+        """With no leader any replica may answer, with a state that is out of date."""
+        return self.cluster is None or bool(self.cluster.leader)
+
+    @property
+    def is_older_than_it_says(self) -> bool:
+        """An older server may give an updated stream the time of a restart for its creation."""
+        return self.state.messages > 0 and unix_ms(self.state.first_ts) < unix_ms(self.created)
+
+    def earliest_ms(self, timestamp: str) -> float | None:
+        """The earliest that a time of the server's can be by our clock, however the two differ."""
+        return self.asked_ms - (unix_ms(self.ts) - unix_ms(timestamp)) if self.ts else None
 
     def is_remake_of(self, known: Known, server_version: tuple[int, ...]) -> bool:
         """Whether it is another stream than the one that had this name."""
@@ -70,20 +116,22 @@ class Stream(msgspec.Struct):
             return False
         if server_version >= _FIRST_SEEN_TO_KEEP_CREATED:
             return True
-        # An older server may give a stream that was updated the time of a restart for its creation.
-        state = self.state
-        older_than_it_says = state.messages > 0 and unix_ms(state.first_ts) < unix_ms(self.created)
-        carried_on = state.first_seq > 1 and state.last_seq >= known.last_seq
-        return not (older_than_it_says or carried_on)
+        carried_on = self.state.first_seq > 1 and self.state.last_seq >= known.last_seq
+        return not (self.is_older_than_it_says or carried_on)
 
     def takes(self, subject: str) -> bool:
         return any(matches(pattern, subject) for pattern in self.config.subjects)
 
 
 class Catalog:
+    """One for each connection. It costs the broker the same for any number of databases."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
+        #: Those whose leader has answered.
         self.streams: dict[str, Stream] = {}
+        #: Fires after each listing, and after each try that fails.
+        self.listed = Signal()
         #: Why the list is not whole, if it is not.
         self.doubt: BrokerError | None = BrokerError("the streams have not been listed")
         #: A sequence that each stream has reached.
@@ -91,35 +139,79 @@ class Catalog:
         #: The stream that takes a subject in ordered batches, if there is one.
         self.batch_route = lru_cache(maxsize=4096)(self._batch_route)
         self.stream_for = lru_cache(maxsize=4096)(self._stream_for)
+        #: Of every stream, with or without a leader. None if they cannot be listed.
+        self._names: set[str] | None = None
+        self._acked_since_asking: dict[str, int] = {}
+        self._ever_acked: set[str] = set()
+        self._first_ack = asyncio.Event()
+        self._turn = asyncio.Lock()
+        self._begun = self._finished = 0
+        self._next_at_s = 0.0
+
+    async def watch(self) -> NoReturn:
+        """Keep it fresh for as long as the connection lasts."""
+        while True:
+            self._first_ack.clear()
+            await self.refresh()
+            # The stream that gave a first ack is identified at once, before it can be made again.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_WHILE_UNSURE_S if self.doubt else _LIST_EVERY_S):
+                    await self._first_ack.wait()
 
     async def refresh(self) -> None:
-        # Asking again would only fill the server's log.
-        if isinstance(self.doubt, Denied):
-            return
+        """Return after a listing that began after the call. Those who wait together share one."""
+        wanted = self._begun + 1
+        async with self._turn:
+            # Asking again after a denial would only fill the server's log.
+            if self._finished >= wanted or isinstance(self.doubt, Denied):
+                return
+            await asyncio.sleep(max(0.0, self._next_at_s - time.monotonic()))
+            self._begun += 1
+            await self._take_listing()
+            self._finished, self._next_at_s = self._begun, time.monotonic() + _BETWEEN_LISTINGS_S
+            self.listed.fire()
+
+    def reached(self, stream: str, seq: int) -> None:
+        for seqs in self.last_seqs, self._acked_since_asking:
+            seqs[stream] = max(seq, seqs.get(stream, 0))
+        if stream not in self._ever_acked:
+            self._ever_acked.add(stream)
+            self._first_ack.set()
+
+    def lacks(self, name: str) -> bool:
+        """Whether the broker said that it has no such stream, not even one that is away."""
+        return self._names is not None and name not in self._names
+
+    async def _take_listing(self) -> None:
+        self._acked_since_asking = {}
         try:
-            self.streams, self.doubt = await self._list()
+            self.streams, self._names = await self._list()
+            away = sorted(self._names - self.streams.keys())
+            self.doubt = _leaderless(away[0]) if away else None
         except LinkLost:
             raise
         except BrokerError as error:
-            self.streams, self.doubt = {}, error
-        self.last_seqs = {name: stream.state.last_seq for name, stream in self.streams.items()}
+            self.streams, self._names, self.doubt = {}, None, error
+        self.last_seqs = {
+            name: max(stream.state.last_seq, self._acked_since_asking.get(name, 0))
+            for name, stream in self.streams.items()
+        }
         self.batch_route.cache_clear()
         self.stream_for.cache_clear()
 
-    def reached(self, stream: str, seq: int) -> None:
-        self.last_seqs[stream] = max(seq, self.last_seqs.get(stream, 0))
-
-    async def _list(self) -> tuple[dict[str, Stream], BrokerError | None]:
+    async def _list(self) -> tuple[dict[str, Stream], set[str]]:
         streams: dict[str, Stream] = {}
-        missing: list[str] = []
+        names: set[str] = set()
         while True:
-            seen = len(streams) + len(missing)
-            page = await self._link.api("STREAM.LIST", {"offset": seen})
-            streams |= {s.name: s for s in msgspec.convert(page["streams"] or [], list[Stream])}
-            missing += page.get("missing") or []
-            if len(streams) + len(missing) in (seen, page["total"]):
-                silent = BrokerError(f"stream {missing[0]} has no leader") if missing else None
-                return streams, silent
+            offset, asked_ms = len(names), time.time() * 1000
+            page = await self._link.api("STREAM.LIST", {"offset": offset})
+            found = [_stream(info, asked_ms) for info in page["streams"] or []]
+            # One whose nodes are all down is among both, with a state of zeros.
+            missing = set(page.get("missing") or [])
+            streams |= {s.name: s for s in found if s.is_led and s.name not in missing}
+            names |= missing | {stream.name for stream in found}
+            if len(names) == offset or len(names) >= page["total"]:
+                return streams, names
 
     def _stream_for(self, subject: str) -> Stream | None:
         return next((stream for stream in self.streams.values() if stream.takes(subject)), None)
@@ -132,7 +224,7 @@ class Catalog:
         """A stream that is electing a leader looks just like none, until the list is consulted."""
         if stream := self.stream_for(subject):
             cause = f"stream {stream.name} did not take {subject}; it may be electing a leader"
-        elif isinstance(self.doubt, NoJetStream):
+        elif isinstance(self.doubt, NoJetStream) and self._link.api_prefix == DEFAULT_API_PREFIX:
             cause = f"no stream takes {subject}: {self.doubt}, or run with --core"
         elif self.doubt:
             cause = (
@@ -144,15 +236,26 @@ class Catalog:
         return Cause(Reason.UNAVAILABLE, cause)
 
 
+def _stream(info: dict[str, Any], asked_ms: float) -> Stream:
+    return msgspec.convert({**info, "asked_ms": asked_ms}, Stream)
+
+
+def _leaderless(name: str) -> Unavailable:
+    return Unavailable(f"stream {name} has no leader; check that its nodes are running")
+
+
 async def stream_info(link: Link, name: str) -> Stream | None:
-    found = await link.api_if_found(f"STREAM.INFO.{name}")
-    return msgspec.convert(found, Stream) if found else None
+    """As its leader has it. None means that there is no such stream."""
+    asked_ms = time.time() * 1000
+    if not (found := await link.api_if_found(f"STREAM.INFO.{name}")):
+        return None
+    if not (stream := _stream(found, asked_ms)).is_led:
+        raise _leaderless(name)
+    return stream
 
 
 async def ensure_stream(link: Link, name: str, subjects: Sequence[str], replicas: int) -> bool:
     """Create the stream if it is missing, and say whether it was. One that exists is left alone."""
-    if await stream_info(link, name) is not None:
-        return False
     config: dict[str, Any] = {
         "name": name,
         "subjects": list(subjects),
@@ -162,9 +265,11 @@ async def ensure_stream(link: Link, name: str, subjects: Sequence[str], replicas
     if link.version >= _FIRST_WITH_BATCHES:
         config["allow_batched"] = True
     try:
+        if await link.api_if_found(f"STREAM.INFO.{name}"):
+            return False
         await link.api(f"STREAM.CREATE.{name}", config)
     except ApiError as error:
-        if error.code == _NAME_IN_USE:
+        if error.code in (_NAME_IN_USE, _STREAM_OFFLINE):
             return False
         raise
     return True

@@ -108,7 +108,8 @@ class Connector:
         async with self._dialer.connect(self._counters.beat) as link, alongside(link.watch()):
             broker = Broker(link, Catalog(link), self._publishing)
             await self._create_stream(broker)
-            yield broker
+            async with alongside(*([] if self._publishing.core else [broker.catalog.watch()])):
+                yield broker
 
     def _announce(self, latest: Broker | Outage) -> None:
         self.latest = latest

@@ -20,7 +20,7 @@ import nats.errors
 from nats.aio.msg import Msg
 
 from relay.broker.client import Client
-from relay.broker.options import BrokerOptions, Server
+from relay.broker.options import DEFAULT_API_PREFIX, BrokerOptions, Server
 from relay.errors import BrokerError
 from relay.jobs import Signal
 
@@ -30,6 +30,8 @@ _CONNECT_TIMEOUT_S = 2
 _LOOK_EVERY_S = 0.25
 _PING_EVERY_S = 5.0
 _NOT_FOUND = (10059, 10014, 10037)
+# The cluster has no leader, or the node of a stream or a consumer is down.
+_PASSING = (10008, 10009, 10118, 10119)
 _VIOLATION = re.compile(r'permissions violation for (publish|subscription) to "(.*)"')
 
 
@@ -41,11 +43,15 @@ class Denied(BrokerError):
     """The broker's permissions do not allow a request."""
 
 
-class NoJetStream(BrokerError):
+class Unavailable(BrokerError):
+    """The connection is alive, and JetStream or a part of it is away. It proves no loss."""
+
+
+class NoJetStream(Unavailable):
     """Nothing serves the JetStream API."""
 
 
-class NoAnswer(BrokerError):
+class NoAnswer(Unavailable):
     """JetStream did not answer a request, although the connection is alive."""
 
 
@@ -57,8 +63,15 @@ class ApiError(BrokerError):
         self.code = code
 
 
+class Offline(ApiError, Unavailable):
+    """JetStream answered that what was asked for is away."""
+
+
 class Link:
-    def __init__(self, server: Server, timeout_s: float) -> None:
+    def __init__(
+        self, server: Server, timeout_s: float, api_prefix: str = DEFAULT_API_PREFIX
+    ) -> None:
+        self.api_prefix = api_prefix
         self.server = server
         self.timeout_s = timeout_s
         self.nc = Client()
@@ -175,7 +188,7 @@ class Link:
 
     async def api(self, operation: str, request: dict[str, Any] | None = None) -> dict[str, Any]:
         """Call the JetStream API, as in `api("STREAM.INFO.ORDERS")`."""
-        subject = f"$JS.API.{operation}"
+        subject = f"{self.api_prefix}.{operation}"
         body = b"" if request is None else json.dumps(request).encode()
         asking = asyncio.create_task(self.nc.request(subject, body, self.timeout_s))
         denied: asyncio.Future[None] = asyncio.Future()
@@ -192,9 +205,7 @@ class Link:
                 raise Denied(f"this NATS user may not publish to {subject}; allow it that subject")
             reply: dict[str, Any] = json.loads(asking.result().data)
         except nats.errors.NoRespondersError:
-            raise NoJetStream(
-                f"JetStream is not running on {self.server.url}; start nats-server with -js"
-            ) from None
+            raise self._no_jetstream() from None
         except (nats.errors.Error, ValueError):
             if self._lost.is_set() or not self.nc.is_connected:
                 raise self.lost() from None
@@ -205,8 +216,21 @@ class Link:
             if not asking.cancel() and not asking.cancelled():
                 asking.exception()
         if error := reply.get("error"):
-            raise ApiError(error.get("err_code", 0), error.get("description", "refused"))
+            code = error.get("err_code", 0)
+            kind = Offline if code in _PASSING else ApiError
+            raise kind(code, error.get("description", "refused"))
         return reply
+
+    def _no_jetstream(self) -> NoJetStream:
+        if self.api_prefix == DEFAULT_API_PREFIX:
+            return NoJetStream(
+                f"JetStream is not running on {self.server.url}; start nats-server with -js, or"
+                " on a leaf node name the hub with --js-domain"
+            )
+        return NoJetStream(
+            f"no JetStream answers on {self.api_prefix} through {self.server.url}; check the"
+            " link to the hub, and --js-domain or --js-api-prefix"
+        )
 
     async def api_if_found(
         self, operation: str, request: dict[str, Any] | None = None
@@ -250,7 +274,7 @@ class Dialer:
         causes = []
         for server in list(self._servers):
             on_try()
-            link = Link(server, self._timeout_s)
+            link = Link(server, self._timeout_s, self._options.api_prefix)
             try:
                 try:
                     await link.open(self._options.client_arguments(server))

@@ -13,10 +13,13 @@ import nkeys
 from relay.errors import ConfigError
 
 DEFAULT_URL = "nats://127.0.0.1:4222"
+DEFAULT_API_PREFIX = "$JS.API"
 
 _MAX_SECRET_BYTES = 64 * 1024
 _HOST = re.compile(r"(\[[0-9A-Fa-f:.]+\]|\w[\w.-]*)(?::([0-9]{1,5}))?/?", re.ASCII)
 _JWT = re.compile(r"BEGIN NATS USER JWT-+\s+([\w.=-]+)")
+_TOKEN = r"[^\s.*>\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,64}"
+_PREFIX = re.compile(rf"{_TOKEN}(\.{_TOKEN}){{0,7}}")
 _SEED = re.compile(r"^\s*(SU[A-Z2-7]{56})\s*$", re.MULTILINE)
 
 
@@ -47,6 +50,27 @@ def parse_servers(text: str) -> tuple[Server, ...]:
     return tuple(servers)
 
 
+def api_prefix(js_domain: str | None, js_api_prefix: str | None) -> str:
+    """What comes before STREAM.INFO and the like in the subject of a JetStream request."""
+    if js_domain and js_api_prefix:
+        raise ConfigError("both js_domain and js_api_prefix are given; keep one")
+    if js_domain:
+        if not isinstance(js_domain, str) or not re.fullmatch(_TOKEN, js_domain.strip()):
+            raise ConfigError(
+                f"{str(js_domain)[:80]!r} is not a JetStream domain; give the `domain` in the"
+                " hub's config, such as hub, with no dots and at most 64 characters"
+            )
+        return f"$JS.{js_domain.strip()}.API"
+    # The nats CLI and its client libraries take a prefix with a final dot, too.
+    prefix = str(js_api_prefix or DEFAULT_API_PREFIX).strip().removesuffix(".")
+    if not _PREFIX.fullmatch(prefix):
+        raise ConfigError(
+            f"{prefix[:80]!r} is not a JetStream API prefix; give a subject of up to 8 tokens with"
+            " no wildcard, such as '$JS.hub.API', in single quotes if a shell reads it"
+        )
+    return prefix
+
+
 @dataclass(frozen=True)
 class BrokerOptions:
     """Files are read at every connect, so a secret or a certificate can be rotated in place."""
@@ -64,8 +88,15 @@ class BrokerOptions:
     tls_key: Path | None = None
     tls_first: bool = False
     inbox_prefix: str = "_INBOX"
+    js_domain: str | None = None
+    js_api_prefix: str | None = None
+
+    @property
+    def api_prefix(self) -> str:
+        return api_prefix(self.js_domain, self.js_api_prefix)
 
     def check(self) -> None:
+        api_prefix(self.js_domain, self.js_api_prefix)
         for server in self.servers:
             self.client_arguments(server)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -10,20 +11,25 @@ import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg as Msg
 
-from relay.broker.link import LinkLost
+from relay.broker.link import LinkLost, Unavailable
+from relay.broker.options import DEFAULT_API_PREFIX
 from relay.errors import BrokerError
 
 _NOTHING_MORE = ("404", "408")
 _LOOK_EVERY_S = 0.25
 _FINISH_S = 0.1
+_BATCH_LIMIT = re.compile(r"Exceeded MaxRequestBatch of ([1-9]\d*)")
 
 
 class Puller:
     """Unlike nats-py's `fetch`, it returns as soon as the server has no more, and it tells a
     consumer that has nothing from one that does not answer."""
 
-    def __init__(self, nc: Client, timeout_s: float) -> None:
+    def __init__(self, nc: Client, timeout_s: float, api_prefix: str = DEFAULT_API_PREFIX) -> None:
         self._nc = nc
+        self._api_prefix = api_prefix
+        #: The most that one request may ask for, once the server has named a limit.
+        self._batch_limit: int | None = None
         self._timeout_s = timeout_s
         self._inbox = nc.new_inbox()
         self._requests = 0
@@ -63,7 +69,9 @@ class Puller:
     async def _ask(
         self, stream: str, consumer: str, request: dict[str, int], wait_s: float
     ) -> list[Msg]:
-        subject = f"$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}"
+        subject = f"{self._api_prefix}.CONSUMER.MSG.NEXT.{stream}.{consumer}"
+        if self._batch_limit:
+            request["batch"] = min(request["batch"], self._batch_limit)
         self._requests += 1
         self._wanted, self._status = request["batch"], {}
         self._answered.clear()
@@ -74,14 +82,18 @@ class Puller:
         except nats.errors.Error as error:
             raise LinkLost(f"lost the connection to the broker: {error}") from None
         if not self._answered.is_set() and not self._messages:
-            raise BrokerError(
+            raise Unavailable(
                 f"no answer to {subject}; check the broker and the user's permissions"
             )
         messages, self._messages = self._messages, []
         status = self._status
         if not messages and status and status.get("Status") not in _NOTHING_MORE:
             cause = status.get("Description") or "nothing serves it"
-            raise BrokerError(f"cannot pull from consumer {consumer} of stream {stream}: {cause}")
+            if (limit := _BATCH_LIMIT.match(cause)) and int(limit[1]) < request["batch"]:
+                self._batch_limit = int(limit[1])
+                return await self._ask(stream, consumer, request, wait_s)
+            kind = Unavailable if status.get("Status") == "503" else BrokerError
+            raise kind(f"cannot pull from consumer {consumer} of stream {stream}: {cause}")
         return messages
 
     async def _answer(self, timeout_s: float) -> None:

@@ -7,18 +7,19 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
 
-from relay.broker.catalog import Stream
+from relay.broker.catalog import Stream, unix_ms
 from relay.broker.link import Link, NoAnswer
-from relay.broker.pull import Puller
-from relay.broker.stream_reader import StreamReader
+from relay.broker.pull import Msg, Puller
+from relay.broker.stream_reader import NoRoomForConsumer, StreamReader
 from relay.outbox.wire import MESSAGE_ID_HEADER
 
 _PAGE = 2000
 _LOOKUPS_AT_ONCE = 16
 _ID_LINE = re.compile(rb"\r\n%b: *([^\r]*)" % MESSAGE_ID_HEADER.encode())
 
-#: Sequences with their message ids. A message without one has an empty id.
-Page = list[tuple[int, bytes]]
+#: A sequence, its message id or an empty one, and when it was stored, in the server's Unix ms.
+Stored = tuple[int, bytes, float]
+Page = list[Stored]
 
 
 async def message_ids(link: Link, stream: Stream) -> AsyncIterator[Page]:
@@ -26,13 +27,14 @@ async def message_ids(link: Link, stream: Stream) -> AsyncIterator[Page]:
     reached = 0
     # On any other kind of stream, a consumer of ours would change what is kept.
     if stream.config.retention == "limits":
-        async with Puller(link.nc, link.timeout_s).listening() as puller:
+        async with Puller(link.nc, link.timeout_s, link.api_prefix).listening() as puller:
             reader = StreamReader(link, puller, stream.name, headers_only=True)
             async with aclosing(_consume(reader, stream)) as pages:
                 async for page in pages:
                     reached = page[-1][0]
                     yield page
-    # A consumer is fast, but its replica may be catching up. The leader knows if there is more.
+    # A consumer is fast, but there may be no room for one, or its replica may be catching up. The
+    # leader knows if there is more.
     while reached < stream.state.last_seq:
         found = await _get(link, stream.name, {"seq": reached + 1, "next_by_subj": ">"})
         if found is None:
@@ -60,20 +62,24 @@ async def _consume(reader: StreamReader, stream: Stream) -> AsyncGenerator[Page,
     try:
         # A cluster gives a consumer to a replica at random, even to one that has just gone down.
         for _ in range(stream.config.num_replicas):
-            with suppress(NoAnswer):
+            with suppress(NoAnswer, NoRoomForConsumer):
                 while reached < last_seq and (messages := await reader.next(reached, _PAGE)):
                     reached = messages[-1].metadata.sequence.stream
-                    ids = ((m.headers or {}).get(MESSAGE_ID_HEADER, "").encode() for m in messages)
-                    yield [(m.metadata.sequence.stream, next(ids)) for m in messages]
+                    yield list(map(_stored, messages))
                 return
     finally:
         await reader.close()
 
 
-async def _get(link: Link, stream: str, request: dict[str, Any]) -> tuple[int, bytes] | None:
+def _stored(message: Msg) -> Stored:
+    metadata, message_id = message.metadata, (message.headers or {}).get(MESSAGE_ID_HEADER, "")
+    return metadata.sequence.stream, message_id.encode(), metadata.timestamp.timestamp() * 1000
+
+
+async def _get(link: Link, stream: str, request: dict[str, Any]) -> Stored | None:
     """Ask the stream's leader for one message."""
     if not (reply := await link.api_if_found(f"STREAM.MSG.GET.{stream}", request)):
         return None
     message = reply["message"]
     found = _ID_LINE.search(base64.b64decode(message.get("hdrs", "")))
-    return message["seq"], found[1] if found else b""
+    return message["seq"], found[1] if found else b"", unix_ms(message["time"])

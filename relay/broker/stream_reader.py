@@ -2,11 +2,21 @@
 
 from contextlib import suppress
 
-from relay.broker.link import Denied, Link, LinkLost
+from relay.broker.link import ApiError, Denied, Link, LinkLost
 from relay.broker.pull import Msg, Puller
 from relay.errors import BrokerError
 
 _LINGERS_S = 30
+_LINGERS_TOO_LONG = 10153
+TOO_MANY_CONSUMERS = 10026
+
+
+class NoRoomForConsumer(BrokerError):
+    def __init__(self, stream: str) -> None:
+        super().__init__(
+            f"stream {stream} has as many consumers as max_consumers allows; raise that limit,"
+            " which the stream or its account sets"
+        )
 
 
 class StreamReader:
@@ -68,7 +78,7 @@ class StreamReader:
         await self._pull(await self._open(after), count, wait_s)
 
     async def _open(self, after: int) -> str:
-        config = {
+        config: dict[str, object] = {
             "deliver_policy": "by_start_sequence",
             "opt_start_seq": after + 1,
             "ack_policy": "none",
@@ -77,10 +87,21 @@ class StreamReader:
             "num_replicas": 1,
             **self._config,
         }
-        request = {"stream_name": self._stream, "config": config}
-        name: str = (await self._link.api(f"CONSUMER.CREATE.{self._stream}", request))["name"]
+        name = await self._create(config)
         self._consumer, self._after, self._delivered = name, after, 0
         return name
+
+    async def _create(self, config: dict[str, object]) -> str:
+        request = {"stream_name": self._stream, "config": config}
+        try:
+            return str((await self._link.api(f"CONSUMER.CREATE.{self._stream}", request))["name"])
+        except ApiError as error:
+            if error.code == TOO_MANY_CONSUMERS:
+                raise NoRoomForConsumer(self._stream) from None
+            if error.code != _LINGERS_TOO_LONG or not config["inactive_threshold"]:
+                raise
+        # Zero stands for the longest time that the stream's consumer_limits allow.
+        return await self._create({**config, "inactive_threshold": 0})
 
     async def _pull(self, consumer: str, count: int, wait_s: float) -> None:
         if len(self._in_hand) >= count:

@@ -23,8 +23,8 @@ from relay.errors import IllegalTransition
 
 async def add(
     conn: apsw.Connection, broker: BrokerOptions, spec: Spec, from_start: bool, events_bytes: int
-) -> tuple[Spec, bool]:
-    """Returns the channel as the broker can have it, and whether anything changed."""
+) -> tuple[Spec, bool, str | None]:
+    """Returns the channel as the broker can have it, whether anything changed, and any warning."""
     member = _member(Path(conn.filename))
     async with Dialer(broker).connect() as link:
         spec, known = await provision.fitted(link, spec), registry.find(conn, spec.name)
@@ -33,7 +33,7 @@ async def add(
             member = known.member
         async with provision.providing(link, spec, member, from_start, events_bytes) as made:
             if known and known.consumer == made.consumer.identity:
-                return spec, False
+                return spec, False, made.warning
             new = Channel(
                 **asdict(spec),
                 member=member,
@@ -46,7 +46,7 @@ async def add(
             events = made.events.created, made.events.state.last_seq
             begin = partial(registry.begin_step, channel=new, events=events)
             sum(run_steps(conn, until_done(begin)))
-    return spec, True
+    return spec, True, made.warning
 
 
 def _check_same(known: Channel, spec: Spec) -> None:

@@ -7,8 +7,10 @@ from typing import Any
 
 import msgspec
 
+from relay.broker.catalog import Stream
 from relay.broker.link import Link
 from relay.channels.model import Spec
+from relay.text import span
 
 _IDENTITY = re.compile(r"relay channel ([0-9a-f]{16})")
 
@@ -22,6 +24,10 @@ class Config(msgspec.Struct):
     deliver_subject: str = ""
     filter_subject: str = ""
     filter_subjects: list[str] = []
+
+    @property
+    def filters(self) -> list[str]:
+        return self.filter_subjects or [self.filter_subject or ">"]
 
 
 class _Floor(msgspec.Struct):
@@ -47,8 +53,7 @@ class Consumer(msgspec.Struct):
 
     def unfit_for(self, spec: Spec) -> str | None:
         """What it has that keeps the ledger from following it."""
-        config = self.config
-        filters = config.filter_subjects or [config.filter_subject or ">"]
+        config, filters = self.config, self.config.filters
         if config.deliver_subject:
             return "push delivery"
         if config.ack_policy != "explicit":
@@ -66,6 +71,16 @@ class Consumer(msgspec.Struct):
         if config.ack_wait != spec.ack_wait_ms * 10**6:
             return self.unfit_for(spec) or f"--ack-wait {config.ack_wait / 1e9:g}s"
         return self.unfit_for(spec)
+
+
+def expiry_of_consumers(stream: Stream) -> str | None:
+    """With the remedy. No consumer can be exempted from it, not even a durable one."""
+    if not (idle_ns := stream.config.consumer_limits.inactive_threshold):
+        return None
+    return (
+        f"stream {stream.name} deletes a consumer that is idle for {span(idle_ns / 1e9)};"
+        " remove inactive_threshold from its consumer_limits"
+    )
 
 
 def consumer_config(spec: Spec, from_start: bool) -> dict[str, Any]:

@@ -45,6 +45,7 @@ class Consuming:
         apply: Apply,
         retry_delay_s: float,
         ordered: bool,
+        api_prefix: str,
     ) -> None:
         self._broker: Dialer | Client
         if isinstance(broker, str):
@@ -55,6 +56,7 @@ class Consuming:
             self._broker = broker
         else:
             raise InvalidArgument("nats must be a URL, or a client from nats.connect()")
+        self._api_prefix = api_prefix
         self._stream = stream
         self._channel = channel
         self._apply = apply
@@ -97,7 +99,7 @@ class Consuming:
         self._hand = self._new_hand()
         keeping = asyncio.create_task(self._keep_in_hand(nc, ack_wait_s / 3))
         try:
-            async with Puller(nc, TIMEOUT_S).listening() as puller:
+            async with Puller(nc, TIMEOUT_S, self._api_prefix).listening() as puller:
                 try:
                     while True:
                         await self._fill_hand(nc, puller)
@@ -143,7 +145,8 @@ class Consuming:
 
     async def _info(self, nc: Client) -> ConsumerInfo:
         try:
-            asking = nc.jetstream().consumer_info(self._stream, self._channel)
+            jetstream = nc.jetstream(prefix=self._api_prefix)
+            asking = jetstream.consumer_info(self._stream, self._channel)
             # On Python 3.11 a request swallows a cancellation that comes together with its reply.
             # `gather` raises it all the same.
             info: ConsumerInfo = (await asyncio.gather(asking))[0]

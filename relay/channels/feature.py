@@ -3,14 +3,14 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 import apsw
 
 from relay.backoff import Backoff
 from relay.broker.connection import Broker
-from relay.broker.link import Denied, Link, LinkLost
+from relay.broker.link import Denied, Link, LinkLost, Unavailable
 from relay.broker.pull import Puller
 from relay.broker.stream_reader import StreamReader
 from relay.channels import registry
@@ -35,6 +35,8 @@ _GAP_S = 0.5
 _AFTER_FAILURE = Backoff(first_s=0.5, cap_s=1.0)
 # Asking again soon would only fill the server's log.
 _AFTER_DENIAL = Backoff(first_s=30.0, cap_s=60.0)
+# So many failures in a row take half a minute or more, which is longer than an election.
+_LONG_OUTAGE = 30
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class Channels(Feature):
         self._failures: dict[str, Alarm] = defaultdict(
             lambda: Alarm("cannot read a stream's deliveries", "reading deliveries again")
         )
+        self._in_short_outage: dict[str, bool] = {}
         #: By channel.
         self._problems: dict[str, Alarm] = defaultdict(
             lambda: Alarm("a channel is broken", "a channel works again")
@@ -84,6 +87,13 @@ class Channels(Feature):
     def on_published(self, conn: apsw.Connection, source: Source, acks: list[Ack]) -> None:
         if isinstance(source, OwnTable):
             track(conn, acks)
+
+    async def on_connect(self, broker: Broker) -> None:
+        for stream in sorted(tracked_streams(self._database.conn)):
+            # Any fault is met again by the stream's tracker, and must not keep rows from going.
+            with suppress(BrokerError):
+                async with self._tracker(broker.link, stream) as tracker:
+                    await tracker.check_before_sending()
 
     async def run_connected(self, broker: Broker) -> None:
         tracking: dict[str, asyncio.Task[None]] = {}
@@ -114,7 +124,7 @@ class Channels(Feature):
 
     @asynccontextmanager
     async def _tracker(self, link: Link, stream: str) -> AsyncIterator[Tracker]:
-        async with Puller(link.nc, link.timeout_s).listening() as puller:
+        async with Puller(link.nc, link.timeout_s, link.api_prefix).listening() as puller:
             yield Tracker(
                 self._database, link, StreamReader(link, puller, events_stream(stream)), stream
             )
@@ -129,6 +139,8 @@ class Channels(Feature):
                     raise
                 except BrokerError as error:
                     self._failures[stream].report(str(error), stream=stream)
+                    is_short = self._failures[stream].times < _LONG_OUTAGE
+                    self._in_short_outage[stream] = is_short and isinstance(error, Unavailable)
                     self._refresh_figures()
                     backoff = _AFTER_DENIAL if isinstance(error, Denied) else _AFTER_FAILURE
                     await asyncio.sleep(backoff.delay_s(self._failures[stream].times))
@@ -158,7 +170,9 @@ class Channels(Feature):
         seen = self._inspections.get(channel.stream)
         consumer = seen.consumers.get(channel.name) if seen else None
         lag, unanswered = (consumer.num_pending, consumer.num_ack_pending) if consumer else (0, 0)
-        problem = self._failures[channel.stream].cause or self._problems[channel.name].cause
+        excused = self._in_short_outage.get(channel.stream)
+        failure = None if excused else self._failures[channel.stream].cause
+        problem = failure or self._problems[channel.name].cause
         return ChannelState(channel.name, channel.stream, lag, unanswered, errors, problem, channel)
 
 

@@ -2,14 +2,14 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import apsw
 
 from relay.channels.cursor import START, Cursor
 from relay.channels.holds import RESENT
-from relay.channels.model import Channel, Why
+from relay.channels.model import Channel, Placed, Why
 from relay.clock import now_ms
 
 
@@ -24,8 +24,9 @@ class Outcome(NamedTuple):
 Event = tuple[Outcome, int, float]
 
 # An ack also corrects what was concluded from silence. Any other event concerns only the copy that
-# was sent last.
-_ACKABLE = f"(status IN ('created', 'error') OR reason = '{Why.DROPPED}')"
+# was sent last. The sequence of a message that was dropped before a loss may be another's by now.
+_ACKABLE = f"""(status IN ('created', 'error') OR reason = '{Why.DROPPED}'
+    AND (updated_at_ms > :began_at_ms OR coalesce(resend_seq, stream_seq) <= :survived_seq))"""
 _AWAITED = "+status = 'created'"
 
 _ORIGINAL = "INDEXED BY relay_deliveries_seq", "stream_seq {} AND channel = :channel"
@@ -46,6 +47,20 @@ WHERE NOT EXISTS (SELECT 1 FROM relay_deliveries {} WHERE {})
   AND NOT EXISTS (SELECT 1 FROM relay_deliveries {} WHERE {})
 """
 
+# With max(), SQLite takes the other columns from the row that has the maximum.
+_LAST_OF_EACH_WRITE = """
+SELECT max({}), {}, updated_at_ms, {} FROM relay_deliveries {index}
+WHERE {copy} AND {state} GROUP BY updated_at_ms
+"""
+_COPY_COLUMNS = (
+    ("stream_seq", "message_id", "outbox_id"),
+    (
+        "resend_seq",
+        "(SELECT CAST(message_id AS TEXT) FROM relay_outbox WHERE id = resend_id)",
+        "resend_id",
+    ),
+)
+
 _LOAD = "SELECT events_created, events_seq, passed_seq FROM relay_channel_cursors WHERE stream = ?"
 
 _PLACED = "SELECT placed_seq FROM relay_channel_cursors WHERE stream = ?"
@@ -64,15 +79,25 @@ WHERE stream = :stream
 """
 
 
-def _statements(acked: bool) -> tuple[str, str]:
-    """One that finds the sequences which would change nothing, and one that settles the rest."""
+class _Statements(NamedTuple):
+    #: The sequences that would change nothing.
+    find_strangers: str
+    #: Of the deliveries that the rest name, those that vouch for all.
+    find_placed: str
+    settle: str
+
+
+def _statements(acked: bool) -> _Statements:
     states = (_ACKABLE, _ACKABLE) if acked else (f"{_AWAITED} AND resend_id IS NULL", _AWAITED)
-    lookups, updates = [], []
-    for (index, copy), state in zip((_ORIGINAL, _RESENT), states, strict=True):
+    lookups, placed, updates = [], [], []
+    for (index, copy), columns, state in zip(
+        (_ORIGINAL, _RESENT), _COPY_COLUMNS, states, strict=True
+    ):
         lookups += [index, f"{copy.format('= value')} AND {state}"]
         listed = copy.format("IN (SELECT value FROM json_each(:seqs))")
+        placed.append(_LAST_OF_EACH_WRITE.format(*columns, index=index, copy=listed, state=state))
         updates.append(_SETTLE.format(index=index, copy=listed, state=state))
-    return _STRANGERS.format(*lookups), ";".join(updates)
+    return _Statements(_STRANGERS.format(*lookups), "UNION ALL".join(placed), ";".join(updates))
 
 
 _FOR_ACKS, _FOR_OTHERS = _statements(acked=True), _statements(acked=False)
@@ -98,11 +123,11 @@ class Page:
                 self._passed_seq = max(self._passed_seq, seq)
             else:
                 groups[outcome].append(seq)
-        self._groups: list[tuple[tuple[str, str], int, dict[str, Any]]] = [
+        self._groups: list[tuple[_Statements, int, dict[str, Any]]] = [
             (
                 _FOR_ACKS if outcome.status == "acked" else _FOR_OTHERS,
                 len(seqs),
-                {**outcome._asdict(), "seqs": json.dumps(seqs)},
+                {**vars(known[outcome.channel]), **outcome._asdict(), "seqs": json.dumps(seqs)},
             )
             for outcome, seqs in groups.items()
         ]
@@ -111,15 +136,24 @@ class Page:
         """Whether any event is ours, the highest sequence of the others, and `placed_seq`."""
         # It only reads, so another database's events cost this one no write.
         has_ours, passed_seq = False, self._passed_seq
-        for (find_strangers, _), size, values in self._groups:
-            strangers, highest = conn.execute(find_strangers, values).get
+        for sql, size, values in self._groups:
+            strangers, highest = conn.execute(sql.find_strangers, values).get
             has_ours = has_ours or strangers < size
             passed_seq = max(passed_seq, highest)
         return has_ours, passed_seq, placed_seq(conn, stream)
 
+    def relies_on(self, conn: apsw.Connection, channels: Collection[str]) -> list[Placed]:
+        """What the stream must hold, if these events are about those channels' deliveries."""
+        return [
+            Placed(*row)
+            for sql, _, values in self._groups
+            if values["channel"] in channels
+            for row in conn.execute(sql.find_placed, values)
+        ]
+
     def apply(self, conn: apsw.Connection) -> None:
-        for (_, settle), _, values in self._groups:
-            conn.execute(settle, {**values, "now_ms": now_ms()})
+        for sql, _, values in self._groups:
+            conn.execute(sql.settle, {**values, "now_ms": now_ms()})
 
 
 def load_cursor(conn: apsw.Connection, stream: str, events_created: str) -> Cursor:

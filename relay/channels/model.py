@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 from relay.errors import InvalidArgument
 from relay.outbox.subjects import RESEND_PREFIX
@@ -62,6 +63,16 @@ class Channel(Spec):
     began_at_ms: int
     renumbered_ms: int
     survived_seq: int
+
+
+class Placed(NamedTuple):
+    """A message that the stream had at this sequence, no later than this time."""
+
+    seq: int
+    #: None for a resend whose row has been pruned.
+    message_id: str | None
+    at_ms: int
+    outbox_id: int
 
 
 def check_name(name: object) -> str:

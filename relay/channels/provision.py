@@ -13,10 +13,12 @@ from typing import Any
 
 from relay.broker.catalog import Stream, stream_info
 from relay.broker.link import ApiError, Link
-from relay.channels.consumers import Consumer, consumer_config, consumer_info
+from relay.broker.stream_reader import TOO_MANY_CONSUMERS, NoRoomForConsumer
+from relay.channels.consumers import Consumer, consumer_config, consumer_info, expiry_of_consumers
 from relay.channels.events import MAX_STREAM_BYTES, events_config, events_stream
 from relay.channels.model import Channel, Spec
 from relay.channels.patterns import fit
+from relay.channels.transforms import diversion
 from relay.errors import BrokerError, InvalidArgument, NotFound
 
 _FIRST_WITH_SEVERAL_FILTERS = (2, 10)
@@ -32,6 +34,7 @@ class Provided:
     events: Stream
     #: The stream's last sequence, at a moment when the consumer existed.
     last_seq: int
+    warning: str | None
 
 
 async def fitted(link: Link, spec: Spec) -> Spec:
@@ -46,6 +49,8 @@ async def fitted(link: Link, spec: Spec) -> Spec:
     spec = replace(spec, patterns=fit(spec.patterns, spec.stream, stream.config.subjects))
     if link.version < _FIRST_WITH_SEVERAL_FILTERS and len(spec.filters) > 1:
         raise _too_old(link, "several patterns need", "give one --filter")
+    if diverted := diversion(stream, spec):
+        raise InvalidArgument(diverted)
     return spec
 
 
@@ -85,8 +90,8 @@ async def providing(
             raise BrokerError(f"consumer {spec.name} was deleted meanwhile; try again")
         _check_same(consumer, spec)
         events = await _require_stream(link, events_name)
-        last_seq = (await _require_stream(link, spec.stream)).state.last_seq
-        yield Provided(consumer, events, last_seq)
+        stream = await _require_stream(link, spec.stream)
+        yield Provided(consumer, events, stream.state.last_seq, expiry_of_consumers(stream))
         undo.pop_all()
 
 
@@ -198,7 +203,10 @@ async def _create_consumer(link: Link, stream: str, config: dict[str, Any]) -> N
     request = {"stream_name": stream, "config": config}
     if link.version >= _FIRST_WITH_SEVERAL_FILTERS:
         request["action"] = "create"
-    await link.api(f"CONSUMER.CREATE.{stream}.{config['durable_name']}", request)
+    try:
+        await link.api(f"CONSUMER.CREATE.{stream}.{config['durable_name']}", request)
+    except ApiError as error:
+        raise NoRoomForConsumer(stream) if error.code == TOO_MANY_CONSUMERS else error from None
 
 
 async def _delete_consumer(link: Link, stream: str, name: str) -> None:

@@ -59,12 +59,8 @@ class Sweeper:
             for channel in seen.channels
         )
 
-    async def renumber(self, old: Channel, new: Channel, until_ms: int | None) -> None:
-        step = partial(registry.renumber_step, old=old, new=new, until_ms=until_ms)
-        await self._database.run_steps(lambda _: until_done(step))
-
     async def _adopt_if_replaced(self, channel: Channel, seen: Inspection) -> None:
-        """Follow the consumer that another database's `relay channel add` has made again."""
+        """Follow the consumer that was made again, by another database or from a saved config."""
         if seen.has_own(channel) or seen.problem(channel):
             return
         consumer = seen.consumers[channel.name]
@@ -76,7 +72,7 @@ class Sweeper:
             renumbered_ms=consumer.created_at_ms,
             survived_seq=0,
         )
-        await self.renumber(channel, new, None)
+        await renumber(self._database, channel, new, None)
         log.warning(
             "a channel's consumer was made again",
             channel=channel.name,
@@ -131,6 +127,11 @@ class Sweeper:
             top -= _LOOKUP_STEP
         by_id = {id_: seqs.get(message_id) for message_id, id_, _ in waiting}
         await self._database.write(partial(sweeping.place, channel=channel, seqs=by_id))
+
+
+async def renumber(database: Database, old: Channel, new: Channel, until_ms: int | None) -> None:
+    step = partial(registry.renumber_step, old=old, new=new, until_ms=until_ms)
+    await database.run_steps(lambda _: until_done(step))
 
 
 def _finished_through(channel: Channel, seen: Inspection) -> int:

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from dataclasses import replace
 from functools import partial
 
 import apsw
@@ -15,6 +14,7 @@ from relay.channels.cursor import START, Cursor, Trail
 from relay.channels.events import events_in
 from relay.channels.inspection import Inspection, inspect_stream
 from relay.channels.ledger import Page
+from relay.channels.proof import Prover
 from relay.channels.sweeper import Sweeper
 from relay.db.database import Database
 from relay.logs import log
@@ -39,14 +39,23 @@ class Tracker:
         self._stream = stream
         self._events_created: str | None = None
         self._trail = Trail(START)
+        self._prover = Prover(database, link, stream)
         self.sweeper = Sweeper(database, link, stream)
         self.caught_up = False
 
     async def look(self) -> Inspection:
         await self._heed_rollbacks()
-        return await inspect_stream(
-            self._link, self._stream, registry.channels(self._database.conn)
-        )
+        conn = self._database.conn
+        known = streams.known(conn).get(self._stream)
+        has_lost = any(loss.stream == self._stream for loss in streams.losses(conn))
+        trusted = known.created if known and not has_lost else None
+        return await inspect_stream(self._link, self._stream, registry.channels(conn), trusted)
+
+    async def check_before_sending(self) -> None:
+        """A loss that is found now cannot be confused with what is sent afterwards."""
+        seen = await self.look()
+        if seen.stream and (own := seen.with_own_consumer):
+            await self._prover.check_at_rest(seen.stream, own)
 
     async def work(self, seen: Inspection) -> None:
         """Apply the events that the broker had at the inspection, and end what they leave open."""
@@ -114,10 +123,21 @@ class Tracker:
             # A higher sequence than the stream has is from before it was made again.
             passed_seq = max(before.passed_seq, min(passed_seq, seen.last_seq))
             cursor = Cursor(through, passed_seq)
+            if has_ours and not await self._is_proven(page, seen):
+                self._trail = Trail(START)
+                return False
             if has_ours or cursor.may_have_missed(placed_seq):
                 await self._write(page, events, cursor)
             trail.advance(cursor)
         return False
+
+    async def _is_proven(self, page: Page, seen: Inspection) -> bool:
+        # Only events from before it was replaced count for a consumer that is not the channel's.
+        own = seen.with_own_consumer
+        if seen.stream is None or not own:
+            return True
+        relied_on = partial(page.relies_on, channels={channel.name for channel in own})
+        return await self._prover.holds(seen.stream, own, await self._database.read(relied_on))
 
     async def _go_back_if_needed(self, events: Stream) -> None:
         trail = self._trail
@@ -143,14 +163,7 @@ class Tracker:
         for loss in streams.losses(conn):
             if (loss.stream, loss.kind) != (self._stream, "rolled_back"):
                 continue
-            for old in registry.channels(conn):
-                if old.stream == self._stream and old.began_at_ms < loss.noticed_at_ms:
-                    new = replace(
-                        old,
-                        first_seq=min(old.first_seq, loss.survived_seq + 1),
-                        began_at_ms=loss.noticed_at_ms,
-                        renumbered_ms=loss.noticed_at_ms,
-                        survived_seq=loss.survived_seq,
-                    )
-                    await self.sweeper.renumber(old, new, loss.noticed_at_ms)
-                    self._trail = Trail(START)
+            channels = [c for c in registry.channels(conn) if c.stream == self._stream]
+            if unaware := [c for c in channels if c.began_at_ms < loss.noticed_at_ms]:
+                await self._prover.renumber(unaware, loss, loss.noticed_at_ms)
+                self._trail = Trail(START)

@@ -68,7 +68,10 @@ def add(
     _refuse_follower()
     conn, _ = open_store(Store(db))
     spec = Spec(name, stream, sum(filters, ()), max_deliver, round(ack_wait * 1000), not no_resend)
-    added, changed = asyncio.run(admin.add(conn, broker, spec, from_start, events_mib * 2**20))
+    adding = admin.add(conn, broker, spec, from_start, events_mib * 2**20)
+    added, changed, warning = asyncio.run(adding)
+    if warning:
+        hint(f"Warning: {warning}.")
     state = "added" if changed else "is already there"
     words = f"Channel {name} {state}: {', '.join(added.patterns)} on stream {stream}."
     emit({**admin.settings_of(added), "added": changed}, words)

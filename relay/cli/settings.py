@@ -59,6 +59,8 @@ BROKER = {
     "tls_key": setting("Its private key.", _FILE, metavar="FILE"),
     "tls_first": _switch("Start TLS before the server's greeting (handshake_first)."),
     "inbox_prefix": setting("Where replies come.", default="_INBOX", metavar="SUBJECT"),
+    "js_domain": setting("The JetStream domain, such as a leaf node's hub.", metavar="NAME"),
+    "js_api_prefix": setting("Where another account's JetStream is imported.", metavar="SUBJECT"),
 }
 
 DAEMON = {

@@ -6,10 +6,13 @@ from dataclasses import dataclass, field
 
 from relay.broker.catalog import Catalog, Stream
 from relay.broker.link import Denied, Link
+from relay.broker.scan import stored_ids
+from relay.channels.consumers import expiry_of_consumers
 from relay.channels.inspection import inspect_stream
 from relay.channels.model import Channel
 from relay.doctor.database import Waiting
 from relay.doctor.findings import Finding, failure
+from relay.doctor.interest import unwanted_subjects
 from relay.text import counted, span
 
 _DEFAULT_DUPLICATE_WINDOW_S = 120
@@ -24,6 +27,8 @@ class Needs:
     streams: set[str]
     waiting: list[Waiting] = field(default_factory=list)
     channels: list[Channel] = field(default_factory=list)
+    #: The subjects of the rows that were published last.
+    sent: set[str] = field(default_factory=set)
 
 
 async def check_broker(link: Link, needs: Needs) -> AsyncIterator[Finding]:
@@ -39,11 +44,13 @@ async def check_broker(link: Link, needs: Needs) -> AsyncIterator[Finding]:
         await catalog.refresh()
         if isinstance(catalog.doubt, Denied):
             detail = "the streams cannot be listed, so there are no batches and no loss detection"
-            yield Finding("warn", "stream", detail, "allow this user $JS.API.STREAM.LIST")
+            yield Finding(
+                "warn", "stream", detail, f"allow this user {link.api_prefix}.STREAM.LIST"
+            )
         elif catalog.doubt:
             yield failure("stream", catalog.doubt)
         else:
-            for finding in _check_streams(catalog, needs.waiting, needs.streams):
+            async for finding in _check_streams(link, catalog, needs):
                 yield finding
     yield _check_sizes(link, catalog, needs.waiting)
     for stream in sorted({channel.stream for channel in needs.channels}):
@@ -52,11 +59,26 @@ async def check_broker(link: Link, needs: Needs) -> AsyncIterator[Finding]:
             cause, _, remedy = (seen.problem(channel) or "").partition("; ")
             detail = f"{channel.name}: {cause or 'its deliveries are tracked'}"
             yield Finding("fail" if cause else "ok", "channel", detail, remedy or None)
+        if seen.stream:
+            async for finding in _channel_risks(link, seen.stream):
+                yield finding
 
 
-def _check_streams(catalog: Catalog, waiting: list[Waiting], used: set[str]) -> Iterator[Finding]:
+async def _channel_risks(link: Link, stream: Stream) -> AsyncIterator[Finding]:
+    if expiry := expiry_of_consumers(stream):
+        yield Finding("warn", "channel", *expiry.split("; ", 1))
+    try:
+        await stored_ids(link, stream.name, [1])
+    except Denied:
+        detail = f"{stream.name} cannot be read, so an ack after a restore may be another's"
+        remedy = f"allow this user {link.api_prefix}.STREAM.MSG.GET.{stream.name}"
+        yield Finding("warn", "channel", detail, remedy)
+
+
+async def _check_streams(link: Link, catalog: Catalog, needs: Needs) -> AsyncIterator[Finding]:
     homeless: Counter[str] = Counter()
-    for item in waiting:
+    used = set(needs.streams)
+    for item in needs.waiting:
         if stream := catalog.stream_for(item.subject):
             used.add(stream.name)
         else:
@@ -76,8 +98,13 @@ def _check_streams(catalog: Catalog, waiting: list[Waiting], used: set[str]) -> 
         if name not in catalog.streams:
             yield Finding("warn", "stream", f"{name} does not exist", create)
         else:
-            sound = Finding("ok", "stream", f"{name} keeps what it acknowledges")
-            yield from list(_risks(catalog.streams[name])) or [sound]
+            stream, subjects = (
+                catalog.streams[name],
+                needs.sent | {w.subject for w in needs.waiting},
+            )
+            risks = [*_risks(stream), *await unwanted_subjects(link, stream, subjects)]
+            for finding in risks or [Finding("ok", "stream", f"{name} keeps what it acknowledges")]:
+                yield finding
 
 
 def _risks(stream: Stream) -> Iterator[Finding]:
@@ -86,9 +113,6 @@ def _risks(stream: Stream) -> Iterator[Finding]:
     if config.storage == "memory":
         detail = f"{name} is stored in memory, and a restart loses its messages"
         yield Finding("fail", "stream", detail, "make it again with file storage")
-    if config.retention == "interest" and not stream.state.consumer_count:
-        detail = f"{name} has interest retention and no consumer, so it acks and discards"
-        yield Finding("fail", "stream", detail, "add a consumer, or use limits retention")
     if config.no_ack or config.sealed:
         detail = f"{name} is sealed" if config.sealed else f"{name} sends no acks"
         yield Finding("fail", "stream", detail, "give its subjects to an ordinary stream")

@@ -11,7 +11,11 @@ from relay.doctor.database import check_files, check_rows, check_schema, waiting
 from relay.doctor.findings import Finding, failure
 from relay.errors import RelayError
 from relay.outbox import streams
+from relay.outbox.selection import Selection
 from relay.outbox.store import Store
+from relay.outbox.view import View
+
+_LAST_SENT_ROWS = 10_000
 
 
 async def examine(
@@ -24,6 +28,7 @@ async def examine(
             findings += [*check_files(store), *check_schema(conn)]
             findings += check_rows(conn, store, sources)
             needs.waiting, needs.channels = list(waiting_rows(conn, sources)), channels(conn)
+            needs.sent = {subject for source in sources for subject in _last_sent(conn, source)}
             needs.streams |= set(streams.known(conn))
     except OpenUnderAnotherName:
         raise
@@ -38,3 +43,9 @@ async def examine(
     except RelayError as error:
         findings.append(failure("broker", error))
     return findings
+
+
+def _last_sent(conn: apsw.Connection, source: View) -> set[str]:
+    query = Selection(["published"]).query(conn, source, "id, CAST(subject AS BLOB)")
+    rows = query.page(_LAST_SENT_ROWS, newest=True)
+    return {subject.decode(errors="replace") for _, subject in rows if subject}

@@ -6,6 +6,8 @@ from typing import Literal
 
 import apsw
 
+from relay.logs import log
+
 _RAISE_LAST_SEQ = """
 INSERT INTO relay_streams (name, last_seq) VALUES (?, ?)
 ON CONFLICT (name) DO UPDATE SET last_seq = max(last_seq, excluded.last_seq)
@@ -22,10 +24,20 @@ class Known:
 @dataclass(frozen=True)
 class Loss:
     stream: str
-    kind: Literal["recreated", "rolled_back"]
+    kind: Literal["deleted", "recreated", "rolled_back"]
     #: Messages up to this sequence outlived it.
     survived_seq: int
     noticed_at_ms: int
+
+    def log(self, acknowledged_seq: int) -> None:
+        log.error(
+            "a stream has lost messages",
+            stream=self.stream,
+            kind=self.kind,
+            survived_seq=self.survived_seq,
+            acknowledged_seq=acknowledged_seq,
+            remedy="run `relay reconcile`",
+        )
 
 
 def known(conn: apsw.Connection) -> Mapping[str, Known]:
@@ -41,24 +53,26 @@ def record_created(conn: apsw.Connection, stream: str, created: str) -> None:
     conn.execute("UPDATE relay_streams SET created = ? WHERE name = ?", (created, stream))
 
 
-def record_loss(conn: apsw.Connection, loss: Loss, now: Known) -> None:
+def record_loss(conn: apsw.Connection, loss: Loss, now: Known | None) -> None:
+    """`now` is how the stream stands after it, or None if it is gone."""
+    add_loss(conn, loss)
+    reset(conn, loss.stream, now)
+
+
+def add_loss(conn: apsw.Connection, loss: Loss) -> None:
     conn.execute(
         "INSERT INTO relay_stream_losses (stream, kind, survived_seq, noticed_at_ms)"
         " VALUES (?, ?, ?, ?)",
         (loss.stream, loss.kind, loss.survived_seq, loss.noticed_at_ms),
     )
-    reset(conn, loss.stream, now)
 
 
-def reset(conn: apsw.Connection, stream: str, now: Known) -> None:
-    conn.execute(
-        "UPDATE relay_streams SET created = ?, last_seq = ? WHERE name = ?",
-        (now.created, now.last_seq, stream),
-    )
-
-
-def forget(conn: apsw.Connection, stream: str) -> None:
-    conn.execute("DELETE FROM relay_streams WHERE name = ?", (stream,))
+def reset(conn: apsw.Connection, stream: str, now: Known | None) -> None:
+    if now is None:
+        conn.execute("DELETE FROM relay_streams WHERE name = ?", (stream,))
+    else:
+        sql = "UPDATE relay_streams SET created = ?, last_seq = ? WHERE name = ?"
+        conn.execute(sql, (now.created, now.last_seq, stream))
 
 
 def losses(conn: apsw.Connection) -> list[Loss]:

@@ -4,12 +4,14 @@ Both sides are copied to a temporary database, so memory stays flat and no read 
 database lasts across a network wait.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 import apsw
 
+from relay.broker.scan import Page
 from relay.outbox.selection import Selection
 from relay.outbox.streams import Loss
 from relay.outbox.view import START, View
@@ -18,22 +20,27 @@ _PAGE = 5000
 _STEP_ROWS = 200
 
 _SCRATCH = """
-CREATE TABLE ours (source, id, message_id, stream, subject, seq, at_ms, verdict);
-CREATE TABLE theirs (seq INTEGER PRIMARY KEY, message_id);
-CREATE TABLE losses (stream, survived_seq, noticed_at_ms);
+CREATE TABLE ours (source, id, message_id, stream, subject, seq, at_ms, batched, verdict);
+CREATE TABLE theirs (seq INTEGER PRIMARY KEY, message_id, at_ms);
+CREATE TABLE unselected (stream, seq, message_id);
+CREATE TABLE losses (stream, kind, survived_seq, noticed_at_ms);
 """
 
 _INDEXES = """
 CREATE INDEX IF NOT EXISTS ours_by_seq ON ours (stream, seq, message_id);
+CREATE INDEX IF NOT EXISTS unselected_by_seq ON unselected (stream, seq, message_id);
 CREATE INDEX IF NOT EXISTS theirs_by_id ON theirs (message_id);
 """
 
 _PUBLISHED = """
 id, CAST(message_id AS BLOB), stream, CAST(subject AS TEXT), coalesce(stream_seq, batch_seq),
-published_at_ms
+published_at_ms, stream_seq IS NULL
 """
 
-# `seq` is the row's own sequence, or else the last of the rows that were acknowledged with it.
+_BATCHED = "id, stream, batch_seq, CAST(message_id AS BLOB)"
+
+# `seq` is the row's own sequence, or else the last of the batch that it was acknowledged with. The
+# message there has taken the row's place only if it is none of that batch, and came afterwards.
 _JUDGE = """
 UPDATE ours SET verdict = CASE
     WHEN message_id IN (SELECT message_id FROM theirs) THEN 'present'
@@ -41,10 +48,14 @@ UPDATE ours SET verdict = CASE
     WHEN at_ms < :created_at_ms OR seq > :last_seq OR :never_removed_any THEN 'lost'
     WHEN EXISTS (SELECT 1 FROM losses WHERE losses.stream = ours.stream
                  AND ours.seq > survived_seq AND ours.at_ms <= noticed_at_ms
-                 AND NOT (survived_seq = 0 AND ours.at_ms > :created_at_ms)) THEN 'lost'
-    WHEN EXISTS (SELECT 1 FROM theirs WHERE theirs.seq = ours.seq AND NOT EXISTS (
-                     SELECT 1 FROM ours AS fellow WHERE fellow.stream = ours.stream
-                     AND fellow.seq = theirs.seq AND fellow.message_id = theirs.message_id))
+                 AND (kind = 'rolled_back' OR ours.at_ms <= :created_at_ms)) THEN 'lost'
+    WHEN EXISTS (
+        SELECT 1 FROM theirs WHERE theirs.seq = ours.seq
+        AND (NOT ours.batched OR theirs.at_ms + :clock_offset_ms > ours.at_ms)
+        AND NOT EXISTS (SELECT 1 FROM ours AS fellow WHERE fellow.stream = ours.stream
+                        AND fellow.seq = theirs.seq AND fellow.message_id = theirs.message_id)
+        AND NOT EXISTS (SELECT 1 FROM unselected AS fellow WHERE fellow.stream = ours.stream
+                        AND fellow.seq = theirs.seq AND fellow.message_id = theirs.message_id))
         THEN 'lost'
     ELSE 'removed' END
 WHERE stream = :stream
@@ -54,6 +65,8 @@ WHERE stream = :stream
 @dataclass(frozen=True)
 class StreamFacts:
     stream: str
+    #: Added to a time of the broker's, it gives the earliest that it can be by the relay's clock.
+    clock_offset_ms: float
     created_at_ms: float
     last_seq: int
     #: Whether it still has every sequence from 1.
@@ -67,8 +80,8 @@ class Comparison:
         self._scratch = apsw.Connection("")
         self._scratch.execute(_SCRATCH)
         self._scratch.executemany(
-            "INSERT INTO losses VALUES (?, ?, ?)",
-            [(loss.stream, loss.survived_seq, loss.noticed_at_ms) for loss in losses],
+            "INSERT INTO losses VALUES (?, ?, ?, ?)",
+            [(loss.stream, loss.kind, loss.survived_seq, loss.noticed_at_ms) for loss in losses],
         )
 
     def close(self) -> None:
@@ -78,16 +91,19 @@ class Comparison:
         self, conn: apsw.Connection, source: View, selection: Selection
     ) -> Iterator[int]:
         """Yields how many rows each step read. Do it before looking at any stream."""
-        query = selection.query(conn, source, _PUBLISHED)
-        after, top = START, conn.execute(source.top).get
-        while top is not None and (rows := query.page(_PAGE, after, top)):
-            after = rows[-1][0]
+        insert = "INSERT INTO ours VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL)"
+        for rows in _pages(conn, source, selection, _PUBLISHED):
             with self._scratch:
-                self._scratch.executemany(
-                    "INSERT INTO ours VALUES (?, ?, ?, ?, ?, ?, ?, NULL)",
-                    [(source.name, *row) for row in rows],
-                )
+                self._scratch.executemany(insert, [(source.name, *row) for row in rows])
             yield len(rows)
+        if not selection.is_everything:
+            batched = Selection(["published"], condition="batch_seq IS NOT NULL")
+            for rows in _pages(conn, source, batched, _BATCHED):
+                with self._scratch:
+                    self._scratch.executemany(
+                        "INSERT INTO unselected VALUES (?, ?, ?)", [row[1:] for row in rows]
+                    )
+                yield 0
 
     def streams(self) -> list[str]:
         return [name for (name,) in self._scratch.execute("SELECT DISTINCT stream FROM ours")]
@@ -101,9 +117,9 @@ class Comparison:
             (gone,),
         )
 
-    def add_stored(self, page: Iterable[tuple[int, bytes]]) -> None:
+    def add_stored(self, page: Page) -> None:
         with self._scratch:
-            self._scratch.executemany("INSERT INTO theirs VALUES (?, ?)", page)
+            self._scratch.executemany("INSERT INTO theirs VALUES (?, ?, ?)", page)
 
     def judge(self, facts: StreamFacts) -> None:
         """Give each row of the stream its verdict, once all that it stores has been added."""
@@ -123,3 +139,13 @@ class Comparison:
         ids = (id_ for (id_,) in self._scratch.execute(sql, (source.name,)))
         while step := list(islice(ids, _STEP_ROWS)):
             yield step
+
+
+def _pages(
+    conn: apsw.Connection, source: View, selection: Selection, columns: str
+) -> Iterator[list[Any]]:
+    query = selection.query(conn, source, columns)
+    after, top = START, conn.execute(source.top).get
+    while top is not None and (rows := query.page(_PAGE, after, top)):
+        after = rows[-1][0]
+        yield rows

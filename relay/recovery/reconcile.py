@@ -73,7 +73,7 @@ async def _compare(
             with progress("Read the stream", stream.state.messages) as advance:
                 async for page in message_ids(link, stream):
                     comparison.add_stored(page)
-                    stored += sum(seq <= stream.state.last_seq for seq, _ in page)
+                    stored += sum(seq <= stream.state.last_seq for seq, _, _ in page)
                     advance(len(page))
             before = known.get(stream.name, Known(None, 0))
             remade = stream.is_remake_of(before, link.version)
@@ -87,9 +87,11 @@ async def _compare(
 
 def _facts(stream: Stream, created: str, stored: int) -> StreamFacts:
     max_age_ms = stream.config.max_age / 1e6
+    offset_ms = stream.asked_ms - unix_ms(stream.ts) if stream.ts else 0
     return StreamFacts(
         stream=stream.name,
-        created_at_ms=int(unix_ms(created)),
+        clock_offset_ms=offset_ms,
+        created_at_ms=int(unix_ms(created) + offset_ms),
         last_seq=stream.state.last_seq,
         never_removed_any=stored == stream.state.last_seq,
         expired_before_ms=now_ms() - max_age_ms if max_age_ms else 0,
@@ -103,7 +105,4 @@ def _settle_losses(
     with transaction(conn):
         streams.clear_losses(conn, losses)
         for name, now in changed.items():
-            if now is None:
-                streams.forget(conn, name)
-            else:
-                streams.reset(conn, name, now)
+            streams.reset(conn, name, now)

@@ -1,24 +1,32 @@
-"""Noticing that a stream has lost messages that it had acknowledged."""
+"""Noticing that a stream has lost messages that it had acknowledged.
 
+It compares what the database remembers with the connection's shared catalog, and with the acks
+themselves. Only a suspicion makes it ask the broker anything.
+"""
+
+import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 
 import apsw
 
-from relay.broker.catalog import Stream
+from relay.broker.catalog import Catalog
 from relay.broker.connection import Broker
 from relay.clock import now_ms
 from relay.db.database import Database
 from relay.jobs import Job
-from relay.logs import log
 from relay.outbox import streams
 from relay.outbox.row import Ack
 from relay.outbox.source import Source
 from relay.outbox.streams import Known, Loss
 from relay.pipeline.feature import Feature
+from relay.recovery.acks import AckHistory
 
-_EVERY_S = 3.0
-_WHILE_UNSURE_S = 1.0
+# A `relay reconcile` is noticed this soon even where the streams cannot be listed.
+_EVERY_S = 5.0
+# A server that is stopping can omit a stream, and a new leader can be behind, for a moment.
+_SETTLE_S = 1.5
 
 
 class LossWatch(Feature):
@@ -26,74 +34,84 @@ class LossWatch(Feature):
         """`flush` returns when the tables have every outcome so far."""
         self._database = database
         self._flush = flush
-        self._at_connect: dict[str, Known] = {}
-        #: The sequence of the first new message, or batch, that each stream took since then.
-        self._first_new: dict[str, int] = {}
+        self._acks = AckHistory({})
         #: Those that no `relay reconcile` has dealt with.
         self.losses = streams.losses(database.conn)
 
     async def on_connect(self, broker: Broker) -> None:
         """Look before the first publish, whose ack could hide that a stream has gone backwards."""
         await self._flush()
-        self._at_connect, self._first_new = dict(streams.known(self._database.conn)), {}
-        await self._check(broker)
+        self._acks = AckHistory(streams.known(self._database.conn))
+        if not broker.publishing.core:
+            await broker.catalog.listed.since(0)
+            await self._check(broker)
 
     async def run_connected(self, broker: Broker) -> None:
-        await Job(partial(self._check, broker)).run()
+        if not broker.publishing.core:
+            await Job(partial(self._check, broker), _EVERY_S, after=broker.catalog.listed).run()
 
     async def run_once(self, broker: Broker) -> None:
-        await self._check(broker)
+        if not broker.publishing.core:
+            await broker.catalog.refresh()
+            await self._check(broker)
 
     def on_published(self, conn: apsw.Connection, source: Source, acks: list[Ack]) -> None:
-        highest: dict[str, int] = {}
-        for ack in acks:
-            if ack.stream:
-                highest[ack.stream] = max(ack.last_seq, highest.get(ack.stream, 0))
-                if not (ack.seqs and ack.duplicates):
-                    self._first_new.setdefault(ack.stream, min(ack.seqs or [ack.last_seq]))
-        streams.record_acks(conn, highest)
+        streams.record_acks(conn, self._acks.add(conn, source.name, acks))
 
-    async def _check(self, broker: Broker) -> float | None:
-        if broker.publishing.core:
-            return None
-        # Read first: an ack that comes after the listing must not pass for a loss.
-        known, catalog = streams.known(self._database.conn), broker.catalog
-        await catalog.refresh()
-        for name, stream in catalog.streams.items():
-            if name in known:
-                await self._compare(known[name], stream, broker.link.version)
-        self.losses = streams.losses(self._database.conn)
-        return _WHILE_UNSURE_S if catalog.doubt else _EVERY_S
+    async def _check(self, broker: Broker) -> None:
+        conn, catalog = self._database.conn, broker.catalog
+        await self._flush()
+        known = streams.known(conn)
+        suspected = [loss for item in known.items() if (loss := self._loss(broker, *item))]
+        if suspected:
+            if any(_may_pass(loss, catalog) for loss in suspected):
+                await asyncio.sleep(_SETTLE_S)
+            # Read first: an ack that comes after the listing must not pass for a loss.
+            known = streams.known(conn)
+            await catalog.refresh()
+            for name in sorted(known.keys() & {loss.stream for loss in suspected}):
+                if loss := self._loss(broker, name, known[name]):
+                    await self._record(loss, known[name], catalog)
+        await self._identify(catalog)
+        self.losses = streams.losses(conn)
 
-    async def _compare(self, known: Known, stream: Stream, version: tuple[int, ...]) -> None:
-        name = stream.name
-        if not self._loss(known, stream, version):
-            if known.created is None:
-                record = partial(streams.record_created, stream=name, created=stream.created)
-                await self._database.write(record)
-            return
+    def _loss(self, broker: Broker, name: str, known: Known) -> Loss | None:
+        catalog = broker.catalog
+        if (stream := catalog.streams.get(name)) is None:
+            # One that was never listed may be another account's.
+            deleted = known.created is not None and catalog.lacks(name)
+            return Loss(name, "deleted", 0, now_ms()) if deleted else None
+        if stream.is_remake_of(known, broker.link.version) or (
+            known.created is None and self._acks.began_before(stream)
+        ):
+            return Loss(name, "recreated", 0, now_ms())
+        survived_seq = min(catalog.last_seqs[name], self._acks.survived.get(name, known.last_seq))
+        if survived_seq < known.last_seq:
+            return Loss(name, "rolled_back", survived_seq, now_ms())
+        return None
+
+    async def _record(self, loss: Loss, known: Known, catalog: Catalog) -> None:
+        stream = catalog.streams.get(loss.stream)
+        now = Known(stream.created, stream.state.last_seq) if stream else None
         # An ack from before the loss, written after it, would look like another.
         await self._flush()
-        loss = self._loss(known, stream, version)
-        assert loss is not None
-        log.error(
-            "a stream has lost messages",
-            stream=name,
-            kind=loss.kind,
-            survived_seq=loss.survived_seq,
-            acknowledged_seq=known.last_seq,
-            remedy="run `relay reconcile`",
-        )
-        self._at_connect.pop(name, None)
-        now = Known(stream.created, stream.state.last_seq)
-        await self._database.write(partial(streams.record_loss, loss=loss, now=now))
+        loss.log(known.last_seq)
 
-    def _loss(self, known: Known, stream: Stream, version: tuple[int, ...]) -> Loss | None:
-        name, earlier = stream.name, self._at_connect.get(stream.name, Known(None, 0))
-        if stream.is_remake_of(known, version):
-            return Loss(name, "recreated", 0, now_ms())
-        if (first_new := self._first_new.get(name, earlier.last_seq + 1)) <= earlier.last_seq:
-            return Loss(name, "rolled_back", first_new - 1, now_ms())
-        if stream.state.last_seq < known.last_seq:
-            return Loss(name, "rolled_back", stream.state.last_seq, now_ms())
-        return None
+        def write(conn: apsw.Connection) -> None:
+            streams.record_loss(conn, replace(loss, noticed_at_ms=now_ms()), now)
+            self._acks.forget(loss.stream)
+
+        await self._database.write(write)
+
+    async def _identify(self, catalog: Catalog) -> None:
+        """Remember which stream of that name it was that gave this database its first ack."""
+        for name, known in streams.known(self._database.conn).items():
+            stream = catalog.streams.get(name)
+            if stream and known.created is None and self._acks.began_in(stream):
+                record = partial(streams.record_created, stream=name, created=stream.created)
+                await self._database.write(record)
+
+
+def _may_pass(loss: Loss, catalog: Catalog) -> bool:
+    stream = catalog.streams.get(loss.stream)
+    return stream is None or (loss.kind == "rolled_back" and stream.config.num_replicas > 1)

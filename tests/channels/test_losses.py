@@ -8,8 +8,8 @@ from relay.channels.tracking import track
 from relay.db.transaction import transaction
 from relay.outbox.own import OwnTable
 from relay.outbox.row import Ack, Row
-from tests.channels.helpers import EVENTS, STREAM, answer, serve, take
-from tests.support.processes import cli
+from tests.channels.helpers import EVENTS, STREAM, answer, consumer, serve, take
+from tests.support.processes import cli, cli_json
 from tests.support.waiting import until
 
 
@@ -162,3 +162,73 @@ def test_batch_in_flight_when_the_channel_is_added_is_tracked(site, broker):
     site.reaches({"after-1": "acked", "after-2": "created"})
     serve(broker, "billing", 1)
     site.reaches({"after-1": "acked", "after-2": "acked"})
+
+
+@pytest.mark.parametrize(
+    ("retention", "strangers"), [("limits", 4), ("limits", 10), ("limits", 15), ("workqueue", 10)]
+)
+@pytest.mark.parametrize("mishap", ["restored", "made again"])
+def test_another_publishers_acks_never_settle_lost_messages(
+    site, broker, new_server, tmp_path, mishap, retention, strangers
+):
+    broker.delete_stream(STREAM)
+    broker.add_stream(STREAM, ["orders.>"], retention=retention)
+    site.add("billing")
+    new_server.stop()
+    shutil.copytree(new_server.store, tmp_path / "backup")
+    new_server.start()
+    ours = [f"m{n}" for n in range(10)]
+    site.send(*ours)
+    site.once()
+    if mishap == "restored":
+        new_server.stop()
+        shutil.rmtree(new_server.store)
+        shutil.copytree(tmp_path / "backup", new_server.store)
+        new_server.start()
+        broker.info(STREAM)
+    else:
+        stream, billing = broker.info(STREAM)["config"], consumer(broker, "billing")["config"]
+        broker.delete_stream(STREAM)
+        broker.api(f"STREAM.CREATE.{STREAM}", stream)
+        broker.api(f"CONSUMER.CREATE.{STREAM}.billing", {"stream_name": STREAM, "config": billing})
+    for _ in range(strangers):
+        broker.run(broker.nc.jetstream().publish("orders.created", b"{}"))
+    serve(broker, "billing", strangers)
+    until(lambda: broker.count(EVENTS) == strangers)
+
+    site.once()
+    assert site.statuses() == {"error": 10}
+    assert cli_json("status", "--db", site.db)["stream_losses"]
+    assert cli_json("reconcile", "--db", site.db, "--nats", site.url)["resent"] == 10
+    site.start()
+    serve(broker, "billing", 10)
+    site.reaches(dict.fromkeys(ours, "acked"))
+    assert cli_json("status", "--db", site.db)["stream_losses"] == []
+
+
+def test_loss_behind_newer_messages_of_ours_is_found_by_its_ids(site, broker):
+    site.add("billing")
+    for id_ in "kept", "lost", "newer":
+        site.send(id_)
+        site.once()
+    # As if the store had gone back, and a stranger's message had taken the second sequence.
+    site.conn.execute("UPDATE relay_deliveries SET message_id = 'ours' WHERE message_id = 'lost'")
+    serve(broker, "billing", 3)
+    site.start()
+    site.reaches({"kept": "acked", "ours": "error", "newer": "error"})
+
+
+@pytest.mark.parametrize("retention", ["limits", "workqueue", "interest"])
+def test_restart_of_the_broker_is_no_loss(site, broker, new_server, retention):
+    broker.delete_stream(STREAM)
+    broker.add_stream(STREAM, ["orders.>"], retention=retention)
+    site.add("billing")
+    site.send("a", "b")
+    site.once()
+    serve(broker, "billing", 2)
+    until(lambda: broker.count(EVENTS) == 2)
+    new_server.stop()
+    new_server.start()
+    site.once()
+    assert site.statuses() == {"acked": 2}
+    assert cli_json("status", "--db", site.db)["stream_losses"] == []

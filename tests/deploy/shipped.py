@@ -19,7 +19,7 @@ def replaced(text, changes):
 
 
 class ShippedServer(NatsServer):
-    """It has the example service's user too."""
+    """It has the example service's user too. `config` is added to the shipped one."""
 
     def __init__(self, folder, version=None, route_port=None, route_ports=()):
         super().__init__(folder, version)
@@ -40,7 +40,8 @@ class ShippedServer(NatsServer):
             changes["0.0.0.0:6222"] = f"127.0.0.1:{self._route_port}"
             self._write_node_config()
         changes[listen] = f"127.0.0.1:{self.port}"
-        (self.folder / name).write_text(replaced((DEPLOY / "nats" / name).read_text(), changes))
+        shipped = replaced((DEPLOY / "nats" / name).read_text(), changes)
+        (self.folder / name).write_text(shipped + self.config)
         return self.folder / name
 
     def _write_node_config(self):

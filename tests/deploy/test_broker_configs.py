@@ -89,7 +89,14 @@ def test_the_relays_user_can_destroy_nothing_and_read_no_replies(single, admin, 
         asyncio.run(nats.connect(single.url, allow_reconnect=False))
 
 
-def test_a_channel_works_with_each_users_own_permissions(single, db, conn, start_relay, cleanup):
+@pytest.mark.parametrize("long_acks", [False, True])
+def test_a_channel_works_with_each_users_own_permissions(
+    single, db, conn, start_relay, cleanup, long_acks
+):
+    if long_acks and single.version >= (2, 14):
+        single.stop()
+        single.config = "feature_flags { js_ack_fc_v2: true }"
+        single.start()
     config = relay_config(db, [single])
     start_relay("--config", config).ready()
     resends = single.version >= (2, 10)

@@ -4,7 +4,12 @@ import shutil
 
 import pytest
 
+from relay.outbox import streams
+from relay.outbox.row import Ack
+from relay.recovery.acks import AckHistory
+from tests.channels.helpers import serve
 from tests.support import outbox
+from tests.support.nats_server import require
 from tests.support.processes import cli, cli_json
 from tests.support.waiting import until
 
@@ -136,3 +141,82 @@ def test_update_and_restart_are_no_loss(db, conn, server, client, once, reconcil
     once()
     assert cli_json("status", "--db", db)["stream_losses"] == []
     assert reconcile()["lost"] == 0
+
+
+def publish_as_a_stranger(client, count):
+    for _ in range(count):
+        client.run(client.nc.jetstream().publish("orders.other", b"-1"))
+
+
+@pytest.mark.parametrize("strangers", [0, 25])
+def test_stream_made_again_between_two_listings(
+    db, conn, server, client, start_relay, reconcile, strangers
+):
+    daemon = start_relay("--db", db, "--nats", server.url).ready()
+    client.add_stream("ORDERS", ["orders.>"])
+    outbox.fill(conn, 20)
+    until(lambda: outbox.count(conn, "published") == 20)
+    client.delete_stream("ORDERS")
+    client.add_stream("ORDERS", ["orders.>"])
+    publish_as_a_stranger(client, strangers)
+    outbox.fill(conn, 30, first=20)
+    until(lambda: outbox.count(conn, "published") == 50 and daemon.metric("relay_stream_losses"))
+    assert [event["kind"] for event in daemon.events("a stream has lost messages")] == ["recreated"]
+    assert reconcile()["resent"] == 20
+
+
+def test_stream_made_again_before_the_first_row_is_no_loss(db, conn, server, client, start_relay):
+    client.add_stream("ORDERS", ["orders.>"])
+    daemon = start_relay("--db", db, "--nats", server.url).ready()
+    client.delete_stream("ORDERS")
+    client.add_stream("ORDERS", ["orders.>"])
+    outbox.fill(conn, 5)
+    created = client.info("ORDERS")["created"]
+    until(lambda: conn.execute("SELECT created FROM relay_streams").get == created)
+    assert not daemon.events("a stream has lost messages")
+
+
+@pytest.mark.slow
+def test_stream_deleted_while_idle(db, conn, client, relay_to_orders, reconcile):
+    outbox.fill(conn, 5)
+    daemon = relay_to_orders()
+    until(lambda: conn.execute("SELECT created FROM relay_streams").get)
+    client.delete_stream("ORDERS")
+    until(lambda: daemon.metric("relay_stream_losses") == 1)
+    assert "relay reconcile" in cli("status", "--db", db).stdout
+    client.add_stream("ORDERS", ["orders.>"])
+    assert reconcile()["resent"] == 5
+    until(lambda: client.count("ORDERS") == 5 and not daemon.metric("relay_stream_losses"))
+    assert len(daemon.events("a stream has lost messages")) == 1
+
+
+def test_sequence_that_is_given_out_twice_is_a_loss_that_no_listing_shows(conn):
+    def ack(at_ms, *seqs, **more):
+        return Ack([], "S", seqs, at_ms=at_ms, **more)
+
+    history = AckHistory({})
+    innocent = [ack(1000, 5, 9), ack(1001, 8), ack(2000, 3, duplicates=1)]
+    for source, acks in [("a", innocent), ("a", innocent), ("b", [ack(3000, 7)])]:
+        streams.record_acks(conn, history.add(conn, source, acks))
+    assert history.survived == {}
+    history.add(conn, "a", [ack(4000, 4, 30)])
+    assert history.survived == {"S": 3}
+
+
+@pytest.mark.parametrize("pruned", [False, True])
+def test_finished_jobs_of_a_batch_are_not_resent(db, conn, new_server, new_client, pruned):
+    require((2, 14))
+    flags = ("--db", db, "--nats", new_server.url)
+    new_client.add_stream("JOBS", ["s.*"], retention="workqueue", allow_batched=True)
+    config = {"durable_name": "a", "ack_policy": "explicit", "filter_subject": "s.a"}
+    new_client.api("CONSUMER.CREATE.JOBS.a", {"stream_name": "JOBS", "config": config})
+    outbox.fill(conn, 40, "s.a")
+    outbox.fill(conn, 260, "s.b")
+    cli("run", "--once", *flags)
+    assert outbox.row(conn, 1)["batch_seq"] > 40
+    serve(new_client, "a", 40, stream="JOBS")
+    until(lambda: new_client.count("JOBS") == 260)
+    if pruned:
+        conn.execute("DELETE FROM relay_outbox WHERE subject = 's.b'")
+    found = cli_json("reconcile", "--subject", "s.a", *flags)
+    assert (found["removed"], found["lost"]) == (40, 0)

@@ -28,7 +28,7 @@ def store(client, *subjects):
 
 async def read(link):
     stream = await stream_info(link, "ORDERS")
-    return [found async for page in message_ids(link, stream) for found in page]
+    return [found[:2] async for page in message_ids(link, stream) for found in page]
 
 
 def test_replica_that_lags_does_not_cut_the_stream_short(server, client):

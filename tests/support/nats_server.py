@@ -57,7 +57,9 @@ class NatsServer(Child):
     `synced` makes it sync each message to the disk before its ack.
     """
 
-    def __init__(self, folder, version=None, config="", jetstream=True, synced=False):
+    def __init__(
+        self, folder, version=None, config="", jetstream=True, synced=False, domain="", limits=""
+    ):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.version = version or newest()
@@ -68,10 +70,13 @@ class NatsServer(Child):
         self.config = config
         self.jetstream = jetstream
         self.synced = synced
+        self.domain = domain
+        self.limits = limits
 
     def _write_config(self):
         sync = ", sync_interval: always" if self.synced else ""
-        store = f'jetstream {{ store_dir: "{self.store}"{sync} }}' if self.jetstream else ""
+        more = f", domain: {self.domain}" * bool(self.domain) + f", limits {{ {self.limits} }}"
+        store = f'jetstream {{ store_dir: "{self.store}"{sync}{more} }}' if self.jetstream else ""
         path = self.folder / "server.conf"
         path.write_text(f"listen: 127.0.0.1:{self.port}\n{store}\n{self.config}\n")
         return path

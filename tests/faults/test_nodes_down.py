@@ -1,0 +1,98 @@
+"""A stream that is away has lost nothing, and watching streams costs the same for any databases."""
+
+import asyncio
+
+import pytest
+
+from relay.broker.catalog import Catalog, stream_info
+from relay.broker.connection import Connector, Publishing
+from relay.broker.link import Dialer, Unavailable
+from relay.broker.options import BrokerOptions, Server
+from relay.counters import Counters
+from relay.db.database import Database
+from relay.outbox.store import Store
+from relay.recovery.watch import LossWatch
+from tests.channels.helpers import Site, serve
+from tests.support import outbox
+from tests.support.client import Client
+from tests.support.nats_server import Cluster
+from tests.support.processes import cli
+from tests.support.waiting import until
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("replicas", "stopped"), [(1, 1), (3, 2)])
+def test_stream_whose_nodes_are_down_is_an_outage(
+    tmp_path, nats_version, cleanup, start_relay, replicas, stopped
+):
+    cluster = cleanup.enter_context(Cluster(tmp_path, nats_version))
+    client = cleanup.enter_context(Client(cluster.url))
+    client.add_stream("ORDERS", ["orders.>"], num_replicas=replicas)
+    leader = until(lambda: client.info("ORDERS").get("cluster", {}).get("leader"))
+    nodes = [cluster.nodes.pop(leader), *cluster.nodes.values()]
+    cleanup.push(nodes[0])
+    site = Site(tmp_path / "shop.db", nodes[-1].url, cleanup, start_relay)
+    site.add("billing", "--no-resend")
+    daemon = site.start("--max-attempts", 1, "--stream", "ORDERS", "--subjects", "orders.>")
+    ids = [f"m{n}" for n in range(21)]
+    site.send(*ids[:20])
+    site.reaches(dict.fromkeys(ids[:20], "created"))
+
+    for node in nodes[:stopped]:
+        node.stop()
+    site.send(ids[20])
+    until(lambda: outbox.row(site.conn, 21)["attempts"] >= 4, timeout=120)
+    cli("reconcile", "--db", site.db, "--nats", site.url, expect=1)
+    assert site.statuses() == {"created": 20}
+    assert daemon.metric("relay_channel_broken") == 0
+
+    for node in nodes[:stopped]:
+        node.start()
+    until(lambda: outbox.count(site.conn, "published") == 21, timeout=120)
+    serve(client, "billing", 21)
+    site.reaches(dict.fromkeys(ids, "acked"))
+    assert not daemon.events("a stream has lost messages")
+
+
+def test_answer_of_a_replica_without_a_leader_is_not_believed(server, client):
+    client.add_stream("ORDERS", ["orders.>"])
+
+    async def ask():
+        async with Dialer(BrokerOptions(servers=(Server(server.url),))).connect() as link:
+            api = link.api
+
+            async def leaderless(operation, request=None):
+                reply = await api(operation, request)
+                for info in reply.get("streams", [reply]):
+                    info["cluster"] = {"name": "test"}
+                return reply
+
+            link.api, catalog = leaderless, Catalog(link)
+            await catalog.refresh()
+            assert (catalog.streams, catalog.lacks("ORDERS")) == ({}, False)
+            assert "no leader" in str(catalog.doubt)
+            with pytest.raises(Unavailable):
+                await stream_info(link, "ORDERS")
+
+    asyncio.run(ask())
+
+
+def test_many_databases_share_the_listings(db, conn, server, client):
+    outbox.fill(conn, 3)
+    cli(
+        "run", "--once", "--db", db, "--nats", server.url, "--stream", "S", "--subjects", "orders.>"
+    )
+    store, asked = Store(db), client.listen("$JS.API.STREAM.LIST")
+
+    async def connect_a_hundred(database):
+        connector = Connector(BrokerOptions((Server(server.url),)), Publishing(), Counters())
+        async with connector.connect() as broker:
+            for _ in range(100):
+                await LossWatch(database, lambda: asyncio.sleep(0)).on_connect(broker)
+            await asyncio.gather(*(broker.catalog.refresh() for _ in range(100)))
+
+    database = Database(store.open, store.open_files, Counters())
+    asyncio.run(connect_a_hundred(database))
+    database.close()
+    client.run(client.nc.flush())
+    assert 2 <= len(asked) <= 5
