@@ -45,6 +45,19 @@ CREATE INDEX IF NOT EXISTS relay_outbox_pending ON relay_outbox (id) WHERE statu
 
 CREATE INDEX IF NOT EXISTS relay_outbox_dead ON relay_outbox (id) WHERE status = 'dead';
 
+-- Only a delayed row has an entry in these two.
+CREATE INDEX IF NOT EXISTS relay_outbox_delayed ON relay_outbox (deliver_at_ms)
+WHERE deliver_at_ms > created_at_ms AND deliver_at_ms < 1e18 AND status = 'pending';
+
+CREATE INDEX IF NOT EXISTS relay_outbox_delayed_id ON relay_outbox (message_id)
+WHERE deliver_at_ms > created_at_ms AND deliver_at_ms < 1e18 AND status = 'pending';
+
+-- A row that waits for the earlier rows of another key, unless they are dead or have no stream.
+CREATE TABLE IF NOT EXISTS relay_outbox_waits (
+    id  INTEGER PRIMARY KEY,
+    key TEXT NOT NULL
+);
+
 -- What the daemon last knew of each stream, to notice one that is made again or rolled back.
 CREATE TABLE IF NOT EXISTS relay_streams (
     name     TEXT PRIMARY KEY,

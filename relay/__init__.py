@@ -18,6 +18,7 @@ from relay.errors import (
     NotInTransaction,
     RelayError,
 )
+from relay.outbox.delayed import cancel, reschedule
 from relay.outbox.enqueue import Message, enqueue, enqueue_many
 from relay.version import __version__
 
@@ -34,9 +35,11 @@ __all__ = [
     "NotInTransaction",
     "RelayError",
     "__version__",
+    "cancel",
     "connect",
     "enqueue",
     "enqueue_many",
     "migrate",
+    "reschedule",
     "transaction",
 ]

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -24,6 +25,8 @@ _BETWEEN_LISTINGS_S = 0.05
 _NAME_IN_USE = 10058
 _STREAM_OFFLINE = 10118
 _FIRST_WITH_BATCHES = (2, 14)
+# Earlier servers have atomic batches too, but sync each of their messages.
+FIRST_TO_SYNC_BATCH_ONCE = (2, 15)
 _FIRST_SEEN_TO_KEEP_CREATED = (2, 15)
 
 
@@ -58,9 +61,17 @@ class StreamConfig(msgspec.Struct):
     no_ack: bool = False
     sealed: bool = False
     allow_batched: bool = False
+    allow_atomic: bool = False
     persist_mode: str = "default"
     subject_transform: Transform | None = None
     consumer_limits: ConsumerLimits = msgspec.field(default_factory=ConsumerLimits)
+    metadata: dict[str, str] = {}
+
+    @property
+    def syncs_alone(self) -> bool:
+        """Whether it may sync for each message. Replicas share a sync among those in flight."""
+        kind = self.storage, self.num_replicas, self.persist_mode
+        return kind == ("file", 1, "default") and not self.no_ack
 
     @property
     def keeps_batches_in_order(self) -> bool:
@@ -136,8 +147,7 @@ class Catalog:
         self.doubt: BrokerError | None = BrokerError("the streams have not been listed")
         #: A sequence that each stream has reached.
         self.last_seqs: dict[str, int] = {}
-        #: The stream that takes a subject in ordered batches, if there is one.
-        self.batch_route = lru_cache(maxsize=4096)(self._batch_route)
+        self._hosts: dict[str, tuple[int, ...]] = {}
         self.stream_for = lru_cache(maxsize=4096)(self._stream_for)
         #: Of every stream, with or without a leader. None if they cannot be listed.
         self._names: set[str] | None = None
@@ -196,7 +206,6 @@ class Catalog:
             name: max(stream.state.last_seq, self._acked_since_asking.get(name, 0))
             for name, stream in self.streams.items()
         }
-        self.batch_route.cache_clear()
         self.stream_for.cache_clear()
 
     async def _list(self) -> tuple[dict[str, Stream], set[str]]:
@@ -216,9 +225,23 @@ class Catalog:
     def _stream_for(self, subject: str) -> Stream | None:
         return next((stream for stream in self.streams.values() if stream.takes(subject)), None)
 
-    def _batch_route(self, subject: str) -> str | None:
-        stream = self._stream_for(subject)
-        return stream.name if stream and stream.config.keeps_batches_in_order else None
+    async def syncs_atomic_batch_once(self, stream: Stream) -> bool:
+        if not stream.config.allow_atomic or not stream.config.syncs_alone:
+            return False
+        if stream.name not in self._hosts:
+            # Its server need not be the one connected to, and the list does not name its version.
+            version: tuple[int, ...] = self._link.version
+            with suppress(Denied, ApiError, Unavailable):
+                if found := await stream_info(self._link, stream.name):
+                    said = found.config.metadata.get("_nats.ver", "")
+                    version = tuple(map(int, re.findall(r"\d+", said)))
+            self._hosts[stream.name] = version
+        return self._hosts[stream.name] >= FIRST_TO_SYNC_BATCH_ONCE
+
+    def may_have_stream_for(self, subject: str) -> bool:
+        """Whether one is listed, or may be missing from the list for a while."""
+        passing_doubt = self.doubt and not isinstance(self.doubt, Denied | NoJetStream)
+        return bool(self.stream_for(subject) or passing_doubt)
 
     def explain_no_responder(self, subject: str) -> Cause:
         """A stream that is electing a leader looks just like none, until the list is consulted."""
@@ -263,7 +286,7 @@ async def ensure_stream(link: Link, name: str, subjects: Sequence[str], replicas
         "num_replicas": replicas,
     }
     if link.version >= _FIRST_WITH_BATCHES:
-        config["allow_batched"] = True
+        config["allow_batched"] = config["allow_atomic"] = True
     try:
         if await link.api_if_found(f"STREAM.INFO.{name}"):
             return False

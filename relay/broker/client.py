@@ -1,15 +1,50 @@
 """All that relies on the internals of nats-py. A test fails when they change."""
 
 import asyncio
-from typing import Any, Self
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 import nats.aio.client
+import nats.errors
 
-from relay.outbox.row import Row
-from relay.outbox.wire import MESSAGE_ID_HEADER
+#: Gets a message's subject, its body, and its headers if it has any, as they came.
+Listener = Callable[[bytes, bytes, bytes | None], None]
 
 
 class Client(nats.aio.client.Client):
+    def __init__(self) -> None:
+        super().__init__()
+        self._listeners: dict[int, Listener] = {}
+
+    def write(self, frames: list[bytes]) -> None:
+        """Send frames that are already encoded, after all that was published before."""
+        if not self.is_connected or self._transport is None:
+            raise nats.errors.ConnectionClosedError
+        pending, self._pending, self._pending_data_size = self._pending, [], 0
+        self._transport.write(b"".join(pending + frames))
+
+    @asynccontextmanager
+    async def listening(self, subject: str, listener: Listener) -> AsyncIterator[None]:
+        """Subscribe with no `Msg`, queue or task for each message. They cost more than an ack."""
+        subscription = await self.subscribe(subject)
+        self._listeners[subscription._id] = listener
+        try:
+            yield
+        finally:
+            del self._listeners[subscription._id]
+            with suppress(nats.errors.Error):
+                await subscription.unsubscribe()
+
+    async def _process_msg(
+        self, sid: int, subject: bytes, reply: bytes, data: bytes, headers: bytes
+    ) -> None:
+        if listener := self._listeners.get(sid):
+            self.stats["in_msgs"] += 1
+            listener(subject, data, headers)
+        else:
+            await super()._process_msg(sid, subject, reply, data, headers)
+
     async def _process_info(self, info: dict[str, Any], initial_connection: bool = False) -> None:
         # An account's own limit comes in a later INFO, which nats-py does not heed. One message
         # above it would end every connection.
@@ -31,25 +66,3 @@ class Client(nats.aio.client.Client):
                     writer.transport.abort()
             closing.cancel()
             await asyncio.gather(closing, return_exceptions=True)
-
-
-class Checked(str):
-    """Text that is known to have no line break, and no space at either end.
-
-    nats-py strips and translates each header value, at a tenth of the cost of a whole publish.
-    """
-
-    __slots__ = ()
-
-    def strip(self, chars: str | None = None, /) -> Self:
-        return self
-
-    def translate(self, table: Any, /) -> Self:
-        return self
-
-
-def headers_of(row: Row) -> dict[str, str]:
-    # The id comes first: nats-server 2.9 misses it after a header that mentions its name.
-    if row.headers:
-        return {MESSAGE_ID_HEADER: Checked(row.message_id), **row.headers}
-    return {MESSAGE_ID_HEADER: Checked(row.message_id)}

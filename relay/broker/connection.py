@@ -2,19 +2,22 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NoReturn
 
 from relay.backoff import RECONNECT
-from relay.broker.batch import BatchPublisher
+from relay.broker.batching import BatchPublisher
 from relay.broker.catalog import Catalog, ensure_stream
+from relay.broker.limits import Limits
 from relay.broker.link import Dialer, Link, LinkLost
 from relay.broker.options import BrokerOptions
 from relay.broker.publisher import Publisher
 from relay.broker.single import CorePublisher, JetStreamPublisher
+from relay.broker.speed import Speed, Speeds
 from relay.counters import Counters
 from relay.errors import BrokerError, ConfigError
 from relay.jobs import Job, Signal, alongside
@@ -50,19 +53,17 @@ class Broker:
 
     link: Link
     catalog: Catalog
+    limits: Limits
     publishing: Publishing
+    speeds: Speeds = field(default_factory=lambda: defaultdict(Speed))
 
     def publishers(self, sequenced: Collection[str], wake: Callable[[], None]) -> list[Publisher]:
         """The best first. Each row of a `sequenced` stream must learn its own sequence."""
-        link, catalog = self.link, self.catalog
         if self.publishing.core:
-            return [CorePublisher(link, wake)]
-
-        def route(subject: str) -> str | None:
-            return None if (stream := catalog.batch_route(subject)) in sequenced else stream
-
-        batches = BatchPublisher(link, catalog, route if sequenced else catalog.batch_route, wake)
-        return [*[batches] * self.publishing.batches, JetStreamPublisher(link, catalog, wake)]
+            return [CorePublisher(self.link, self.limits, wake)]
+        shared = self.link, self.catalog, self.limits, self.speeds
+        batches = [BatchPublisher(*shared, sequenced, wake)] if self.publishing.batches else []
+        return [*batches, JetStreamPublisher(*shared, wake)]
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,8 @@ class Connector:
     async def connect(self) -> AsyncIterator[Broker]:
         """One connection, with the stream created if it can be. Its loss raises `LinkLost`."""
         async with self._dialer.connect(self._counters.beat) as link, alongside(link.watch()):
-            broker = Broker(link, Catalog(link), self._publishing)
+            catalog = Catalog(link)
+            broker = Broker(link, catalog, Limits(link, catalog, self._dialer), self._publishing)
             await self._create_stream(broker)
             async with alongside(*([] if self._publishing.core else [broker.catalog.watch()])):
                 yield broker

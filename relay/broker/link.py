@@ -11,7 +11,7 @@ import re
 import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 import nats.errors
 from nats.aio.msg import Msg
 
-from relay.broker.client import Client
+from relay.broker.client import Client, Listener
 from relay.broker.options import DEFAULT_API_PREFIX, BrokerOptions, Server
 from relay.errors import BrokerError
 from relay.jobs import Signal
@@ -172,6 +172,20 @@ class Link:
         except nats.errors.Error:
             raise self.lost() from None
 
+    def write(self, frames: list[bytes]) -> None:
+        try:
+            self.nc.write(frames)
+        except (nats.errors.Error, OSError, RuntimeError):
+            raise self.lost() from None
+
+    @asynccontextmanager
+    async def listening(self, subject: str, listener: Listener) -> AsyncIterator[None]:
+        try:
+            async with self.nc.listening(subject, listener):
+                yield
+        except nats.errors.Error:
+            raise self.lost() from None
+
     @asynccontextmanager
     async def subscribed(
         self, subject: str, callback: Callable[[Msg], Awaitable[None]]
@@ -289,6 +303,10 @@ class Dialer:
                 await link.nc.abort()
         others = f" (and {len(causes) - 1} more servers failed)" if len(causes) > 1 else ""
         raise LinkLost(causes[0] + others)
+
+    def connect_beside(self, link: Link) -> AbstractAsyncContextManager[Link]:
+        """Another link to the same server."""
+        return Dialer(replace(self._options, servers=(link.server,)), self._timeout_s).connect()
 
     def _learn_from(self, link: Link) -> None:
         used = link.server

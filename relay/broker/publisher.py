@@ -8,16 +8,15 @@ from msgspec import Struct
 
 from relay.outbox.row import Ack, Cause, Row
 
-#: For a subject, the stream that takes it in ordered batches, if there is one.
-Route = Callable[[str], str | None]
-
 
 class Queue(Protocol):
     """Where a publisher gets its rows. It gives only those that keep each key in order."""
 
     def take(self, limit: int) -> list[Row]: ...
 
-    def take_batch(self, route: Route, least: int, limit: int) -> list[Row]: ...
+    def peek(self, least: int) -> Row | None: ...
+
+    def take_batch(self, fits: Callable[[Row], bool], least: int, limit: int) -> list[Row]: ...
 
 
 class Results(Struct):
@@ -25,6 +24,8 @@ class Results(Struct):
     failed: list[tuple[Row, Cause]] = []
     #: The rows of a batch that has ended. Those after the acknowledged ones are to be sent again.
     batch: list[Row] = []
+    #: How many of those must go one by one, each to its own answer, before the next batch.
+    singly: int = 0
 
 
 class Publisher(ABC):

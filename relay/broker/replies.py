@@ -41,6 +41,10 @@ def parse(data: bytes) -> Reply:
         return _JUNK
 
 
+def is_no_responder(headers: bytes | None) -> bool:
+    return headers is not None and headers.startswith(b"NATS/1.0 503")
+
+
 _MAKE_ROOM = "raise the limit, or remove messages"
 _PASSING = (Reason.UNAVAILABLE, "this passes by itself")
 

@@ -5,18 +5,18 @@ import time
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable
-from itertools import takewhile
+from itertools import repeat, takewhile
 from typing import NoReturn
 
-import nats.errors
-from nats.aio.msg import Msg
+from msgspec.structs import replace
 
-from relay.broker import replies
+from relay.broker import frames, replies
 from relay.broker.catalog import Catalog
-from relay.broker.client import headers_of
+from relay.broker.limits import Limits
 from relay.broker.link import Link
 from relay.broker.pace import Pace
 from relay.broker.publisher import Publisher, Queue, Results
+from relay.broker.speed import Speeds
 from relay.jobs import alongside
 from relay.outbox.row import Ack, Cause, Reason, Row
 
@@ -26,8 +26,11 @@ _MOST_IN_FLIGHT = 1024
 
 
 class _OneByOne(Publisher):
-    def __init__(self, link: Link, on_outcome: Callable[[], None]) -> None:
+    _is_stored = True
+
+    def __init__(self, link: Link, limits: Limits, on_outcome: Callable[[], None]) -> None:
         self._link = link
+        self._limits = limits
         self._on_outcome = on_outcome
         self._results = Results()
 
@@ -39,7 +42,8 @@ class _OneByOne(Publisher):
     async def send(self, queue: Queue, room: int) -> None:
         if rows := queue.take(min(room, self.room)):
             self.in_flight += len(rows)
-            await self._publish(rows)
+            if self._limits.are_known_to_fit(rows) or (rows := await self._vet(rows)):
+                self._publish(rows)
 
     def collect(self) -> Results:
         results, self._results = self._results, Results()
@@ -50,12 +54,21 @@ class _OneByOne(Publisher):
         with self._link.denied.calling(self._on_denied):
             await self._attend()
 
+    async def _vet(self, rows: list[Row]) -> list[Row]:
+        passed = []
+        for row in rows:
+            if cause := await self._limits.objection(row, stored=self._is_stored):
+                self._fail(row, cause)
+            else:
+                passed.append(row)
+        return passed
+
     def _fail(self, row: Row, cause: Cause) -> None:
         self._results.failed.append((row, cause))
         self._on_outcome()
 
     @abstractmethod
-    async def _publish(self, rows: list[Row]) -> None: ...
+    def _publish(self, rows: list[Row]) -> None: ...
 
     @abstractmethod
     async def _attend(self) -> NoReturn: ...
@@ -67,15 +80,23 @@ class _OneByOne(Publisher):
 class JetStreamPublisher(_OneByOne):
     """nats-py's `publish_async` never resolves a refusal, so this keeps its own reply inbox."""
 
-    def __init__(self, link: Link, catalog: Catalog, on_outcome: Callable[[], None]) -> None:
-        super().__init__(link, on_outcome)
+    def __init__(
+        self,
+        link: Link,
+        catalog: Catalog,
+        limits: Limits,
+        speeds: Speeds,
+        on_outcome: Callable[[], None],
+    ) -> None:
+        super().__init__(link, limits, on_outcome)
         self._catalog = catalog
-        self._inbox = link.nc.new_inbox()
+        self._speeds = speeds
+        self._inbox = f"{link.nc.new_inbox()}.".encode()
         self._sent = 0
         #: Rows and their sequences, by whether they are duplicates and by stream.
         self._acked: dict[tuple[bool, str], tuple[list[Row], list[int]]] = {}
         #: By reply subject, oldest first.
-        self._waiting: dict[str, Row] = {}
+        self._waiting: dict[bytes, Row] = {}
         #: For each `send`, its time and the number of its last row.
         self._sends: deque[tuple[float, int]] = deque()
         self._unrouted: list[Row] = []
@@ -85,7 +106,7 @@ class JetStreamPublisher(_OneByOne):
         self._excused: set[int] = set()
         self._excusing = True
         #: By the reply subject of a recent send's last row: when it left, and its place in line.
-        self._timed: dict[str, tuple[float, int]] = {}
+        self._timed: dict[bytes, tuple[float, int]] = {}
         #: In this round of answers: the broker's longest time, and the rows that were in line.
         self._slowest = (0.0, 0)
         self._round_began_s = 0.0
@@ -110,20 +131,15 @@ class JetStreamPublisher(_OneByOne):
             self._excused -= {row.id for row, _ in results.failed}
         return results
 
-    async def _publish(self, rows: list[Row]) -> None:
-        publish, waiting, inbox = self._link.nc.publish, self._waiting, self._inbox
-        first, self._sent = self._sent + 1, self._sent + len(rows)
+    def _publish(self, rows: list[Row]) -> None:
+        inbox, first, self._sent = self._inbox, self._sent + 1, self._sent + len(rows)
+        subjects = [b"%b%d" % (inbox, number) for number in range(first, self._sent + 1)]
+        self._link.write(frames.with_replies(rows, subjects))
+        self._waiting.update(zip(subjects, rows, strict=True))
         self._sends.append((time.monotonic(), self._sent))
-        self._timed[f"{inbox}.{self._sent}"] = time.perf_counter(), self._in_line
+        self._timed[subjects[-1]] = time.perf_counter(), self._in_line
         if len(self._timed) > _MOST_IN_FLIGHT:
             del self._timed[next(iter(self._timed))]
-        try:
-            for number, row in enumerate(rows, first):
-                reply = f"{inbox}.{number}"
-                waiting[reply] = row
-                await publish(row.subject, row.body, reply, headers_of(row))
-        except nats.errors.Error:
-            raise self._link.lost() from None
         if self._excusing and not self.room and self.in_flight < _MOST_IN_FLIGHT:
             self._excuse_unlisted()
 
@@ -134,30 +150,34 @@ class JetStreamPublisher(_OneByOne):
         if self.room:
             self._on_outcome()
 
-    async def _on_reply(self, message: Msg) -> None:
-        if not message.data:
-            no_responder = message.headers and message.headers.get("Status") == "503"
-            if no_responder and (row := self._waiting.pop(message.subject, None)):
-                self._unrouted.append(row)
-                self._has_unrouted.set()
-            return
-        reply = replies.parse(message.data)
+    def _on_reply(self, subject: bytes, data: bytes, headers: bytes | None) -> None:
+        reply = replies.parse(data)
         if reply.is_ack:
-            if timed := self._timed.pop(message.subject, None):
-                self._time(*timed, reply.stream)
-            if row := self._waiting.pop(message.subject, None):
+            if timed := self._timed.pop(subject, None):
+                self._time(*timed, reply)
+            if row := self._waiting.pop(subject, None):
                 if (acked := self._acked.get((reply.duplicate, reply.stream))) is None:
                     acked = self._acked[reply.duplicate, reply.stream] = [], []
                     self._on_outcome()
                 acked[0].append(row)
                 acked[1].append(reply.seq)
-        elif reply.error and reply.stream and (row := self._waiting.pop(message.subject, None)):
+        elif reply.error and reply.stream and (row := self._waiting.pop(subject, None)):
             self._fail(row, replies.refusal(reply.error))
+        elif replies.is_no_responder(headers) and (row := self._waiting.pop(subject, None)):
+            self._unrouted.append(row)
+            self._has_unrouted.set()
 
-    def _time(self, sent_s: float, in_line: int, stream: str) -> None:
+    def _fail(self, row: Row, cause: Cause) -> None:
+        if not self._catalog.may_have_stream_for(row.subject):
+            cause = replace(cause, has_stream=False)
+        super()._fail(row, cause)
+
+    def _time(self, sent_s: float, in_line: int, ack: replies.Reply) -> None:
         """Only an ack, however late, sets the pace: silence may be about one subject alone."""
         work_s = self._link.work_since(sent_s)
-        if work_s > self._pace.aim_s and stream not in self._catalog.streams:
+        if not ack.duplicate:
+            self._speeds[ack.stream].observe(in_line, work_s)
+        if work_s > self._pace.aim_s and ack.stream not in self._catalog.streams:
             # A stream that this user cannot list, such as another account's, is slow.
             self._excusing = False
         # Acks come in bursts, and a row sent in the middle of one is not as far back in line as it
@@ -178,7 +198,7 @@ class JetStreamPublisher(_OneByOne):
                 return
 
     async def _attend(self) -> NoReturn:
-        inbox = self._link.subscribed(f"{self._inbox}.*", self._on_reply)
+        inbox = self._link.listening(f"{self._inbox.decode()}*", self._on_reply)
         async with inbox, alongside(self._explain_unrouted()):
             await self._time_out()
 
@@ -211,23 +231,24 @@ class JetStreamPublisher(_OneByOne):
                 )
                 self._fail(row, Cause(Reason.TIMEOUT, cause))
 
-    def _waiting_through(self, last: int) -> list[str]:
-        start = len(self._inbox) + 1
+    def _waiting_through(self, last: int) -> list[bytes]:
+        start = len(self._inbox)
         return list(takewhile(lambda reply: int(reply[start:]) <= last, self._waiting))
 
 
 class CorePublisher(_OneByOne):
     """For a server without JetStream: a row counts as sent once the server has read it."""
 
-    def __init__(self, link: Link, on_outcome: Callable[[], None]) -> None:
-        super().__init__(link, on_outcome)
+    _is_stored = False
+
+    def __init__(self, link: Link, limits: Limits, on_outcome: Callable[[], None]) -> None:
+        super().__init__(link, limits, on_outcome)
         self._unconfirmed: list[Row] = []
         self._has_unconfirmed = asyncio.Event()
         self._denied: set[str] = set()
 
-    async def _publish(self, rows: list[Row]) -> None:
-        for row in rows:
-            await self._link.publish(row.subject, row.body, headers_of(row))
+    def _publish(self, rows: list[Row]) -> None:
+        self._link.write(frames.with_headers(rows, repeat(b"")))
         self._unconfirmed += rows
         self._has_unconfirmed.set()
 

@@ -20,7 +20,7 @@ from relay.errors import RelayError
 from relay.outbox.store import Store
 from relay.outbox.wire import MESSAGE_ID_HEADER
 
-_FIXED = {"stream": None, "subjects": None, "replicas": 1, "core": False}
+_FIXED = {"stream": None, "subjects": None, "replicas": 1, "core": False, "key_header": True}
 _LONGEST_BODY_SHOWN = 2000
 _TERMINAL_CLOSES_WITHIN_S = 1.0
 

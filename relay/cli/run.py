@@ -14,6 +14,7 @@ from relay.cli.settings import DAEMON, settings, with_broker, with_store
 from relay.daemon.main import Daemon, run_loop, run_once
 from relay.daemon.settings import Settings, TenantSettings
 from relay.errors import ConfigError, RelayError
+from relay.outbox.envelope import Envelope
 from relay.outbox.store import Store
 from relay.pipeline.schedule import Policy
 from relay.pipeline.supervisor import BeforePublish
@@ -52,6 +53,7 @@ def daemon_settings(
     publishing = Publishing(stream, given["core"], given["batches"], given["ack_timeout"])
     tenant = TenantSettings(
         policy=Policy(given["max_attempts"], dead_holds_key=given["on_dead"] == "hold"),
+        envelope=Envelope(given["key_header"]),
         sync_before_publish=given["sync_before_publish"],
         retention_s=given["retention"],
         drain_timeout_s=given["drain_timeout"],

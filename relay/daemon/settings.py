@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from relay.broker.connection import Publishing
 from relay.broker.options import BrokerOptions
 from relay.monitor.commands import Commands
+from relay.outbox.envelope import Envelope
 from relay.outbox.store import Store
 from relay.pipeline.schedule import Policy
 from relay.pipeline.supervisor import BeforePublish
@@ -13,6 +14,7 @@ from relay.pipeline.supervisor import BeforePublish
 @dataclass(frozen=True)
 class TenantSettings:
     policy: Policy = field(default_factory=Policy)
+    envelope: Envelope = field(default_factory=Envelope)
     sync_before_publish: bool = False
     #: None keeps everything for ever.
     retention_s: float | None = None

@@ -82,7 +82,9 @@ class Tenant:
             if settings.sync_before_publish:
                 hooks.append(lambda *_: asyncio.to_thread(sync_wal, store.db))
             self._supervisors = [
-                Supervisor(database, source, settings.policy, self._features, hooks)
+                Supervisor(
+                    database, source, settings.policy, settings.envelope, self._features, hooks
+                )
                 for source in sources
             ]
             holds_key = settings.policy.dead_holds_key

@@ -28,11 +28,12 @@ class SchemaWatch:
         self._conn = conn
         self._schemas = [name for name in conn.db_names() if name != "temp"]
         self._pragmas = [f"PRAGMA {schema}.schema_version" for schema in self._schemas]
-        self._versions: list[int] = []
+        #: Of each file's schema, at the last check. A restore raises them too.
+        self.versions: list[int] = []
         self._ours = 0
         self._by_table: dict[str, int] = {}
         self.check()
-        self._sound, self._versions_at_start = self._defined, self._versions
+        self._sound, self._versions_at_start = self._defined, self.versions
         require_sound(conn)
         self._salts = set(conn.execute(_SALTS))
 
@@ -43,9 +44,9 @@ class SchemaWatch:
         DDL. Call it in the snapshot that reads the rows, so that it speaks for those rows.
         """
         versions = [self._conn.execute(pragma).get for pragma in self._pragmas]
-        if versions != self._versions:
+        if versions != self.versions:
             self._read()
-            self._versions = versions
+            self.versions = versions
         return self._ours, *(self._by_table.get(table.lower()) for table in tables)
 
     def require_unaltered(self) -> None:
@@ -59,7 +60,7 @@ class SchemaWatch:
 
     def has_seen_ddl(self) -> bool:
         self.check()
-        return self._versions != self._versions_at_start
+        return self.versions != self._versions_at_start
 
     def _read(self) -> None:
         digests: dict[str, int] = {}

@@ -13,6 +13,7 @@ import apsw
 from relay.clock import now_ms
 from relay.db.large import set_aside
 from relay.db.steps import fitting
+from relay.outbox.delayed import IS_DELAYED
 from relay.outbox.outcomes import acks_json, failures_json, layers
 from relay.outbox.row import HUGE_BYTES, MESSAGE_ID, Ack, Failure
 from relay.outbox.source import Expiry, Outbox, Write, next_autoincrement
@@ -75,6 +76,11 @@ SELECT id, coalesce(octet_length(body), 0), CAST(created_at_ms AS INTEGER) > :be
 FROM main.relay_outbox WHERE id > :after ORDER BY id LIMIT :limit
 """
 
+_FORGET_WAITS = """
+DELETE FROM main.relay_outbox_waits AS w
+WHERE id BETWEEN ? AND ? AND NOT EXISTS (SELECT 1 FROM main.relay_outbox WHERE id = w.id)
+"""
+
 _EXPIRED = """
 status IN ('published', 'discarded')
 AND coalesce(iif(status = 'published', published_at_ms, failed_at_ms), created_at_ms) <= :before_ms
@@ -89,6 +95,11 @@ class OwnTable(Outbox):
     pending = (f"{rows} WHERE status = 'pending'",)
     dead = f"{rows} WHERE status = 'dead'"
     top = "SELECT max(id) FROM main.relay_outbox"
+    timetable = (
+        "SELECT id, deliver_at_ms FROM main.relay_outbox INDEXED BY relay_outbox_delayed"
+        f" WHERE {IS_DELAYED}"
+    )
+    waits = "SELECT id, key FROM main.relay_outbox_waits"
 
     def prepare(self, acks: list[Ack], failures: list[Failure]) -> list[Write]:
         # A row can fail and then succeed within one group, never the other way round.
@@ -143,7 +154,9 @@ class OwnTable(Outbox):
             f" AND {_EXPIRED} AND NOT {expiry.held(TABLE)}",
             {**id_list(ids), "before_ms": expiry.before_ms},
         )
-        return conn.changes()
+        removed = conn.changes()
+        conn.execute(_FORGET_WAITS, (min(ids), max(ids)))
+        return removed
 
 
 def _as_run(ack: Ack) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
 """A row on its way to the broker, and what can become of it."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum
 from functools import lru_cache
@@ -8,7 +9,7 @@ from math import isfinite
 from operator import attrgetter
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, json
 from msgspec.structs import replace
 
 from relay.errors import InvalidMessage
@@ -23,6 +24,7 @@ UNREADABLE_TIME = "cannot read the time in"
 
 # The protocol's first line, the id's name, and the line ends.
 _ID_HEADER_OVERHEAD = len(f"NATS/1.0\r\n{wire.MESSAGE_ID_HEADER}: \r\n\r\n")
+_is_plain = re.compile(rb"[!-~]+").fullmatch
 
 
 class Row(Struct, gc=False):
@@ -31,9 +33,9 @@ class Row(Struct, gc=False):
     token: bytes
     key: bytes | None
     subject: str
-    message_id: str
-    #: Beside the id.
-    headers: dict[str, str] | None
+    message_id: bytes
+    #: The lines beside the id's, as they are sent.
+    headers: bytes
     body: bytes
     #: Of headers and body together, as the server counts them.
     size: int
@@ -41,6 +43,10 @@ class Row(Struct, gc=False):
     due_at_ms: float
     deliver_at_ms: float | None = None
     refusals: int = 0
+    #: When its backoff ends, if it has been refused.
+    retry_at_ms: int | None = None
+    #: Another key, whose earlier rows go first.
+    after: bytes | None = None
     #: Why it can never be sent as it stands.
     problem: str | None = None
 
@@ -110,6 +116,8 @@ class Reason(StrEnum):
 class Cause(Struct, frozen=True):
     reason: Reason
     error: str
+    #: False where the relay knows of no stream for the row's subject.
+    has_stream: bool = True
 
 
 class Failure(Struct, frozen=True):
@@ -138,7 +146,8 @@ COLUMNS = f"""
     {_bounded("headers", wire.MAX_HEADER_BYTES)}, {_bounded("body", ":max_payload")},
     iif(typeof(deliver_at_ms) IN ('text', 'blob'),
         CAST(substr(deliver_at_ms || '', 1, {MAX_ERROR_CHARS}) AS BLOB), deliver_at_ms),
-    CAST(created_at_ms AS INTEGER), CAST(refusals AS INTEGER), resend_of IS NOT NULL
+    CAST(created_at_ms AS INTEGER), resend_of IS NOT NULL,
+    iif(refusals, json_array(CAST(refusals AS INTEGER), CAST(retry_at_ms AS INTEGER)), NULL)
 """
 
 
@@ -146,20 +155,18 @@ def decode_page(stored_rows: Iterable[Any], max_payload: int, max_bytes: int) ->
     """Decode rows until they run out, or the last has passed the bytes."""
     rows = []
     for stored in stored_rows:
-        id_, token, message_id, subject, key, extra, body, deliver_at, due_at, refusals, resend = (
-            stored
-        )
+        id_, token, message_id, subject, key, extra, body, at, due_at, resend, refused = stored
         # Most rows need none of the care that `decode` takes, and a backlog is read much faster.
         if (
-            extra is deliver_at is None
+            extra is at is refused is None
             and type(body) is type(message_id) is bytes
             and type(key) is not int
-            and message_id.isalnum()
+            and (message_id.isalnum() or _is_plain(message_id))
             and (size := _ID_HEADER_OVERHEAD + len(message_id) + len(body)) <= max_payload
             and (text := _subject_if_good(subject, resend))
         ):
-            token, key, id_text = token or message_id, key or None, message_id.decode()
-            row = Row(id_, token, key, text, id_text, None, body, size, due_at or 0, None, refusals)
+            token = token or message_id
+            row = Row(id_, token, key or None, text, message_id, b"", body, size, due_at or 0)
         else:
             row = decode(stored, max_payload)
         rows.append(row)
@@ -170,11 +177,13 @@ def decode_page(stored_rows: Iterable[Any], max_payload: int, max_bytes: int) ->
 
 def decode(stored: tuple[Any, ...], max_payload: int) -> Row:
     """Turn any values that SQLite can hold into a row to send, or one that says its problem."""
-    id_, token, message_id, subject, key, extra, body, deliver_at, due_at, refusals, resend = stored
+    id_, token, message_id, subject, key, extra, body, deliver_at, due_at, resend, refused = stored
     if token is None:
         token = message_id if type(message_id) is bytes else b"%d" % message_id
     size = body if type(body) is int else len(body or b"")
-    row = Row(id_, token, None, "", "", None, b"", size, due_at or 0, None, refusals)
+    row = Row(id_, token, None, "", b"", b"", b"", size, due_at or 0)
+    if refused:
+        row.refusals, row.retry_at_ms = json.decode(refused)
     try:
         if type(key) is int:
             raise _too_large("key", key, wire.MAX_KEY_BYTES)
@@ -186,21 +195,22 @@ def decode(stored: tuple[Any, ...], max_payload: int) -> Row:
                 raise InvalidMessage("deliver_at_ms is not a number; use Unix milliseconds or NULL")
             row.deliver_at_ms, row.due_at_ms = deliver_at, max(row.due_at_ms, deliver_at)
         row.subject = _subject_if_good(subject, resend) or _subject(subject, resend)
-        text = _text("message_id", message_id, wire.MAX_MESSAGE_ID_BYTES)
-        row.message_id = wire.check_message_id(text)
-        row.size += _ID_HEADER_OVERHEAD + len(message_id)
-        if extra:
-            row.headers, header_bytes = _headers(extra)
-            row.size += header_bytes
+        wire.check_message_id(_text("message_id", message_id, wire.MAX_MESSAGE_ID_BYTES))
+        row.message_id, row.headers = message_id, _headers(extra) if extra else b""
+        row.size += _ID_HEADER_OVERHEAD + len(message_id) + len(row.headers)
         if row.size > max_payload:
-            raise InvalidMessage(
-                f"body and headers are {row.size} bytes, and the server's max_payload is"
-                f" {max_payload}; raise that limit or shrink the body, then retry"
-            )
+            raise InvalidMessage(over_max_payload(row, max_payload))
         row.body = body or b""
     except InvalidMessage as problem:
         row.problem = str(problem)
     return row
+
+
+def over_max_payload(row: Row, max_payload: int) -> str:
+    return (
+        f"body and headers are {row.size} bytes, and the server's max_payload is"
+        f" {max_payload}; raise that limit or shrink the body, then retry"
+    )
 
 
 def _subject(stored: bytes | int | None, resend: bool) -> str:
@@ -215,12 +225,11 @@ def _subject_if_good(stored: bytes | int | None, resend: bool) -> str | None:
         return None
 
 
-def _headers(stored: bytes | int) -> tuple[dict[str, str], int]:
-    """The headers, and their size on the wire."""
+def _headers(stored: bytes | int) -> bytes:
     if isinstance(stored, int):
         raise _too_large("headers", stored, wire.MAX_HEADER_BYTES)
-    headers = wire.parse_headers(stored)
-    return headers, sum(len(name) + len(value.encode()) + 4 for name, value in headers.items())
+    headers = wire.parse_headers(stored).items()
+    return "".join([f"{name}: {value}\r\n" for name, value in headers]).encode()
 
 
 def _text(column: str, stored: bytes | int | None, limit: int) -> str:

@@ -6,7 +6,7 @@ reading and every operator's query are written once.
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,12 +50,18 @@ class View:
     dead: str
     #: The highest id.
     top: str
+    #: The application's tables that it reads.
+    tables: Sequence[str] = ()
     #: The schema names of the files that it reads.
     schemas: Sequence[str] = ("main",)
     #: How many ids one read may walk, where no index is known to lead to the pending rows.
     stride: int | None = None
     #: Why the table cannot be read, as "cause; remedy". It then shows no rows.
     stopped: str | None = None
+    #: The delayed rows, where an index leads to them by time. Otherwise they wait in memory.
+    timetable: str | None = None
+    #: The `id` of each row that waits for the earlier rows of another key, and that `key`.
+    waits: str | None = None
 
     def with_status(self, status: str) -> Sequence[str]:
         """SELECTs that together have all rows of that status, by an index where there is one."""
@@ -66,16 +72,20 @@ class View:
         counts = (f"SELECT count(*) FROM ({p}) WHERE {where}" for p in self.with_status(status))
         return sum(conn.execute(sql, values).get for sql in counts)
 
-    def dead_keys(self, conn: apsw.Connection) -> dict[bytes, int]:
-        """The first dead row of each key."""
-        sql = f"SELECT {KEY}, min(id) FROM ({self.dead}) WHERE key IS NOT NULL GROUP BY 1"
-        return {key: id_ for key, id_ in conn.execute(sql) if isinstance(key, bytes)}
+    def dead_keys(self, conn: apsw.Connection) -> Iterator[tuple[bytes, int]]:
+        """The key and id of each dead row that has a key."""
+        for key, id_ in conn.execute(f"SELECT {KEY}, id FROM ({self.dead}) WHERE key IS NOT NULL"):
+            if isinstance(key, bytes):
+                yield key, id_
 
-    def delayed(self, conn: apsw.Connection, through: int, now_ms: int) -> tuple[int, float]:
-        """How many pending rows are not due yet, and when the first will be."""
-        parts = " UNION ALL ".join(f"SELECT id, deliver_at_ms FROM ({p})" for p in self.pending)
-        sql = f"SELECT count(*), min(deliver_at_ms) FROM ({parts}) WHERE id <= :id AND NOT {IS_DUE}"
-        count, first_at_ms = conn.execute(sql, {"id": through, "now_ms": now_ms}).get
+    def delayed(
+        self, conn: apsw.Connection, where: str = "1", **values: float
+    ) -> tuple[int, float]:
+        """How many pending rows are not due at `now_ms`, and when the first will be."""
+        columns = "id, status, created_at_ms, deliver_at_ms"
+        parts = " UNION ALL ".join(f"SELECT {columns} FROM ({p})" for p in self.pending)
+        sql = f"SELECT count(*), min(deliver_at_ms) FROM ({parts}) WHERE {where} AND NOT {IS_DUE}"
+        count, first_at_ms = conn.execute(sql, values).get
         return count, first_at_ms or math.inf
 
     def first_due(

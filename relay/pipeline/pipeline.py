@@ -73,47 +73,49 @@ class Pipeline:
         self.wake.clear()
         self.database.counters.beat()
         self._record()
-        next_due_s = schedule.release_due(time.monotonic(), now_ms(), retries=not self.once)
-        if await self._read() | await self._publish() or schedule.failures:
+        wait_s = schedule.release_due(time.monotonic(), now_ms())
+        if await self._publish() | await self._read() | await self._publish() or schedule.failures:
             await asyncio.sleep(0)
         elif self.once and not self.in_flight and self.recorder.room >= _PAGE_ROWS:
             self.stop()
         else:
-            if self._had_backlog and not schedule.loaded:
+            if self._had_backlog and not schedule.lines.loaded:
                 self._had_backlog = False
                 self.recorder.hurry()
-            await self._sleep(min(_LONGEST_SLEEP_S, next_due_s or _LONGEST_SLEEP_S))
+            await self._sleep(min(_LONGEST_SLEEP_S, wait_s, self.reader.wait_s))
 
     async def _read(self) -> bool:
         """Load rows that may move again, and a page of new ones. Says if there may be more."""
-        schedule, reader = self.schedule, self.reader
-        page_bytes = min(_WINDOW_BYTES - schedule.loaded_bytes, _WINDOW_BYTES // 4)
+        schedule, lines, reader = self.schedule, self.schedule.lines, self.reader
+        page_bytes = min(_WINDOW_BYTES - lines.loaded_bytes, _WINDOW_BYTES // 4)
         has_room = (
-            min(_WINDOW_ROWS - schedule.loaded, self.recorder.room) >= _PAGE_ROWS
+            min(_WINDOW_ROWS - lines.loaded, self.recorder.room) >= _PAGE_ROWS
             and page_bytes > 0
             # Sending comes first, so that reading fills the time in which the server is at work.
             and not any(publisher.needs_loop for publisher in self.publishers)
         )
-        recalled = has_room and schedule.wants_rows
-        if recalled:
+        is_news = self._commits_seen != self.database.commits.count
+        self._commits_seen = self.database.commits.count
+        if not has_room:
+            if is_news:
+                reader.check()
+            return False
+        if recalled := schedule.wants_rows:
             reader.check()
             schedule.recall(partial(reader.fetch, max_bytes=page_bytes), _PAGE_ROWS, now_ms())
-        if self._commits_seen == self.database.commits.count and not (has_room and reader.has_more):
-            return recalled
-        self._commits_seen = self.database.commits.count
-        rows = reader.read(_PAGE_ROWS if has_room else 0, page_bytes)
-        self._had_backlog |= len(rows) == _PAGE_ROWS
-        schedule.admit(rows, now_ms())
-        if rows:
+        if (is_news or reader.has_more) and (rows := await reader.read(_PAGE_ROWS, page_bytes)):
+            self._had_backlog |= len(rows) >= _PAGE_ROWS
+            schedule.admit(rows, now_ms())
             await self.before_publish(rows)
-        return recalled or (has_room and reader.has_more)
+        return recalled or reader.has_more
 
     async def _publish(self) -> bool:
         """Send what may go. Says if that has made room to read, or left rows to recall."""
-        loaded = self.schedule.loaded
-        for publisher in self.publishers:
+        lines = self.schedule.lines
+        loaded = lines.loaded
+        for publisher in self.publishers if loaded > self.in_flight else ():
             await publisher.send(self.schedule, self.recorder.room - self.in_flight)
-        return self.schedule.loaded < loaded
+        return lines.loaded < loaded
 
     def _record(self) -> None:
         """Tell the schedule what the broker has said, and have the recorder mark the rows."""

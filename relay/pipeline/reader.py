@@ -4,17 +4,22 @@ The reader's cursor is only a cache: whenever the table may have changed behind 
 reader says so, and the pipeline starts again from the first pending row.
 """
 
+import math
 from contextlib import closing
 from typing import Any
 
-import apsw
-
+from relay.clock import now_ms
+from relay.db.database import Database
 from relay.db.steps import fitting
 from relay.db.transaction import snapshot
-from relay.outbox.row import COLUMNS, MESSAGE_ID, Row, decode, decode_page, total_size
+from relay.outbox.envelope import Envelope
+from relay.outbox.row import COLUMNS, MESSAGE_ID, Row, decode_page, total_size
 from relay.outbox.source import Source
 from relay.outbox.view import END, IN_IDS, START, id_list
+from relay.pipeline.timetable import Timetable
 
+# So many delayed rows take a few milliseconds to pass over.
+_MOST_PASSED_OVER = 16_384
 _SIZE = "coalesce(octet_length(body), 0) + coalesce(octet_length(headers), 0)"
 
 
@@ -26,29 +31,37 @@ class Reader:
     """Every call ends its read transaction, so that the application's checkpoints can finish."""
 
     def __init__(
-        self, conn: apsw.Connection, source: Source, max_payload: int, through: int | None = None
+        self,
+        database: Database,
+        source: Source,
+        envelope: Envelope,
+        max_payload: int,
+        through: int | None = None,
     ) -> None:
         self._through = END if through is None else through
-        self._conn = conn
+        self._database = database
+        self._conn = database.conn
         self._source = source
         self._rows = source.rows
+        self._envelope = envelope
         self._max_payload = max_payload
+        self.timetable = Timetable(source.timetable)
         self._pages = [
             f"SELECT {COLUMNS} FROM ({part}) WHERE id > :after AND id <= :through"
-            " ORDER BY id LIMIT +:limit"
+            f" AND NOT {self.timetable.is_ahead} ORDER BY id LIMIT +:limit"
             for part in source.pending
         ]
-        # A restore through SQLite's backup API raises the schema version.
-        self._pragmas = [f"PRAGMA {schema}.schema_version" for schema in source.schemas]
         token = f"coalesce(token, {MESSAGE_ID})"
         self._token_sql = f"SELECT {token} FROM ({source.rows}) WHERE id = :cursor"
         # The aggregates give a row even if a test suite's cleaner has emptied the table.
         self._head_sql = (
-            f"SELECT max(epoch), max(paused), ({source.top}), ({self._token_sql}) FROM relay_meta"
+            f"SELECT max(epoch), max(paused), ({source.top}), ({self._token_sql}),"
+            f" ({self.timetable.next_sql}) FROM relay_meta"
         )
-        self._stamp: list[int] | None = None
+        self._stamp: tuple[object, int | None] | None = None
+        self._versions: list[int] = []
         self._anchor: object = None
-        #: Every pending row up to this id has been read.
+        #: Every pending row up to this id has been read, or is still ahead in the timetable.
         self.cursor = START
         #: The highest id in the table at the last read.
         self.top = START
@@ -56,40 +69,69 @@ class Reader:
 
     @property
     def has_more(self) -> bool:
-        return self.cursor < self.top and not self.paused
+        return not self.paused and (self.cursor < self.top or self.timetable.has_more)
+
+    @property
+    def wait_s(self) -> float:
+        """Until a delayed row falls due, but never so short that waiting for room would spin."""
+        return math.inf if self.paused else max(0.001, (self.timetable.next_ms - now_ms()) / 1000)
 
     def check(self) -> None:
         """Raise `Stale` if the table may have changed behind the cursor."""
-        self.read(0, 0)
-
-    def read(self, limit: int, max_bytes: int) -> list[Row]:
-        """The next rows, after the same check."""
-        conn = self._conn
-        with snapshot(conn):
+        with snapshot(self._conn):
             self._check_head()
-            if not limit or not self.has_more:
+
+    async def read(self, limit: int, max_bytes: int) -> list[Row]:
+        """Delayed rows that have fallen due, and the next new ones, after the same check."""
+        with snapshot(self._conn):
+            self._check_head()
+            if not self.has_more:
                 return []
-            rows = self._read_page(limit, max_bytes)
-            if rows and rows[-1].id == self.cursor:
-                self._anchor = rows[-1].token
-            else:
-                self._anchor = _as_token(conn.execute(self._token_sql, {"cursor": self.cursor}).get)
-            return rows
+            if not self.timetable.must_settle:
+                return self._read(limit, max_bytes)
+        await self.timetable.settle(self._database)
+        with snapshot(self._conn):
+            self._check_head()
+            return self._read(limit, max_bytes) if self.has_more else []
 
     def fetch(self, ids: list[int], max_bytes: int) -> list[Row]:
-        """Rows that were read before, in the order given: all, or as many as the bytes allow."""
+        """Pending rows, in the order given: all, or as many as the bytes allow."""
         ids = self._within(ids, max_bytes)
         values: dict[str, Any] = {**id_list(ids), "max_payload": self._max_payload}
-        found = {
-            stored[0]: decode(stored, self._max_payload)
-            for part in self._source.pending
-            for stored in self._conn.execute(
-                f"SELECT {COLUMNS} FROM ({part}) WHERE id {IN_IDS}", values
-            )
-        }
+        found: dict[int, Row] = {}
+        for part in self._source.pending:
+            stored = self._conn.execute(f"SELECT {COLUMNS} FROM ({part}) WHERE id {IN_IDS}", values)
+            found |= {row.id: row for row in decode_page(stored, self._max_payload, END)}
         if len(found) != len(ids):
             raise Stale("a waiting row was changed or deleted")
-        return [found[id_] for id_ in ids]
+        return self._complete([found[id_] for id_ in ids], IN_IDS, values)
+
+    def _read(self, limit: int, max_bytes: int) -> list[Row]:
+        rows = self.timetable.take_due(
+            self._conn, self.cursor, limit, lambda ids: self.fetch(ids, max_bytes)
+        )
+        if self.cursor >= self.top or (max_bytes := max_bytes - total_size(rows)) <= 0:
+            return rows
+        page = self._read_page(limit, max_bytes)
+        if page and page[-1].id == self.cursor:
+            self._anchor = page[-1].token
+        else:
+            stored = self._conn.execute(self._token_sql, {"cursor": self.cursor}).get
+            self._anchor = _as_token(stored)
+        if page:
+            ends = {"first": page[0].id, "last": page[-1].id}
+            rows += self._complete(page, "BETWEEN :first AND :last", ends)
+        return rows
+
+    def _complete(self, rows: list[Row], which: str, values: dict[str, Any]) -> list[Row]:
+        """Add what is not in the rows themselves."""
+        self._envelope.wrap(rows, self._max_payload)
+        if self._source.waits:
+            sql = f"SELECT id, CAST(key AS BLOB) FROM ({self._source.waits}) WHERE id {which}"
+            if waits := dict(self._conn.execute(sql, values)):
+                for row in rows:
+                    row.after = waits.get(row.id)
+        return rows
 
     def _within(self, ids: list[int], max_bytes: int) -> list[int]:
         sizes: dict[int, int] = {}
@@ -99,18 +141,24 @@ class Reader:
         return ids[: fitting((sizes.get(id_, 0) for id_ in ids), max_bytes)]
 
     def _check_head(self) -> None:
-        conn = self._conn
-        # This comes first, because after DDL the SQL below may name a column that is gone.
+        conn, schema = self._conn, self._database.schema
+        # This comes first, because a table that has changed may fail the next statement.
+        definitions = schema.check(self._source.tables)
+        if self._stamp is not None and definitions != self._stamp[0]:
+            raise Stale("the table's definition has changed")
         if not self._source.is_continuous(conn) or self._source.rows != self._rows:
             raise Stale("the table was altered or restored, or its ids were used again")
-        epoch, paused, top, anchor = conn.execute(self._head_sql, {"cursor": self.cursor}).get
-        stamp = [epoch, *(conn.execute(pragma).get for pragma in self._pragmas)]
-        if self._stamp is not None and stamp != self._stamp:
-            raise Stale("an operator's change, a restore or a new schema")
-        self._stamp = stamp
+        values = {"cursor": self.cursor, "settled_ms": self.timetable.settled_ms}
+        epoch, paused, top, anchor, next_ms = conn.execute(self._head_sql, values).get
+        if self._stamp not in (None, (definitions, epoch)):
+            raise Stale("an operator's change")
+        self._stamp = definitions, epoch
         self.paused = bool(paused)
         self.top = START if top is None else min(top, self._through)
-        if anchor is None and self._anchor is not None and self._has_moved_on(top):
+        self.timetable.next_ms = math.inf if next_ms is None else next_ms
+        # A restore through SQLite's backup API looks like DDL. Then no row passes for pruned.
+        may_be_restored, self._versions = schema.versions != self._versions, schema.versions
+        if anchor is None and self._anchor and not may_be_restored and self._has_moved_on(top):
             self._anchor = None
         if _as_token(anchor) != self._anchor:
             raise Stale("the last row read is gone, or its id was used again")
@@ -123,6 +171,7 @@ class Reader:
     def _read_page(self, limit: int, max_bytes: int) -> list[Row]:
         through = self._reach()
         values = {
+            **self.timetable.position,
             "after": self.cursor,
             "through": through,
             "limit": limit,
@@ -143,6 +192,10 @@ class Reader:
 
     def _reach(self) -> int:
         stride = self._source.stride
+        if stride is None and self._source.timetable and self.top - self.cursor > _MOST_PASSED_OVER:
+            sql = f"SELECT min(id) FROM ({self._source.pending[0]}) WHERE id > ?"
+            first = self._conn.execute(sql, (self.cursor,)).get
+            return self.top if first is None else min(self.top, int(first) + _MOST_PASSED_OVER)
         if stride is None:
             return self.top
         sql = f"SELECT id FROM ({self._source.rows}) WHERE id > ? ORDER BY id LIMIT 1 OFFSET ?"

@@ -72,10 +72,10 @@ class Recorder:
             self._acked += len(ack.rows)
             self._bytes += total_size(ack.rows)
             for row in ack.rows:
-                row.body, row.headers = b"", None
+                row.body = row.headers = b""
         for failure in failures:
             self._report(failure)
-            failure.row.body, failure.row.headers = b"", None
+            failure.row.body = failure.row.headers = b""
         self._acks += acks
         self._failures += failures
         self._news.set()

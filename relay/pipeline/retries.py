@@ -1,6 +1,7 @@
 """When each failed row may be tried again. Time is monotonic, and passed in."""
 
 import heapq
+import math
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
@@ -21,6 +22,9 @@ _SHORTEST_WAIT_S = 0.05
 class Retries(Generic[T]):
     """With each row it keeps a `T`, which comes back when the row's time has come."""
 
+    PER_S = _BUDGET_PER_S
+    LONGEST_WAIT_S = _BACKOFF.cap_s
+
     def __init__(self) -> None:
         #: By row id, for the rows that have failed and not yet succeeded.
         self.streaks: dict[int, int] = {}
@@ -38,21 +42,26 @@ class Retries(Generic[T]):
         heapq.heappush(self._first if failures == 1 else self._later, (now_s + delay_s, id_, kept))
         return delay_s
 
+    def resume(self, row: Row, kept: T, now_s: float, due_s: float) -> None:
+        """Go on with a backoff that an earlier pipeline began."""
+        self.streaks[row.id] = max(1, row.refusals)
+        heapq.heappush(self._later, (min(due_s, now_s + _BACKOFF.cap_s), row.id, kept))
+
     def succeeded(self, id_: int) -> None:
         if self.streaks.pop(id_, None):
             self._budget += 1
 
-    def take_due(self, now_s: float) -> Iterator[tuple[int, T]]:
+    def take_due(self, now_s: float) -> Iterator[T]:
         elapsed_s = 0.0 if self._budget_at_s is None else now_s - self._budget_at_s
         self._budget = min(_BUDGET_BURST, self._budget + elapsed_s * _BUDGET_PER_S)
         self._budget_at_s = now_s
         while self._first and self._first[0][0] <= now_s:
-            yield heapq.heappop(self._first)[1:]
+            yield heapq.heappop(self._first)[2]
         while self._later and self._later[0][0] <= now_s and self._budget >= 1:
             self._budget -= 1
-            yield heapq.heappop(self._later)[1:]
+            yield heapq.heappop(self._later)[2]
 
-    def waits_s(self, now_s: float) -> list[float]:
+    def wait_s(self, now_s: float) -> float:
         """How long it may be until `take_due` has more."""
-        queues = filter(None, (self._first, self._later))
-        return [max(_SHORTEST_WAIT_S, queue[0][0] - now_s) for queue in queues]
+        times = [queue[0][0] for queue in (self._first, self._later) if queue]
+        return max(_SHORTEST_WAIT_S, min(times, default=math.inf) - now_s)

@@ -16,6 +16,7 @@ from relay.db.database import Database
 from relay.jobs import Job, alongside
 from relay.logs import Alarm, log
 from relay.outbox.control import is_paused
+from relay.outbox.envelope import Envelope
 from relay.outbox.row import COLUMNS, HUGE_BYTES, Cause, Failure, Reason, Row, decode
 from relay.outbox.source import Source
 from relay.outbox.view import Backlog
@@ -24,6 +25,7 @@ from relay.pipeline.pipeline import Pipeline
 from relay.pipeline.reader import Reader, Stale
 from relay.pipeline.recorder import Recorder
 from relay.pipeline.schedule import Policy, Schedule
+from relay.pipeline.timetable import count_after
 
 BeforePublish = Callable[[Link, list[Row]], Awaitable[None]]
 
@@ -57,6 +59,7 @@ class Supervisor:
     _database: Database
     source: Source
     _policy: Policy
+    _envelope: Envelope
     _features: Sequence[Feature]
     _before_publish: Sequence[BeforePublish]
 
@@ -131,11 +134,12 @@ class Supervisor:
 
     def _assemble(self, broker: Broker, through: int | None) -> Pipeline:
         database, conn, source = self._database, self._database.conn, self.source
-        reader = Reader(conn, source, broker.link.max_payload, through)
+        reader = Reader(database, source, self._envelope, broker.link.max_payload, through)
         # The reader looks first, so that it notices any change to what is read below.
         reader.check()
         database.schema.require_unaltered()
-        schedule, wake = Schedule(self._policy, source.dead_keys(conn)), asyncio.Event()
+        once, wake = through is not None, asyncio.Event()
+        schedule = Schedule(self._policy, source.dead_keys(conn), once=once)
         self._inherited_dead = source.count(conn, "dead") - self.recorder.deaths
         sequenced = {name for each in self._features for name in each.sequenced_streams(conn)}
         publishers = broker.publishers(sequenced, wake.set)
@@ -144,18 +148,19 @@ class Supervisor:
             for hook in self._before_publish:
                 await hook(broker.link, rows)
 
-        once = through is not None
         return Pipeline(database, reader, schedule, publishers, self.recorder, before, wake, once)
 
     async def _count(self) -> None:
         """Count the backlog, and check that no row was changed by hand behind the cursor."""
         recorder, state = self.recorder, replace(self.state, stopped=self._why_stopped())
+        waiting = None
         if pipeline := self._pipeline:
             schedule = pipeline.schedule
-            state = replace(state, held_keys=schedule.held_keys, delayed=schedule.delayed)
+            state = replace(state, held_keys=schedule.held_keys)
+            waiting = schedule.delayed, pipeline.reader.timetable.settled_ms
         # With no change to the table, only the clock can make a delayed row the oldest.
         blind = not pipeline and state.pending and state.oldest_due_at_ms is None
-        counted, self._counted = self._counted, (self._database.commits.count, state.delayed)
+        counted, self._counted = self._counted, (self._database.commits.count, waiting)
         self.state = state
         if counted == self._counted and not blind:
             return
@@ -165,16 +170,19 @@ class Supervisor:
         pipeline, writes = self._pipeline, recorder.written.count
         audit = self._audit_of(pipeline) if pipeline and not recorder.is_writing else None
 
-        def count(conn: apsw.Connection) -> tuple[Backlog, bool, bool]:
+        in_memory = pipeline.schedule.delayed if pipeline else 0
+
+        def count(conn: apsw.Connection) -> tuple[SourceState, bool]:
             for schema in self.source.schemas:
                 conn.pragma("schema_version", schema=schema)
             # That has fixed the snapshot, so only a write that began before it spoils the audit.
             fair = not recorder.is_writing and recorder.written.count == writes
             disagrees = audit is not None and fair and not audit(conn)
-            return self.source.backlog(conn, now_ms()), is_paused(conn), disagrees
+            delayed = in_memory + count_after(conn, self.source.timetable, now_ms())
+            backlog = vars(self.source.backlog(conn, now_ms()))
+            return replace(state, **backlog, delayed=delayed, paused=is_paused(conn)), disagrees
 
-        backlog, paused, disagrees = await self._database.read(count)
-        self.state = replace(state, **vars(backlog), paused=paused)
+        self.state, disagrees = await self._database.read(count)
         if pipeline is not None and disagrees:
             pipeline.stop(Stale("rows were changed behind the cursor"))
 
@@ -189,17 +197,21 @@ class Supervisor:
     def _audit_of(self, pipeline: Pipeline) -> Callable[[apsw.Connection], bool]:
         """Whether the table says what the pipeline believes at this moment."""
         source, schedule, cursor = self.source, pipeline.schedule, pipeline.reader.cursor
+        timetable = replace(pipeline.reader.timetable)
         pending = schedule.open + self.recorder.still_pending
         dead = self._inherited_dead + self.recorder.deaths
         delayed, first_at_ms, at_ms = schedule.delayed, schedule.first_delayed_at_ms, now_ms()
 
         def audit(conn: apsw.Connection) -> bool:
             read = source.count(conn, "pending", "id <= :cursor", cursor=cursor)
+            read -= timetable.count_ahead(conn, cursor)
             if (read, source.count(conn, "dead")) != (pending, dead):
                 return False
             if first_at_ms is None or first_at_ms <= at_ms:
                 return True
-            stored, stored_first_at_ms = source.delayed(conn, cursor, at_ms)
+            where = f"id <= :cursor AND NOT {timetable.is_ahead}"
+            values = {**timetable.position, "cursor": cursor, "now_ms": at_ms}
+            stored, stored_first_at_ms = source.delayed(conn, where, **values)
             return stored >= delayed and stored_first_at_ms >= first_at_ms
 
         return audit

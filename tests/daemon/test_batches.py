@@ -2,7 +2,8 @@
 
 import pytest
 
-from relay.broker.batch import LARGEST_BATCH, SMALLEST_BATCH
+from relay.broker.batching import SMALLEST_BATCH
+from relay.broker.fast_batch import FastBatch
 from tests.support import outbox
 from tests.support.nats_server import binaries, newest
 from tests.support.processes import cli
@@ -10,6 +11,7 @@ from tests.support.waiting import until
 
 #: A relay's first batch is of this size.
 COUNT = SMALLEST_BATCH
+LARGEST_BATCH = FastBatch.most_rows
 PLACES = [1, 2, 120, COUNT - 1, COUNT]
 
 

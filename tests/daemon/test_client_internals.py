@@ -3,7 +3,7 @@
 import asyncio
 import signal
 
-from relay.broker.client import Checked, Client
+from relay.broker.client import Client
 
 
 def connected(server, work):
@@ -18,12 +18,16 @@ def connected(server, work):
     return asyncio.run(asyncio.wait_for(main(), 20))
 
 
-def test_a_checked_header_value_is_written_as_it_is(new_server):
-    async def written(client):
-        await client.publish("a", b"", headers={"Plain": " x ", "Checked": Checked(" x ")})
-        return b"".join(client._pending)
+def test_written_frames_follow_earlier_publishes_and_reach_a_listener(new_server):
+    async def heard(client):
+        messages = asyncio.Queue()
+        async with client.listening("a.*", lambda *message: messages.put_nowait(message)):
+            await client.publish("a.first", b"1")
+            client.write([b"HPUB a.second 18 19\r\nNATS/1.0\r\nA: b\r\n\r\n2\r\n"])
+            return [await messages.get(), await messages.get()], client.stats["in_msgs"]
 
-    assert b"Plain: x\r\nChecked:  x \r\n" in connected(new_server, written)
+    second = (b"a.second", b"2", b"NATS/1.0\r\nA: b\r\n\r\n")
+    assert connected(new_server, heard) == ([(b"a.first", b"1", None), second], 2)
 
 
 def test_a_later_info_changes_the_limit_on_size(new_server):

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from relay.outbox.row import Cause, Reason, Row
+from relay.broker.publisher import Results
+from relay.outbox.row import Ack, Cause, Reason, Row
+from relay.pipeline.reader import Stale
 from relay.pipeline.schedule import Policy, Schedule
 
 REFUSALS = [Reason.NO_STREAM, Reason.DENIED, Reason.STREAM_FULL, Reason.INVALID, Reason.UNAVAILABLE]
@@ -17,7 +19,7 @@ REFUSALS = [Reason.NO_STREAM, Reason.DENIED, Reason.STREAM_FULL, Reason.INVALID,
 ANSWERS = ["ack"] * 8 + ["lost", "ack lost", *REFUSALS]
 KEYS = [None, b"a", b"a", b"a", b"b", b"c"]
 SUBJECTS = ["one"] * 5 + ["two", "two", "unbatched"]
-KINDS = ["plain"] * 30 + ["delayed", "delayed", "invalid"]
+KINDS = ["plain"] * 30 + ["delayed", "delayed", "invalid"] + ["follows a"] * 4
 
 
 @dataclass
@@ -28,16 +30,19 @@ class Stored:
     due_at_ms: int
     status: str = "pending"
     refusals: int = 0
+    retry_at_ms: int | None = None
 
 
 class Relay:
-    def __init__(self, max_attempts, hold):
+    def __init__(self, max_attempts, hold, most_waiting):
+        self.most_waiting = most_waiting
         self.policy = Policy(max_attempts, hold)
         self.table = {}
         self.stream = []
         #: Rows that an operator, or the policy "skip", let their keys go on without.
         self.passed = set()
         self.now_ms = 0
+        self.a_died = False
         self.unrecorded = []
         self.restart(crash=True)
 
@@ -49,9 +54,11 @@ class Relay:
             row.due_at_ms,
             row.due_at_ms if row.kind == "delayed" else None,
             row.refusals,
+            row.retry_at_ms,
+            b"a" if row.kind == "follows a" else None,
             problem,
         )
-        return Row(id_, b"", row.key, row.subject, "", None, b"", 10, *timing)
+        return Row(id_, b"", row.key, row.subject, b"", b"", b"", 10, *timing)
 
     def store(self, row):
         if row.id not in self.stream:
@@ -60,9 +67,11 @@ class Relay:
     def note_failures(self):
         for failure in self.schedule.failures:
             self.table[failure.row.id].refusals += failure.cause.reason.is_definite
+            self.table[failure.row.id].retry_at_ms = failure.retry_at_ms
             if failure.retry_at_ms is None:
                 assert failure.cause.reason is Reason.INVALID or self.policy.max_attempts
                 self.unrecorded.append((failure.row.id, "dead"))
+                self.a_died |= failure.row.key == b"a"
                 if not self.policy.dead_holds_key:
                     self.passed.add(failure.row.id)
         self.schedule.failures = []
@@ -74,26 +83,34 @@ class Relay:
 
     def go_round(self, page, room, batch):
         schedule = self.schedule
-        schedule.release_due(self.now_ms / 1000, self.now_ms)
+        try:
+            schedule.release_due(self.now_ms / 1000, self.now_ms)
+        except Stale:
+            self.restart(crash=False)
+            self.go_round(page, room, batch)
+            return
         schedule.recall(lambda ids: [self.load(id_) for id_ in ids[:room]], page, self.now_ms)
         ids = [i for i, row in self.table.items() if i > self.cursor and row.status == "pending"]
         self.cursor = max([self.cursor, *ids[:page]])
         schedule.admit([self.load(id_) for id_ in ids[:page]], self.now_ms)
         if batch:
-            route = {"one": "S", "two": "S"}.get
-            self.batch = schedule.take_batch(route, 2, room + 1) or self.batch
+            taken = schedule.take_batch(lambda row: row.subject != "unbatched", 2, room + 1)
+            self.batch = taken or self.batch
         self.singles += schedule.take(room)
         self.note_failures()
+
+    def tell(self, results):
+        self.schedule.settle(results, self.now_ms / 1000, self.now_ms)
 
     def settle(self, row, answer):
         if answer in ("ack", "ack lost"):
             self.store(row)
         if answer == "ack":
-            self.schedule.acked(row)
+            self.tell(Results([Ack([row])]))
             self.unrecorded.append((row.id, "published"))
         else:
             reason = answer if isinstance(answer, Reason) else Reason.TIMEOUT
-            self.schedule.failed(row, Cause(reason, ""), self.now_ms / 1000, self.now_ms)
+            self.tell(Results(failed=[(row, Cause(reason, ""))]))
             self.note_failures()
 
     def end_batch(self, stored, told):
@@ -101,7 +118,7 @@ class Relay:
         for row in batch[:stored]:
             self.store(row)
         acknowledged = batch[: min(stored, told)]
-        self.schedule.end_batch(batch, len(acknowledged))
+        self.tell(Results([Ack(acknowledged)], batch=batch, singly=min(told, 3)))
         self.unrecorded += [(row.id, "published") for row in acknowledged]
 
     def record(self):
@@ -121,7 +138,8 @@ class Relay:
             self.unrecorded = []
         self.record()
         dead = [(row.key, id_) for id_, row in self.table.items() if row.status == "dead"]
-        self.schedule = Schedule(self.policy, {key: id_ for key, id_ in dead[::-1] if key})
+        dead = [(key, id_) for key, id_ in dead[::-1] if key]
+        self.schedule = Schedule(self.policy, dead, most_waiting=self.most_waiting)
         self.cursor, self.singles, self.batch = 0, [], []
 
     def repair(self, discard):
@@ -129,6 +147,7 @@ class Relay:
         for id_, row in self.table.items():
             if row.status == "dead":
                 row.status, row.refusals = "discarded" if discard else "pending", 0
+                row.retry_at_ms = None
                 row.kind = "plain" if row.kind == "invalid" else row.kind
                 if discard:
                     self.passed.add(id_)
@@ -148,13 +167,21 @@ class Relay:
                 if other.key == row.key and other.kind != "delayed" and earlier not in self.passed:
                     assert earlier in self.stream[:position]
 
+    def no_follower_overtakes(self, since):
+        """Unless a row of the key that it follows has died, or rows may be shelved."""
+        for position, id_ in enumerate(self.stream[since:], since):
+            if self.table[id_].kind == "follows a" and not self.a_died and self.most_waiting > 99:
+                for earlier in range(1, id_):
+                    if (other := self.table[earlier]).key == b"a" and other.kind != "delayed":
+                        assert earlier in self.stream[:position]
+
     def open_rows_are_counted(self):
         pending = sum(r.status == "pending" for i, r in self.table.items() if i <= self.cursor)
         assert self.schedule.open + len(self.unrecorded) == pending
-        assert self.schedule.loaded_bytes == 10 * self.schedule.loaded
+        assert self.schedule.lines.loaded_bytes == 10 * self.schedule.lines.loaded
 
     def drain(self):
-        for number in range(len(self.table) + 5):
+        for number in range(2 * len(self.table) + 10):
             self.wait(31_000)
             self.go_round(8, 8, batch=number % 2 == 0)
             if self.batch:
@@ -163,7 +190,7 @@ class Relay:
                 self.settle(self.singles.pop(0), "ack")
         self.record()
         self.no_row_is_early_or_overtakes()
-        assert self.schedule.loaded == 0
+        assert self.schedule.lines.loaded == 0
         dead_keys = set()
         for row in self.table.values():
             assert row.status != "pending" or row.key in dead_keys
@@ -197,14 +224,16 @@ def step(relay, chance):
 
 @pytest.mark.parametrize("hold", [True, False])
 @pytest.mark.parametrize("max_attempts", [None, 2])
-def test_any_interleaving_loses_nothing_and_keeps_keys_in_order(max_attempts, hold):
-    for seed in range(250):
+@pytest.mark.parametrize("most_waiting", [1000, 2])
+def test_any_interleaving_loses_nothing_and_keeps_keys_in_order(max_attempts, hold, most_waiting):
+    for seed in range(250 if most_waiting > 2 else 100):
         print("seed", seed)
-        chance, relay = random.Random(seed), Relay(max_attempts, hold)
+        chance, relay = random.Random(seed), Relay(max_attempts, hold, most_waiting)
         for _ in range(200):
             stored = len(relay.stream)
             step(relay, chance)
             relay.published_rows_are_in_the_stream()
             relay.open_rows_are_counted()
             relay.no_row_is_early_or_overtakes(since=stored)
+            relay.no_follower_overtakes(since=stored)
         relay.drain()

@@ -138,6 +138,7 @@ class ForeignSource(Outbox):
 
     def __init__(self, projection: Projection, terms: Terms) -> None:
         self.name = projection.mapping.name
+        self.tables = (projection.table.name,)
         self.schemas = tuple({"main", projection.table.schema})
         self._projection = projection
         self._terms = terms

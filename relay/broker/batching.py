@@ -1,0 +1,125 @@
+"""Sending a backlog in batches, one at a time, of the kind that is faster for its stream."""
+
+import asyncio
+from collections.abc import Callable, Collection
+from typing import NoReturn
+
+from relay.broker.atomic_batch import AtomicBatch
+from relay.broker.batch import Batch
+from relay.broker.catalog import Catalog, Stream
+from relay.broker.fast_batch import FastBatch
+from relay.broker.limits import Limits
+from relay.broker.link import Link
+from relay.broker.pace import Pace
+from relay.broker.publisher import Publisher, Queue, Results
+from relay.broker.speed import Speeds
+from relay.outbox.row import Row
+
+# A batch has a cost of its own, so only a backlog is worth one, unless each message costs a sync.
+SMALLEST_BATCH = 200
+SMALLEST_SYNCED_BATCH = 20
+
+_WAYS: tuple[type[Batch], ...] = (FastBatch, AtomicBatch)
+
+
+class BatchPublisher(Publisher):
+    def __init__(
+        self,
+        link: Link,
+        catalog: Catalog,
+        limits: Limits,
+        speeds: Speeds,
+        sequenced: Collection[str],
+        on_news: Callable[[], None],
+    ) -> None:
+        """Each row of a `sequenced` stream must learn its own sequence."""
+        self._link = link
+        self._catalog = catalog
+        self._limits = limits
+        self._speeds = speeds
+        self._sequenced = sequenced
+        self._on_news = on_news
+        self._paces = {way: Pace(link.timeout_s, way.most_rows) for way in _WAYS}
+        #: After refusals: how large the next atomic batch may be, and how many rows go singly.
+        self._most_atomic = AtomicBatch.most_rows
+        self._singly = SMALLEST_SYNCED_BATCH
+        self._batch: Batch | None = None
+        self._begun: asyncio.Queue[Batch] = asyncio.Queue()
+        self._results = Results()
+
+    @property
+    def needs_loop(self) -> bool:
+        return self._batch is not None and self._batch.needs_loop
+
+    async def send(self, queue: Queue, room: int) -> None:
+        stream_for = self._catalog.stream_for
+        first = queue.peek(SMALLEST_SYNCED_BATCH)
+        stream = first and stream_for(first.subject)
+        if not stream or not (way := await self._way(stream)):
+            return
+        is_synced = way is AtomicBatch and self._speeds[stream.name].is_slow
+        least = SMALLEST_SYNCED_BATCH if is_synced else SMALLEST_BATCH
+        limit = max(SMALLEST_BATCH, self._paces[way].rows)
+        if way is AtomicBatch:
+            limit = min(limit, self._most_atomic)
+        # A row at the edge of a limit goes alone, and gets its own answer.
+        most_bytes = self._limits.most_bytes(stream) - way.extra_bytes
+        subject_fits = self._limits.subject_is_known_to_fit
+
+        known: set[str] = set()
+
+        def fits(row: Row) -> bool:
+            if row.subject not in known:
+                taker = stream_for(row.subject)
+                if not taker or taker.name != stream.name or not subject_fits(row.subject):
+                    return False
+                known.add(row.subject)
+            return row.size <= most_bytes
+
+        if room >= least and (rows := queue.take_batch(fits, least, min(room, limit))):
+            after_seq = self._catalog.last_seqs.get(stream.name, 0)
+            self._batch = way(self._link, stream.name, rows, after_seq, self._on_news)
+            self._begun.put_nowait(self._batch)
+            self.in_flight = len(rows)
+
+    async def run(self) -> NoReturn:
+        while True:
+            batch = await self._begun.get()
+            ack = await batch.send()
+            self._catalog.reached(batch.stream, ack.last_seq)
+            self._paces[type(batch)].learn(len(ack.rows), batch.work_s)
+            singly = len(batch.rows) - len(ack.rows)
+            if isinstance(batch, AtomicBatch):
+                singly = self._adapt(refused_rows=singly)
+            elif not singly and not ack.duplicates:
+                self._speeds[batch.stream].observe(len(ack.rows), batch.work_s, is_batch=True)
+            self._results = Results([ack] if ack.rows else [], [], batch.rows, singly)
+            self._batch = None
+            self._on_news()
+
+    def collect(self) -> Results:
+        results, self._results = self._results, Results()
+        self.in_flight -= len(results.batch)
+        return results
+
+    async def _way(self, stream: Stream) -> type[Batch] | None:
+        is_fast = stream.config.keeps_batches_in_order and stream.name not in self._sequenced
+        if not await self._catalog.syncs_atomic_batch_once(stream):
+            return FastBatch if is_fast else None
+        if (speed := self._speeds[stream.name]).is_being_timed():
+            return None
+        return FastBatch if is_fast and not speed.is_slow else AtomicBatch
+
+    def _adapt(self, refused_rows: int) -> int:
+        """Returns how many rows go singly. A refusal does not say which row was its cause.
+
+        Smaller batches close in on one such row, and longer runs of single rows get past many,
+        such as the duplicates after a crash.
+        """
+        if not refused_rows:
+            self._most_atomic = min(AtomicBatch.most_rows, 2 * self._most_atomic)
+            self._singly = SMALLEST_SYNCED_BATCH
+            return 0
+        self._most_atomic = max(SMALLEST_SYNCED_BATCH, refused_rows // 4)
+        singly, self._singly = self._singly, min(AtomicBatch.most_rows, 2 * self._singly)
+        return singly

@@ -1,0 +1,94 @@
+"""Delayed rows that stay in their table until they are due, found by an index on their time."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import apsw
+
+from relay.clock import now_ms
+from relay.db.database import Database
+from relay.outbox.delayed import IS_DELAYED
+from relay.outbox.row import Row
+from relay.outbox.view import END
+
+# In two parts, because SQLite would search by the time alone, and many rows may share one.
+_AHEAD = """
+SELECT deliver_at_ms, id FROM ({rows})
+WHERE deliver_at_ms = :at_ms AND id > :at_id AND id <= :cursor
+UNION ALL
+SELECT deliver_at_ms, id FROM ({rows})
+WHERE deliver_at_ms > :at_ms AND deliver_at_ms <= :until_ms AND +id <= :cursor
+"""
+
+
+@dataclass
+class Timetable:
+    """A delayed row is read once: with the others if the position has passed it, or else here."""
+
+    #: The `timetable` of a view. With none, no row is ever ahead.
+    rows: str | None
+    position: dict[str, float] = field(default_factory=lambda: {"at_ms": -math.inf, "at_id": END})
+    #: No row up to this time can be cancelled or rescheduled any more.
+    settled_ms: float = -math.inf
+    #: The time of the first row after that.
+    next_ms: float = math.inf
+
+    @property
+    def has_more(self) -> bool:
+        return self._is_behind or self.must_settle
+
+    @property
+    def must_settle(self) -> bool:
+        return self.next_ms < math.inf and self.next_ms <= now_ms()
+
+    @property
+    def _is_behind(self) -> bool:
+        return (self.position["at_ms"], self.position["at_id"]) < (self.settled_ms, END)
+
+    @property
+    def next_sql(self) -> str:
+        sql = f"SELECT min(deliver_at_ms) FROM ({self.rows}) WHERE deliver_at_ms > :settled_ms"
+        return sql if self.rows else "NULL"
+
+    @property
+    def is_ahead(self) -> str:
+        """The condition on a row that the `position` has not passed."""
+        sql = f"({IS_DELAYED} AND (deliver_at_ms, id) > (:at_ms, :at_id))"
+        return f"(deliver_at_ms IS NOT NULL AND {sql})" if self.rows else "0"
+
+    async def settle(self, database: Database) -> None:
+        """Wait out any transaction that may be cancelling a row that has fallen due."""
+        self.settled_ms = max(self.settled_ms, await database.write(lambda _: now_ms()))
+
+    def take_due(
+        self,
+        conn: apsw.Connection,
+        cursor: int,
+        limit: int,
+        fetch: Callable[[list[int]], list[Row]],
+    ) -> list[Row]:
+        """The next settled rows that the cursor has passed: as many of them as `fetch` gives."""
+        if not self._is_behind:
+            return []
+        sql = f"{_AHEAD.format(rows=self.rows)} ORDER BY 1, 2 LIMIT :limit"
+        values = {**self.position, "until_ms": self.settled_ms, "cursor": cursor, "limit": limit}
+        due: list[Any] = conn.execute(sql, values).fetchall()
+        rows = fetch([id_ for _, id_ in due]) if due else []
+        is_all = len(rows) == len(due) < limit
+        at_ms, at_id = (self.settled_ms, END) if is_all else due[len(rows) - 1]
+        self.position = {"at_ms": at_ms, "at_id": at_id}
+        return rows
+
+    def count_ahead(self, conn: apsw.Connection, cursor: int) -> int:
+        if not self.rows:
+            return 0
+        sql = f"SELECT count(*) FROM ({_AHEAD.format(rows=self.rows)})"
+        return int(conn.execute(sql, {**self.position, "until_ms": math.inf, "cursor": cursor}).get)
+
+
+def count_after(conn: apsw.Connection, rows: str | None, at_ms: int) -> int:
+    """How many rows of a view's `timetable` are due after that time."""
+    sql = f"SELECT count(*) FROM ({rows}) WHERE deliver_at_ms > ?"
+    return conn.execute(sql, (at_ms,)).get if rows else 0

@@ -1,0 +1,57 @@
+"""Rows that wait: for another key, and in greater numbers than the relay keeps in memory."""
+
+import pytest
+
+import relay
+from relay.pipeline.schedule import MOST_WAITING
+from tests.support import outbox
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def start(db, new_server, new_client, start_relay):
+    new_client.add_stream("ORDERS", ["orders.>"], allow_batched=True)
+    return lambda: start_relay("--db", db, "--nats", new_server.url)
+
+
+def add_follower(conn, key):
+    id_ = outbox.insert(conn, body="-1", key="follower")
+    conn.execute("INSERT INTO relay_outbox_waits VALUES (?, ?)", (id_, key))
+    return id_
+
+
+def test_row_follows_the_earlier_rows_of_another_key(conn, new_client, start):
+    with relay.transaction(conn):
+        outbox.fill(conn, 50, keys=1)
+        add_follower(conn, "key-0")
+    start()
+    until(lambda: new_client.count("ORDERS") == 51)
+    assert [int(message.data) for message in new_client.messages("ORDERS")] == [*range(50), -1]
+
+
+@pytest.mark.parametrize("subject", ["homeless", "not valid"])
+def test_but_not_one_that_is_dead_or_has_no_stream(conn, start, subject):
+    outbox.fill(conn, 3, subject, keys=1)
+    follower = add_follower(conn, "key-0")
+    start()
+    until(lambda: outbox.row(conn, follower)["status"] == "published")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trouble", ["no stream", "full stream"])
+def test_shelved_rows_go_in_order_once_mended(conn, new_client, start, trouble):
+    keys = MOST_WAITING + 2000
+    if trouble == "full stream":
+        new_client.add_stream("LATE", ["late"], max_bytes=1, discard="new")
+    outbox.fill(conn, 2 * keys, "late", keys=keys)
+    behind, free = outbox.insert(conn, key=f"key-{keys - 1}"), outbox.insert(conn, key="free")
+    daemon = start()
+    until(lambda: outbox.row(conn, free)["status"] == "published")
+    until(lambda: daemon.metric("relay_held_keys") >= keys - 1024)
+    assert outbox.row(conn, behind)["status"] == "pending"
+    if trouble == "full stream":
+        new_client.update_stream("LATE", max_bytes=-1)
+    else:
+        new_client.add_stream("LATE", ["late"])
+    until(lambda: not outbox.count(conn, "pending"), timeout=120)
+    outbox.assert_once_and_in_order(new_client.messages("LATE"), 2 * keys, keys)
