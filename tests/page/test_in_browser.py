@@ -332,3 +332,15 @@ def test_a_service_that_fetches_nothing_is_behind_and_its_messages_expire(
     run_command(page, "#verdict", "delivery retry")
     until(lambda: new_client.count("ORDERS") == 6)
     shows(page, "h1", "Messages are flowing")
+
+
+@pytest.mark.slow
+def test_a_stream_deleted_while_idle_shows(db, conn, new_server, new_client, start_relay, visit):
+    new_client.add_stream("ORDERS", ["orders.>"])
+    daemon = start_relay("--db", db, "--nats", new_server.url).ready()
+    outbox.fill(conn, 5)
+    until(lambda: conn.execute("SELECT created FROM relay_streams").get)
+    page = visit(daemon)
+    new_client.delete_stream("ORDERS")
+    shows(page, "h1", "A stream has lost messages")
+    until(lambda: agrees(page, daemon, db, "stream_loss"))
