@@ -102,6 +102,10 @@ def _at_once(conn: Connection) -> Iterator[None]:
 @contextmanager
 def _no_busy_timeout(db: Handle) -> Iterator[None]:
     [(timeout_ms,)] = db.execute("PRAGMA busy_timeout")
+    if not timeout_ms:
+        # The connection may have a busy handler of its own, which the pragma would remove.
+        yield
+        return
     db.execute("PRAGMA busy_timeout = 0")
     try:
         yield

@@ -4,15 +4,17 @@ import asyncio
 import sqlite3
 import time
 from contextlib import AsyncExitStack, closing, suppress
+from functools import partial
 
 import aiosqlite
+import apsw
 import pytest
 import sqlalchemy
 from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker, create_async_engine
 from sqlalchemy.orm import Session, sessionmaker
 
 import relay
-from relay import inbox
+from relay import inbox, testing
 from tests.channels.helpers import STREAM
 from tests.support.docs import code_block
 
@@ -24,8 +26,10 @@ BUSY_TIMEOUT_S = 20
 
 async def open_as(kind, path, stack):
     if kind in ("apsw", "sqlite3"):
-        apsw = kind == "apsw"
-        conn = relay.connect(path) if apsw else sqlite3.connect(path, timeout=BUSY_TIMEOUT_S)
+        connect = (
+            relay.connect if kind == "apsw" else partial(sqlite3.connect, timeout=BUSY_TIMEOUT_S)
+        )
+        conn = connect(path)
         return stack.enter_context(closing(conn))
     if kind == "aiosqlite":
         return await stack.enter_async_context(aiosqlite.connect(path, timeout=0.01))
@@ -132,3 +136,16 @@ def test_the_manuals_session_factory_and_a_handler_that_cannot_use_it(channels, 
             return [id_ for id_, _ in witness.execute("SELECT * FROM invoices")]
 
     assert asyncio.run(main()) == [*range(5)]
+
+
+def test_a_connection_keeps_a_busy_handler_of_its_own(conn, db):
+    calls = []
+    conn.set_busy_handler(lambda count: bool(calls.append(count)))
+    asyncio.run(testing.deliver_async(conn, "billing", print, []))
+    with (
+        closing(relay.connect(db)) as other,
+        relay.transaction(other),
+        pytest.raises(apsw.BusyError),
+    ):
+        conn.execute("BEGIN IMMEDIATE")
+    assert calls
