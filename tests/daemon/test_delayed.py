@@ -1,5 +1,7 @@
 """Delayed rows: they wait in the table, and may be cancelled or moved until they are due."""
 
+import subprocess
+import sys
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -7,6 +9,8 @@ import pytest
 import relay
 from relay.clock import now_ms
 from tests.support import outbox
+from tests.support.docs import code_block
+from tests.support.processes import environment
 from tests.support.waiting import until
 
 HOUR = 3600
@@ -106,7 +110,7 @@ def test_many_rows_with_one_time_go_once_and_in_order(conn, new_client, daemon):
         conn.execute("UPDATE relay_outbox SET deliver_at_ms = ?", (now_ms() + 500,))
     until(lambda: outbox.count(conn, "published") == 3000)
     outbox.assert_once_and_in_order(new_client.messages("ORDERS"), 3000, 3)
-    assert daemon.metric("relay_duplicates_total") == 0
+    assert daemon.metric("relay_duplicate_messages_total") == 0
 
 
 def test_other_ddl_neither_restarts_the_pipeline_nor_ends_a_backoff(
@@ -132,3 +136,9 @@ def test_backoff_outlasts_a_restart_where_attempts_are_counted(db, conn, new_ser
     until(lambda: outbox.count(conn, "published") == 2)
     assert outbox.row(conn, refused)["published_at_ms"] >= retry_at_ms - 5
     assert outbox.row(conn, behind)["stream_seq"] == 2
+
+
+def test_recipe_in_the_manual(tmp_path):
+    script = code_block("docs/producing.md", "relay.reschedule")
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment())
+    assert printed.split() == [b"True", b"True"]
