@@ -72,6 +72,16 @@ groups:
           description: The disk is full, the write lock is held, or the tables were altered.
           runbook_url: docs/operations.md#relaydatabaseblocked
 
+      - alert: RelaySourceStopped
+        expr: relay_troubles{kind="source_stopped"} > 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: The relay cannot read one of your tables
+          description: The table, or a column that the config names, is gone.
+          runbook_url: docs/operations.md#relaysourcestopped
+
       - alert: RelayDeliveryErrors
         expr: relay_channel_errors > 0
         for: 5m

@@ -147,6 +147,23 @@ tests:
               runbook_url: docs/operations.md#relaydatabaseblocked
       - {eval_time: 4m, alertname: RelayDatabaseBlocked, exp_alerts: []}
 
+  - name: a source that stays stopped after a migration
+    interval: 1m
+    input_series:
+      - series: relay_troubles{job="relay", instance="shop", kind="source_stopped"}
+        values: 0 1 1 1 0
+    alert_rule_test:
+      - {eval_time: 2m, alertname: RelaySourceStopped, exp_alerts: []}
+      - eval_time: 3m
+        alertname: RelaySourceStopped
+        exp_alerts:
+          - exp_labels: {severity: critical, job: relay, instance: shop, kind: source_stopped}
+            exp_annotations:
+              summary: The relay cannot read one of your tables
+              description: The table, or a column that the config names, is gone.
+              runbook_url: docs/operations.md#relaysourcestopped
+      - {eval_time: 4m, alertname: RelaySourceStopped, exp_alerts: []}
+
   - name: delivery errors name their channel
     interval: 1m
     input_series:

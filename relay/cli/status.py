@@ -77,6 +77,7 @@ def _print_counts(report: dict[str, Any], several: bool) -> None:
         for totals in report["sources"]
         if (through := totals.get("may_delete_through_id")) is not None
     ]
+    lines += [f"Warning: {each}." for totals in report["sources"] for each in totals["warnings"]]
     for channel in report["channels"]:
         errors = f", and {channel['errors']:,} in error" if channel["errors"] else ""
         lines.append(f"Channel {channel['name']} has {channel['created']:,} to settle{errors}.")

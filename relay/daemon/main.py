@@ -107,6 +107,7 @@ class Daemon:
             cannot_create=self._connector.cannot_create.cause,
             cannot_write=database.cannot_write,
             drift=self._drift.cause,
+            stopped_sources=database.stopped_sources,
         )
         return Snapshot(health, self._counters.copy(), database)
 

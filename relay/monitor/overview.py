@@ -147,6 +147,7 @@ def _table(conn: apsw.Connection, source: Outbox, found: Totals) -> dict[str, An
         "oldest_pending_age_seconds": found.backlog.oldest_pending_age_s,
         "bounds": found.bounds,
         "name": source.name,
+        "warnings": source.warnings(conn),
         **({} if through is None else {"may_delete_through_id": through}),
     }
 

@@ -34,6 +34,8 @@ class Health:
     cannot_write: str | None = None
     #: How the relay's tables were altered, if that has stopped the sending, and the remedy.
     drift: str | None = None
+    #: Which sources cannot be read, and why. The others flow, so the relay stays ready.
+    stopped_sources: str | None = None
 
     @property
     def healthy(self) -> bool:
@@ -55,7 +57,9 @@ class Health:
             return self.drift
         if self.connected_to is None:
             return self.outage or "connecting"
-        return self.cannot_write or ("paused" if self.paused else "relaying")
+        return (
+            self.cannot_write or self.stopped_sources or ("paused" if self.paused else "relaying")
+        )
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,11 @@ class DatabaseState:
     #: By channel.
     expired: Mapping[str, Expired] = field(default_factory=dict)
     failed_executions: Sequence[FailedExecution] = ()
+
+    @property
+    def stopped_sources(self) -> str | None:
+        causes = {name: each.stopped for name, each in self.sources.items() if each.stopped}
+        return "; ".join(f"source {name} is stopped: {why}" for name, why in causes.items()) or None
 
     @cached_property
     def total(self) -> SourceState:

@@ -322,7 +322,8 @@ def test_row_whose_mark_is_refused_is_reported_and_the_rest_flow(
     assert (unmarked["status"], unmarked["message_id"]) == ("published", stream()[1].message_id)
     assert ("refused" in unmarked["last_error"], dead["status"]) == (True, "dead")
     assert "subject contains" in dead["last_error"]
-    assert "1 published row left unmarked, first row 3" in cli("doctor", *flags).stdout
+    for command in ("status", "doctor"):
+        assert "1 published row left unmarked, first row 3" in cli(command, *flags).stdout
     assert "refuses to have row 5 pending" in cli("retry", *flags, "--id", 5, expect=1).stderr
     conn.execute("DELETE FROM t WHERE id = 1; UPDATE t SET state = 'SENT' WHERE id = 3")
     assert "unmarked" not in cli("doctor", *flags).stdout
