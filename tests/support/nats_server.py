@@ -108,7 +108,7 @@ class NatsServer(Child):
 class Cluster:
     """Three servers named n0 to n2. It can take a few seconds more to elect a leader."""
 
-    def __init__(self, folder, version=None):
+    def __init__(self, folder, version=None, synced=False):
         ports = [free_port() for _ in range(3)]
         routes = ", ".join(f'"nats://127.0.0.1:{port}"' for port in ports)
         self.nodes = {
@@ -117,6 +117,7 @@ class Cluster:
                 version,
                 f"server_name: n{index}\n"
                 f"cluster {{ name: test, listen: 127.0.0.1:{port}, routes: [{routes}] }}",
+                synced=synced,
             )
             for index, port in enumerate(ports)
         }

@@ -42,12 +42,12 @@ def _start(arguments, streams, env=None, cwd=None):
     return subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr, env=env, cwd=cwd)
 
 
-def cli(*arguments, expect=0, **options):
+def cli(*arguments, expect=0, timeout=120, **options):
     """Run a command to its end, and check its exit status. The options are `env` and `cwd`."""
     with open(os.devnull) as nothing, TemporaryFile("w+") as out, TemporaryFile("w+") as err:
         process = _start(arguments, (nothing, out, err), **options)
         try:
-            status = process.wait(120)
+            status = process.wait(timeout)
         finally:
             process.kill()
         out.seek(0)

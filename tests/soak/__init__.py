@@ -1,0 +1,1 @@
+"""`make soak`. Start at `__main__.py`."""

@@ -1,0 +1,57 @@
+"""Comparing the streams with the application's table, and the ledger with the service's journal."""
+
+from collections import Counter
+
+from tests.soak.load import REFUSED
+
+#: Figures that are no damage. A broker that is killed between an ack and its event leaves the
+#: outcome of that delivery unknown, and the ledger says so.
+HARMLESS = ("committed", "stored", "tracked", "acked", "refused", "unknown")
+
+
+def audit_stream(client, stream, expected):
+    """`expected` has the count of each key."""
+    seen = {key: bytearray(n + 1) for key, n in expected.items()}
+    highest = Counter()
+    found = Counter(dict.fromkeys(("stored", "invented", "repeated", "out of order"), 0))
+
+    def visit(message):
+        if message.subject.endswith(".stranger"):
+            return
+        key, n = map(int, message.data.split())
+        found["stored"] += 1
+        if not 0 < n <= expected.get(key, 0):
+            found["invented"] += 1
+        elif seen[key][n]:
+            found["repeated"] += 1
+        else:
+            seen[key][n] = 1
+            found["out of order"] += n < highest[key]
+            highest[key] = max(n, highest[key])
+
+    client.scan(stream, visit)
+    return {**found, "lost": sum(marks[1:].count(0) for marks in seen.values())}
+
+
+def audit_ledger(conn, journal):
+    """Only "falsely acked" means anything while messages are on their way."""
+    sql = """
+    SELECT o.message_id, d.status FROM relay_outbox AS o
+    LEFT JOIN relay_deliveries AS d ON d.outbox_id = o.id WHERE o.subject = 'tracked.event'
+    """
+    # The journal is read second, so that it has every message whose ack the ledger knew of.
+    ledger = conn.execute(sql).fetchall()
+    lines = set(journal.read_bytes().splitlines())
+    names = ("acked", "refused", "unknown", "falsely acked", "never received", "unsettled")
+    found = Counter(dict.fromkeys(names, 0))
+    for message_id, status in ledger:
+        handled, refused = (prefix + message_id.encode() in lines for prefix in (b"", REFUSED))
+        if status == "acked":
+            found["acked" if handled else "falsely acked"] += 1
+        elif not (handled or refused):
+            found["never received"] += 1
+        elif status == "error":
+            found["refused" if refused else "unknown"] += 1
+        else:
+            found["unsettled"] += 1
+    return {"tracked": len(ledger), **found}

@@ -1,0 +1,115 @@
+"""One database under load, with two relays and a service, on one kind of broker."""
+
+from collections import Counter
+from contextlib import closing, suppress
+
+import nats.errors
+
+import relay
+from tests.soak.audit import audit_ledger, audit_stream
+from tests.soak.load import CHANNEL, KEYS, Load, Service
+from tests.support import outbox
+from tests.support.client import Client
+from tests.support.leaf import DOMAIN, Edge
+from tests.support.nats_server import Cluster, NatsServer
+from tests.support.processes import Daemon, cli
+from tests.support.waiting import until
+
+BROKERS = ("single", "cluster", "leaf")
+PATIENCE_S = 900
+
+# The relay stays down for seconds at most, so with this window no repeat is excusable.
+_DUPLICATE_WINDOW_NS = 120 * 10**9
+_STREAMS = (*KEYS, "RELAY_EVENTS_TRACKED")
+
+
+class Rig:
+    def __init__(self, stack, folder, broker, version, durable, seed):
+        self.broker, self.db = broker, folder / "soak.db"
+        #: What the faults find on the way, beside the audit at the end.
+        self.found = Counter(dict.fromkeys(("false alarms", "unreported losses"), 0))
+        self.conn = stack.enter_context(closing(relay.connect(self.db, busy_timeout=120)))
+        relay.migrate(self.conn)
+        url, api_prefix = self._start_broker(stack, folder / "nats", version, durable)
+        self.flags = ("--db", self.db, "--nats", url, "--js-api-prefix", api_prefix)
+        self.client = stack.enter_context(Client(",".join(n.url for n in self.nodes.values())))
+        config = {"duplicate_window": _DUPLICATE_WINDOW_NS}
+        config |= {"allow_batched": True, "allow_atomic": True} if version >= (2, 14) else {}
+        for name in KEYS:
+            self.client.add_stream(name, [f"{name.lower()}.>"], **config)
+        channel = (CHANNEL, "--stream", "TRACKED", "--filter", "tracked.>", "--no-resend")
+        cli("channel", "add", *channel, "--ack-wait", "3s", "--max-deliver", 1000, *self.flags)
+        strict = ("--ack-timeout", "1s", "--max-attempts", 1)
+        self.relays = [stack.enter_context(Daemon(folder, *self.flags, *strict)) for _ in range(2)]
+        self.service = stack.enter_context(Service(folder / "journal", url, api_prefix))
+        self.load = stack.enter_context(Load(self.db, self.conn, seed))
+
+    def _start_broker(self, stack, folder, version, durable):
+        """Sets `nodes`, which hold the streams. Returns the URL and API prefix for clients."""
+        if self.broker == "cluster":
+            cluster = stack.enter_context(Cluster(folder, version, synced=durable))
+            self.nodes = cluster.nodes
+            return cluster.url, "$JS.API"
+        if self.broker == "leaf":
+            self.edge = stack.enter_context(Edge(folder, version, synced=durable))
+            self.nodes = {"hub": self.edge.hub}
+            self._at_leaf = stack.enter_context(Client(self.edge.leaf.url))
+            return self.edge.leaf.url, f"$JS.{DOMAIN}.API"
+        self.nodes = {"single": stack.enter_context(NatsServer(folder, version, synced=durable))}
+        return self.nodes["single"].url, "$JS.API"
+
+    def node_of(self, stream):
+        if len(self.nodes) == 1:
+            return next(iter(self.nodes.values()))
+        return self.nodes[until(lambda: self.client.info(stream).get("cluster", {}).get("leader"))]
+
+    def recover(self):
+        """Wait until every process is back."""
+        until(lambda: all("state" in self.client.info(stream) for stream in _STREAMS))
+        if self.broker == "leaf":
+            until(self._reaches_the_hub)
+        until(lambda: all(daemon.get("/healthz")[0] == 200 for daemon in self.relays))
+        until(lambda: any(daemon.get("/readyz")[0] == 200 for daemon in self.relays))
+
+    def _reaches_the_hub(self):
+        with suppress(nats.errors.Error):
+            return self._at_leaf.run(self._at_leaf.nc.request(f"$JS.{DOMAIN}.API.INFO"))
+
+    def drain(self):
+        self.load.finish()
+        until(lambda: not outbox.count(self.conn, "pending"), PATIENCE_S, interval=0.2)
+
+    def losses(self):
+        return {name for (name,) in self.conn.execute("SELECT stream FROM relay_stream_losses")}
+
+    def await_service(self):
+        """Wait until the service has answered all that the stream has."""
+
+        def is_idle():
+            info = self.client.api(f"CONSUMER.INFO.TRACKED.{CHANNEL}")
+            return info.get("num_pending") == info.get("num_ack_pending") == 0
+
+        until(is_idle, PATIENCE_S, interval=0.2)
+
+    def await_ledger(self):
+        """Wait until no delivery is `created`, or until their number has stopped falling."""
+        sql = "SELECT count(*) FROM relay_deliveries WHERE status = 'created'"
+        while left := self.conn.execute(sql).get:
+            try:
+                until(lambda left=left: self.conn.execute(sql).get < left, interval=0.5)
+            except AssertionError:
+                return
+
+    def audit(self):
+        self.drain()
+        self.await_service()
+        self.await_ledger()
+        counts = self.load.counts()
+        found = Counter({"committed": sum(counts.values())})
+        for stream, keys in KEYS.items():
+            found.update(audit_stream(self.client, stream, {key: counts[key] for key in keys}))
+        found.update({"dead": outbox.count(self.conn, "dead")})
+        found.update(audit_ledger(self.conn, self.service.journal))
+        found.update(self.found)
+        found["false alarms"] += len(self.losses())
+        return found
