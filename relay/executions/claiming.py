@@ -37,11 +37,12 @@ UPDATE relay_executions SET {NO_TIMER}
 WHERE seq IN (SELECT seq {_DELAYED} AND timer_at_ms <= :now_ms LIMIT {_RELEASE_ROWS})
 """
 
+# SQLite compiles a statement again at each run if its LIMIT is a bare parameter.
 _READY = f"""
 {rows.SELECT} INDEXED BY relay_executions_ready
 WHERE state = 'waiting' AND timer_at_ms IS NULL AND lane = ? AND needs {{}} ?
   AND (deadline_at_ms IS NULL OR deadline_at_ms > ?)
-ORDER BY needs, priority DESC, seq LIMIT ?
+ORDER BY needs, priority DESC, seq LIMIT ? + 0
 """
 
 _READY_FROM, _READY_WITH = _READY.format(">="), _READY.format("=")

@@ -17,14 +17,14 @@ from relay.executions.model import Lease
 log = logging.getLogger("relay.executions")
 
 #: So a lease survives two renewals that fail or come late.
-_RENEWALS_PER_TTL = 3
+RENEWALS_PER_TTL = 3
 
 
 class Renewer:
     """It has a connection of its own, because a renewal must not join the handler's transaction."""
 
     def __init__(self, conn: Connection, ttl_s: float) -> None:
-        self._period_s = min(ttl_s / _RENEWALS_PER_TTL, 3600.0)
+        self._period_s = min(ttl_s / RENEWALS_PER_TTL, 3600.0)
         self._conn = _connect_like(conn, busy_timeout_s=self._period_s)
         self._changed = threading.Condition()
         self._lease: Lease | None = None

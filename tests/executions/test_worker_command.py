@@ -3,6 +3,7 @@
 import signal
 import socket
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +11,7 @@ import relay
 from relay import executions
 from relay.db.lock import ActiveLock
 from relay.executions import Retry, Worker, tracebacks
+from relay.executions.workers import lock_share
 from tests.executions.helpers import WorkerProcess, count, history, names, state
 from tests.support import outbox
 from tests.support.nats_server import ROOT
@@ -346,6 +348,12 @@ def test_no_broker_leaves_the_rows_of_an_active_relay(db, conn, start_worker, cl
     assert worker.events("--no-broker is ignored")
 
 
+def test_a_file_that_is_open_under_another_name_is_refused(db, conn):
+    count(conn, "relay_executions")
+    (link := db.with_name("link.db")).hardlink_to(db)
+    assert "under another name" in cli("worker", "jobs", "--db", link, expect=78).stderr
+
+
 def test_it_tells_systemd_how_it_is(tmp_path, db, cleanup):
     manager = cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
     manager.bind(str(tmp_path / "notify"))
@@ -406,3 +414,22 @@ def test_a_mistake_is_named(tmp_path, db, code, arguments, words):
 def test_a_bad_definition_is_refused_at_once(define, words):
     with pytest.raises(relay.InvalidArgument, match=words):
         define(Worker())
+
+
+@pytest.mark.parametrize(
+    ("share", "contended", "rests"), [(0.9, True, True), (0.9, False, False), (0.4, True, False)]
+)
+def test_it_rests_only_if_it_keeps_another_writer_from_the_lock(
+    monkeypatch, share, contended, rests
+):
+    now_s, slept = 0.0, []
+    fake = SimpleNamespace(monotonic=lambda: now_s, sleep=slept.append)
+    monkeypatch.setattr(lock_share, "time", fake)
+    lock = lock_share.LockShare()
+    if contended:
+        lock.another_has_written()
+    for _ in range(20):
+        now_s += 0.01
+        lock.freed(now_s - 0.01 * share)
+        lock.rest_if_due()
+    assert bool(slept) == rests

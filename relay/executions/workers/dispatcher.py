@@ -20,6 +20,7 @@ from relay.executions.workers import settling
 from relay.executions.workers.attempts import Ending, Outcome
 from relay.executions.workers.connections import Opener
 from relay.executions.workers.definition import Plan
+from relay.executions.workers.lock_share import LockShare
 from relay.executions.workers.roster import Roster
 from relay.executions.workers.runners import EventLoop, Threads, in_background
 from relay.executions.workers.settling import GROUP
@@ -63,6 +64,7 @@ class Dispatcher:
         self._inbox: SimpleQueue[Ending | None] = SimpleQueue()
         self._threads = Threads(opener, self._inbox.put)
         self._data_version = None
+        self._share = LockShare()
         self._check_leases_at_s = 0.0
         self._checked_leases_at_s = 0.0
         self._locked_since_s = math.inf
@@ -131,6 +133,8 @@ class Dispatcher:
         """Find out what others have committed, and what time has done. This only reads."""
         now_s, [(version,)] = time.monotonic(), db.execute("PRAGMA data_version")
         if version != self._data_version:
+            if self._data_version is not None:
+                self._share.another_has_written()
             self._data_version = version
             self._chance_at_s = dict.fromkeys(self._chance_at_s, 0.0)
             soon_s = self._checked_leases_at_s + _LEASE_CHECK_GAP_S
@@ -156,12 +160,14 @@ class Dispatcher:
         freed = Counter(ending.attempt.lease.lane for ending in endings)
         leases: list[Lease] = []
         with writing(db) as (_, now_ms):
+            taken_at_s = time.monotonic()
             settled = settling.settle(db, endings, now_ms)
             settling.renew(db, renewals, now_ms)
             quiet = {schedule: schedule.make_due(db, now_ms) for schedule in schedules}
             for name in () if self.is_stopping else dict.fromkeys([*lanes, *freed]):
                 most = min(GROUP, self._free_places(name) + freed[name])
                 leases += self._claimants[name].take(db, now_ms, most)[0]
+        self._share.freed(taken_at_s)
         roster.written(len(endings))
         roster.renewed(renewals)
         self._quiet_ms |= quiet
@@ -170,6 +176,7 @@ class Dispatcher:
         self._on_end(settled)
         for lease in leases:
             self._start(lease)
+        self._share.rest_if_due()
         return True
 
     def _start(self, lease: Lease) -> None:

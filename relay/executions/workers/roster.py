@@ -6,11 +6,9 @@ from collections import Counter
 from collections.abc import Iterable
 
 from relay.executions.model import Lease, revoke
+from relay.executions.renewal import RENEWALS_PER_TTL
 from relay.executions.workers.attempts import Attempt, Ending, Outcome
 from relay.executions.workers.definition import Handler
-
-#: So a lease survives two renewals that fail or come late.
-_RENEWALS_PER_TTL = 3
 
 
 class Roster:
@@ -70,7 +68,7 @@ class Roster:
     def renewed(self, attempts: Iterable[Attempt]) -> None:
         now_s = time.monotonic()
         for attempt in attempts:
-            attempt.renew_at_s = now_s + attempt.lease.ttl / _RENEWALS_PER_TTL
+            attempt.renew_at_s = now_s + attempt.lease.ttl / RENEWALS_PER_TTL
 
     def last_start_s(self) -> float:
         return next(reversed(self.running)).started_at_s if self.running else -math.inf
