@@ -1,8 +1,8 @@
 """The broker's streams, as last seen."""
 
 import asyncio
-import time
 import re
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime

@@ -6,8 +6,7 @@ from functools import lru_cache
 from urllib.parse import quote_from_bytes
 
 from relay.outbox.row import Row, over_max_payload
-
-KEY_HEADER = "Relay-Key"
+from relay.outbox.wire import KEY_HEADER
 
 # JetStream takes 64 KiB of headers. The rest is room for those of a batch.
 _MOST_HEADER_BYTES = 64 * 1024 - 256

@@ -92,9 +92,9 @@ def running(
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("RELAY_", "NOTIFY_"))}
     log = folder / "relay.log"
     with private_server(folder, None) as url, log.open("wb") as output:
-        environment |= {"RELAY_DB": os.path.abspath(db), "RELAY_NATS": url, "RELAY_KEY_HEADER": "1"}
+        environment |= {"RELAY_DB": os.path.abspath(db), "RELAY_NATS": url}
         live = LiveRelay(url, stream, environment, log)
-        run = ("run", "--stream", stream, "--subjects", subjects, "--listen", "off")
+        run = ("run", "--stream", stream, "--subjects", subjects, "--key-header", "--listen", "off")
         # The first run returns once the stream exists, and raises if a setting is wrong.
         live.run("init")
         live.run(*run, "--once")

@@ -45,14 +45,14 @@ def start_program(cleanup):
     return start
 
 
-def consume_during(steps, conn, handler, url, own_client=False):
+def consume_during(steps, conn, handler, url, own_client=False, **more):
     """Run the consumer on this thread, and the test's steps on another."""
 
     async def main():
         broker = url
         if own_client:
             broker = await nats.connect(url, max_reconnect_attempts=-1, reconnect_time_wait=0.05)
-        options = {"nats": broker, "stream": STREAM, "retry_delay": 0.01}
+        options = {"nats": broker, "stream": STREAM, "retry_delay": 0.01, **more}
         consuming = asyncio.create_task(inbox.consume(conn, "billing", handler, **options))
         try:
             await asyncio.to_thread(steps)
@@ -224,3 +224,25 @@ def test_mistakes_are_raised_and_not_retried(site, service, tmp_path):
     bare = relay.connect(tmp_path / "bare.db")
     with closing(bare), pytest.raises(relay.ConfigError, match="migrate"):
         consume(bare)
+
+
+def test_the_relays_key_header_keeps_a_key_in_order_and_a_resend_has_none(site, service):
+    site.add("billing")
+    site.send("a1", "a2", key="é 1")
+    site.send("b1", key="b")
+    site.start("--key-header")
+    seen = []
+
+    def handler(_conn, message):
+        seen.append((message.id, message.key))
+        if message.id == "a2" and not message.resent:
+            raise inbox.Reject
+        assert message.id != "a1" or ("b1", "b") in seen
+
+    def steps():
+        site.reaches({"a1": "acked", "a2": "error", "b1": "acked"})
+        site.delivery("redo")
+        site.reaches({"a1": "acked", "a2": "acked", "b1": "acked"})
+
+    consume_during(steps, service, handler, site.url, ordered=True)
+    assert seen[-4:] == [("b1", "b"), ("a1", "é 1"), ("a2", "é 1"), ("a2", None)]

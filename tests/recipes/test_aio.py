@@ -3,6 +3,7 @@
 import asyncio
 import sqlite3
 from contextlib import asynccontextmanager, closing, suppress
+from datetime import UTC, datetime, timedelta
 
 import aiosqlite
 import pytest
@@ -15,7 +16,7 @@ from sqlalchemy.ext.asyncio import (
 )
 
 import relay
-from relay import aio, cloudevents, executions, frames, inbox
+from relay import aio, cloudevents, executions, frames, inbox, testing
 
 KINDS = ["aiosqlite", "connection", "session", "scoped", "session-own-begin"]
 AUTOCOMMIT = ["aiosqlite-autocommit", "session-autocommit"]
@@ -192,6 +193,23 @@ def test_every_other_call_works_inside_run_sync(run, other):
     async def steps(conn):
         assert await aio.run_sync(conn, calls) == b"sent"
         assert executions.get(other, "two").result == b"done"
+
+    run(steps)
+
+
+@every_kind
+def test_a_delayed_message_is_cancelled_or_moved_inside_run_sync(run, other):
+    soon = datetime.now(UTC).replace(microsecond=0) + timedelta(hours=1)
+    later = soon + timedelta(hours=1)
+
+    async def steps(conn):
+        for id_ in "ab":
+            await aio.enqueue(conn, "x", 1, message_id=id_, deliver_at=soon, standalone=True)
+        async with aio.transaction(conn):
+            assert await aio.run_sync(conn, relay.cancel, "a")
+            assert await aio.run_sync(conn, relay.reschedule, "b", later)
+            assert len(testing.messages(other)) == 2
+        assert [(m.id, m.deliver_at) for m in testing.messages(other)] == [("b", later)]
 
     run(steps)
 
