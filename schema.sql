@@ -370,6 +370,17 @@ CREATE TABLE IF NOT EXISTS relay_frame_logs (
 
 CREATE UNIQUE INDEX IF NOT EXISTS relay_frame_logs_attempt ON relay_frame_logs (execution, attempt);
 
+-- An event that ends an attempt waits for the attempt's frames, which have a key of their own.
+-- Those of earlier attempts are ahead already, as the events that ended them have waited.
+CREATE TRIGGER IF NOT EXISTS relay_execution_event_added AFTER INSERT ON relay_execution_events
+BEGIN
+    INSERT OR REPLACE INTO relay_outbox_waits (id, key)
+    SELECT new.outbox_id, 'frames:' || e.id || ':' || log.attempt
+    FROM relay_executions AS e CROSS JOIN relay_frame_logs AS log ON log.execution = e.seq
+    WHERE e.id = new.execution_id AND e.state <> 'running' AND log.permanent > 0
+    ORDER BY log.attempt DESC LIMIT 1;
+END;
+
 CREATE TABLE IF NOT EXISTS relay_frames (
     -- The daemon's cursor. With AUTOINCREMENT no trimming can bring a position back.
     position INTEGER PRIMARY KEY AUTOINCREMENT,

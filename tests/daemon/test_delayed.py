@@ -140,5 +140,7 @@ def test_backoff_outlasts_a_restart_where_attempts_are_counted(db, conn, new_ser
 
 def test_recipe_in_the_manual(tmp_path):
     script = code_block("docs/producing.md", "relay.reschedule")
-    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment())
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], cwd=tmp_path, env=environment()
+    )
     assert printed.split() == [b"True", b"True"]

@@ -138,3 +138,44 @@ def test_live_frames_for_a_frozen_server_do_not_hold_up_a_stop(conn, lease, new_
         )
     )
     assert daemon.stop() == 0
+
+
+ENDINGS = {
+    "completion.completed": executions.complete,
+    "lifecycle.retrying": lambda conn, lease: executions.fail(conn, lease, "again"),
+    "completion.cancelled": lambda conn, lease: executions.cancel(conn, lease.execution_id),
+    "lease.expired": lambda conn, lease: executions.renew(conn, lease, 0.001),
+}
+
+
+@pytest.mark.parametrize("relay_first", [True, False])
+def test_an_attempts_end_follows_its_frames(conn, new_server, new_client, relay_on, relay_first):
+    if relay_first:
+        relay_on(new_server)
+    for n, end in enumerate(ENDINGS.values()):
+        executions.create(conn, f"lane{n}", execution_id=f"job{n}", retry=executions.Retry(9, 0))
+        for last in (False, True):
+            with relay.transaction(conn):
+                lease = executions.claim(conn, f"lane{n}", ttl=3600)
+                for _ in range(15):
+                    frames.append(conn, lease, "line")
+                end(conn, lease) if last else executions.fail(conn, lease, "first")
+    if not relay_first:
+        relay_on(new_server)
+    until(lambda: "lease.expired" in names(conn, "job3") and not outbox.count(conn, "pending"))
+    stored = [message.subject for message in new_client.messages("WORK")]
+    for n, ending in enumerate(ENDINGS):
+        own = [subject for subject in stored if f".lane{n}." in subject]
+        at = {subject.split(".", 3)[3]: place for place, subject in enumerate(own)}
+        assert at[f"job{n}.1"] < at[ending]
+        assert at[f"job{n}.0"] < own.index(f"executions.default.lane{n}.lease.released")
+
+
+def test_but_not_frames_that_have_no_stream(db, conn, lease, new_server, new_client, start_relay):
+    for _ in range(3):
+        frames.append(conn, lease, "line")
+    executions.complete(conn, lease)
+    stream = ("--stream", "WORK", "--subjects", "executions.>")
+    start_relay("--db", db, "--nats", new_server.url, *stream).ready()
+    until(lambda: outbox.count(conn, "pending") == 3)
+    assert new_client.messages("WORK")[-1].subject.endswith("completion.completed")

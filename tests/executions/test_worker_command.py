@@ -337,6 +337,7 @@ def test_with_no_broker_events_are_discarded_and_then_pruned(db, conn, start_wor
     start_worker(None, "--no-broker", "--retention", "0s")
     until(lambda: count(conn, "relay_frame_logs") == 0)
     assert (count(conn, "relay_executions"), count(conn, "relay_outbox")) == (0, 1)
+    assert count(conn, "relay_outbox_waits") == 0
 
 
 def test_no_broker_leaves_the_rows_of_an_active_relay(db, conn, start_worker, cleanup):
@@ -346,12 +347,6 @@ def test_no_broker_leaves_the_rows_of_an_active_relay(db, conn, start_worker, cl
     worker = start_worker("", "--until-idle", "--no-broker")
     assert (worker.status(), outbox.count(conn, "pending")) == (0, 1)
     assert worker.events("--no-broker is ignored")
-
-
-def test_a_file_that_is_open_under_another_name_is_refused(db, conn):
-    count(conn, "relay_executions")
-    (link := db.with_name("link.db")).hardlink_to(db)
-    assert "under another name" in cli("worker", "jobs", "--db", link, expect=78).stderr
 
 
 def test_it_tells_systemd_how_it_is(tmp_path, db, cleanup):

@@ -27,8 +27,9 @@ WHERE status = 'pending' AND id > :after ORDER BY id LIMIT {_STEP_ROWS}
 
 _DISCARD = """
 UPDATE relay_outbox
-SET status = 'discarded', retry_at_ms = NULL, failed_at_ms = ?, last_error = 'there is no broker'
-WHERE status = 'pending' AND id IN ({})
+SET status = 'discarded', retry_at_ms = NULL, failed_at_ms = {at_ms},
+    last_error = 'there is no broker'
+WHERE status = 'pending' AND id IN ({ids})
 """
 
 # Ids follow time, so the walk can end at the first young row.
@@ -40,9 +41,9 @@ SELECT size, id, is_ours FROM (
 ) WHERE created_at_ms <= :before_ms ORDER BY id
 """
 
-_DELETE = (
-    "DELETE FROM relay_outbox WHERE created_at_ms <= ? AND status = 'discarded' AND id IN ({})"
-)
+_DELETE = "DELETE FROM relay_outbox WHERE status = 'discarded' AND id IN ({ids})"
+
+_FORGET_WAITS = "DELETE FROM relay_outbox_waits WHERE id IN ({ids})"
 
 
 class Housekeeper:
@@ -64,22 +65,24 @@ class Housekeeper:
 
     def _plan(self, db: Handle) -> Plan:
         now_ms = clock.now_ms()
-        yield from _walk(db, _PENDING, _DISCARD, now_ms)
+        yield from _walk(db, _PENDING, now_ms, _DISCARD)
         if self._retention_s is not None:
             before_ms = now_ms - round(self._retention_s * 1000)
-            yield from _walk(db, _OLD, _DELETE, before_ms)
+            yield from _walk(db, _OLD, before_ms, _DELETE, _FORGET_WAITS)
             yield from retention.prune(db, Expiry(before_ms, self._holds))
 
 
-def _walk(db: Handle, page: str, change: str, at_ms: int) -> Plan:
+def _walk(db: Handle, page: str, at_ms: int, *changes: str) -> Plan:
     after = 0
     while found := db.execute(page, {"after": after, "before_ms": at_ms}):
         found = found[: fitting(size for size, _, _ in found)]
         after = found[-1][1]
         if ids := [id_ for _, id_, is_ours in found if is_ours]:
-            yield partial(_change, sql=change.format(places(len(ids))), values=[at_ms, *ids])
+            statements = [sql.format(ids=places(len(ids)), at_ms=at_ms) for sql in changes]
+            yield partial(_change, statements=statements, ids=ids)
 
 
-def _change(conn: Connection, sql: str, values: list[int]) -> int:
-    handle(conn).execute(sql, values)
-    return 0
+def _change(conn: Connection, statements: list[str], ids: list[int]) -> int:
+    for sql in statements:
+        handle(conn).execute(sql, ids)
+    return len(ids)
