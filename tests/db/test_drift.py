@@ -83,7 +83,7 @@ def test_drift_is_found_and_mended(load, old, new, said, harmful):
 @pytest.mark.parametrize(
     "pairs",
     [
-        [("CREATE TABLE IF NOT EXISTS relay_outbox", 'create table "RELAY_OUTBOX"')],
+        [("CREATE TABLE IF NOT EXISTS relay_outbox (", 'create table "RELAY_OUTBOX" (')],
         [("WHERE status = 'pending'", "where (\"status\"=='pending') /* due */")],
         [("state <> 'waiting'", "[state] != 'waiting'"), ("new.lane", "NEW.`lane`")],
         [(" TEXT", " varchar(255)"), ("DEFAULT 0", "DEFAULT '0'"), ("REAL", "float")],
