@@ -16,6 +16,7 @@ from relay.broker.options import DEFAULT_API_PREFIX
 from relay.errors import BrokerError
 
 _NOTHING_MORE = ("404", "408")
+_PASSING = ("Server Shutdown", "Leadership Change")
 _LOOK_EVERY_S = 0.25
 _FINISH_S = 0.1
 _BATCH_LIMIT = re.compile(r"Exceeded MaxRequestBatch of ([1-9]\d*)")
@@ -92,7 +93,7 @@ class Puller:
             if (limit := _BATCH_LIMIT.match(cause)) and int(limit[1]) < request["batch"]:
                 self._batch_limit = int(limit[1])
                 return await self._ask(stream, consumer, request, wait_s)
-            kind = Unavailable if status.get("Status") == "503" else BrokerError
+            kind = Unavailable if status.get("Status") == "503" or cause in _PASSING else BrokerError
             raise kind(f"cannot pull from consumer {consumer} of stream {stream}: {cause}")
         return messages
 

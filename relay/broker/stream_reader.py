@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from relay.broker.link import ApiError, Denied, Link, LinkLost
+from relay.broker.link import ApiError, Denied, Link, LinkLost, Unavailable
 from relay.broker.pull import Msg, Puller
 from relay.errors import BrokerError
 
@@ -116,5 +116,5 @@ class StreamReader:
         first, last = messages[0].metadata, messages[-1].metadata
         if first.consumer != consumer or last.sequence.consumer != self._delivered:
             await self.close()
-            raise BrokerError(f"part of stream {self._stream} did not arrive, and is read again")
+            raise Unavailable(f"part of stream {self._stream} did not arrive, and is read again")
         self._in_hand += messages

@@ -112,7 +112,8 @@ def roll_back(rig, chance, more):
     rig.found["unreported losses"] += len(harmed - rig.losses())
     # Once the lost messages are sent again, a false ack can no longer be told from a true one.
     rig.await_ledger()
-    rig.found["falsely acked"] += audit_ledger(rig.conn, rig.service.journal)["falsely acked"]
+    falsely_acked = audit_ledger(rig.conn, rig.service.journal)["falsely acked"]
+    rig.found["falsely acked"] = max(falsely_acked, rig.found["falsely acked"])
     cli("reconcile", "--yes", *rig.flags, timeout=900)
     cli("resume", "--db", rig.db)
     return "store rolled back"

@@ -1,9 +1,7 @@
 """One database under load, with two relays and a service, on one kind of broker."""
 
 from collections import Counter
-from contextlib import closing, suppress
-
-import nats.errors
+from contextlib import closing
 
 import relay
 from tests.soak.audit import audit_ledger, audit_stream
@@ -53,7 +51,6 @@ class Rig:
         if self.broker == "leaf":
             self.edge = stack.enter_context(Edge(folder, version, synced=durable))
             self.nodes = {"hub": self.edge.hub}
-            self._at_leaf = stack.enter_context(Client(self.edge.leaf.url))
             return self.edge.leaf.url, f"$JS.{DOMAIN}.API"
         self.nodes = {"single": stack.enter_context(NatsServer(folder, version, synced=durable))}
         return self.nodes["single"].url, "$JS.API"
@@ -67,13 +64,9 @@ class Rig:
         """Wait until every process is back."""
         until(lambda: all("state" in self.client.info(stream) for stream in _STREAMS))
         if self.broker == "leaf":
-            until(self._reaches_the_hub)
+            self.edge.await_link()
         until(lambda: all(daemon.get("/healthz")[0] == 200 for daemon in self.relays))
         until(lambda: any(daemon.get("/readyz")[0] == 200 for daemon in self.relays))
-
-    def _reaches_the_hub(self):
-        with suppress(nats.errors.Error):
-            return self._at_leaf.run(self._at_leaf.nc.request(f"$JS.{DOMAIN}.API.INFO"))
 
     def drain(self):
         self.load.finish()
@@ -110,6 +103,6 @@ class Rig:
             found.update(audit_stream(self.client, stream, {key: counts[key] for key in keys}))
         found.update({"dead": outbox.count(self.conn, "dead")})
         found.update(audit_ledger(self.conn, self.service.journal))
-        found.update(self.found)
+        found.update({name: max(0, n - found[name]) for name, n in self.found.items()})
         found["false alarms"] += len(self.losses())
         return found

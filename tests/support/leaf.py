@@ -2,9 +2,12 @@
 
 import socket
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import nats.errors
+
+from tests.support.client import Client
 from tests.support.nats_server import NatsServer
 from tests.support.waiting import free_port, until
 
@@ -82,12 +85,21 @@ class Edge:
         )
 
     def __enter__(self):
-        self.hub.start()
-        self.leaf.start()
-        until(lambda: "JetStream using domains" in self.leaf.log.read_text())
+        with ExitStack() as stack:
+            stack.callback(self.cable.close)
+            stack.enter_context(self.hub)
+            stack.enter_context(self.leaf)
+            self.await_link()
+            self._started = stack.pop_all()
         return self
 
     def __exit__(self, *_):
-        self.leaf.kill()
-        self.hub.kill()
-        self.cable.close()
+        self._started.close()
+
+    def await_link(self):
+        def hub_answers():
+            with suppress(nats.errors.Error):
+                return client.run(client.nc.request(f"$JS.{DOMAIN}.API.INFO"))
+
+        with Client(self.leaf.url) as client:
+            until(hub_answers)
