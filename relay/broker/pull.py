@@ -93,7 +93,9 @@ class Puller:
             if (limit := _BATCH_LIMIT.match(cause)) and int(limit[1]) < request["batch"]:
                 self._batch_limit = int(limit[1])
                 return await self._ask(stream, consumer, request, wait_s)
-            kind = Unavailable if status.get("Status") == "503" or cause in _PASSING else BrokerError
+            kind = (
+                Unavailable if status.get("Status") == "503" or cause in _PASSING else BrokerError
+            )
             raise kind(f"cannot pull from consumer {consumer} of stream {stream}: {cause}")
         return messages
 
