@@ -8,13 +8,13 @@ from click.core import ParameterSource
 
 from relay.cli.settings import BROKER
 from relay.monitor.commands import Commands
-from relay.outbox.store import Store
+from relay.outbox.store import Store, Stores
 
 #: A URL can hold a password too.
 _SECRET = ("password", "token", "nats")
 
 
-def commands_for(store: Store, urls: Iterable[str] = ()) -> Commands:
+def commands_for(store: Store | Stores, urls: Iterable[str] = ()) -> Commands:
     """`urls` are the brokers', without credentials."""
     ctx = click.get_current_context()
     config = ctx.meta.get("relay.config_path")
@@ -24,7 +24,11 @@ def commands_for(store: Store, urls: Iterable[str] = ()) -> Commands:
     if (nats := ",".join(urls)) and not configured:
         broker = ["--nats", nats, *broker]
     config_flags = ["--config", str(config.absolute())] if config else []
-    return Commands(store, config_flags, _flags(ctx, ("preset", "follow")), broker)
+    flags = config_flags, _flags(ctx, ("preset", "follow")), broker
+    if isinstance(store, Stores):
+        patterns = store.globs.patterns
+        return Commands(Store(Path(patterns[0])), *flags, patterns)
+    return Commands(store, *flags)
 
 
 def _is_given(ctx: click.Context, name: str) -> bool:

@@ -10,23 +10,23 @@ from relay.broker.connection import NewStream, Publishing
 from relay.broker.options import BrokerOptions
 from relay.cli.command import command, emit
 from relay.cli.given import commands_for
-from relay.cli.settings import DAEMON, settings, with_broker, with_store
+from relay.cli.settings import DAEMON, settings, with_broker, with_stores
 from relay.daemon.main import Daemon, run_loop, run_once
 from relay.daemon.settings import Settings, TenantSettings
 from relay.errors import ConfigError, RelayError
 from relay.outbox.envelope import Envelope
-from relay.outbox.store import Store
+from relay.outbox.store import Store, Stores
 from relay.pipeline.schedule import Policy
 from relay.pipeline.supervisor import BeforePublish
 from relay.text import counted
 
 
 @command("run --db app.db --nats nats://127.0.0.1:4222 --stream ORDERS --subjects 'orders.>'")
-@with_store
+@with_stores
 @with_broker
-@settings(*DAEMON)
+@settings("subject_template", *DAEMON)
 @click.option("--once", is_flag=True, help="Send what is due and exit: 1 if any of it failed.")
-def run(store: Store, broker: BrokerOptions, once: bool, **given: Any) -> None:
+def run(store: Store | Stores, broker: BrokerOptions, once: bool, **given: Any) -> None:
     """Publish pending rows, oldest first, until stopped."""
     # Log rotators send it, and systemd takes death by it for success.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -42,13 +42,19 @@ def run(store: Store, broker: BrokerOptions, once: bool, **given: Any) -> None:
 
 
 def daemon_settings(
-    store: Store, broker: BrokerOptions, given: dict[str, Any], *before_publish: BeforePublish
+    store: Store | Stores,
+    broker: BrokerOptions,
+    given: dict[str, Any],
+    *before_publish: BeforePublish,
 ) -> Settings:
     name, subjects = given["stream"], given["subjects"]
     if bool(name) != bool(subjects):
         raise ConfigError("--stream and --subjects go together; give both, or neither")
     if name and given["core"]:
         raise ConfigError("--core uses no JetStream, so it can create no --stream; keep one")
+    many, template = store if isinstance(store, Stores) else None, given.get("subject_template")
+    if template and not many:
+        raise ConfigError("--subject-template needs --databases, which gives each its name")
     stream = NewStream(name, subjects, given["replicas"]) if name else None
     publishing = Publishing(stream, given["core"], given["batches"], given["ack_timeout"])
     tenant = TenantSettings(
@@ -61,4 +67,6 @@ def daemon_settings(
         before_publish=before_publish,
     )
     commands = commands_for(store, (server.url for server in broker.servers))
-    return Settings(store, broker, publishing, tenant, given["listen"], commands)
+    return Settings(
+        commands.store, broker, publishing, tenant, given["listen"], commands, many, template
+    )

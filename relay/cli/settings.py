@@ -12,11 +12,12 @@ import click
 
 from relay.cli.config_file import read_config
 from relay.cli.output import hint
-from relay.cli.values import ADDRESS, PATTERNS, STREAM_NAME, duration
+from relay.cli.values import ADDRESS, GLOB, PATTERNS, STREAM_NAME, TEMPLATE, duration
+from relay.db.globs import Globs, absolute
 from relay.errors import ConfigError
 from relay.outbox.foreign.mapping import PRESETS, Mapping, parse_mapping, table_of
 from relay.outbox.source import Outbox
-from relay.outbox.store import Store
+from relay.outbox.store import Store, Stores
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -41,6 +42,17 @@ STORE = {
     "preset": setting("Relay a well-known outbox table too.", click.Choice(list(PRESETS))),
     "follow": setting("Only read this table, and keep a cursor in --state.", metavar="TABLE"),
     "state": setting("The file for a follower's cursor and failed rows.", _FILE, metavar="FILE"),
+}
+
+FLEET = {
+    "databases": setting(
+        "Many SQLite files, such as 'tenants/*.db', in place of --db. Repeat it for more.",
+        GLOB,
+        multiple=True,
+    ),
+    "subject_template": setting(
+        "Put each database's name in its subjects, as in 'tenant.{database}.{subject}'.", TEMPLATE
+    ),
 }
 
 BROKER = {
@@ -109,7 +121,7 @@ WORKER = {
     "no_broker": _switch("There is no relay: discard events and frames, and apply --retention."),
 }
 
-ALL = STORE | BROKER | DAEMON | WORKER
+ALL = STORE | FLEET | BROKER | DAEMON | WORKER
 
 
 class _Setting(click.Option):
@@ -119,11 +131,14 @@ class _Setting(click.Option):
         configured = ctx.meta.get("relay.config", {})
         if self.name not in configured:
             return super().get_default(ctx, call)
-        return [configured[self.name]] if self.multiple else configured[self.name]
+        value = configured[self.name]
+        return [value] if self.multiple and isinstance(value, str) else value
 
     def value_from_envvar(self, ctx: click.Context) -> Any:
-        # Click would split a list at spaces, and ours have commas.
+        # Click would split a list at spaces. Ours have commas, or colons as in PATH.
         value = self.resolve_envvar_value(ctx)
+        if value and self.type is GLOB:
+            return list(filter(None, value.split(os.pathsep)))
         return [value] if value and self.multiple else super().value_from_envvar(ctx)
 
     def process_value(self, ctx: click.Context, value: Any) -> Any:
@@ -160,7 +175,10 @@ def _load_config(ctx: click.Context, _param: click.Parameter, path: Path | None)
     ctx.meta["relay.config_path"] = path
     ctx.meta["relay.sources"] = configured.pop("source", None)
     ctx.meta["relay.config"] = {
-        name: _checked(path, name, value) for name, value in configured.items()
+        name: [_checked(path, name, each) for each in value]
+        if name == "databases" and isinstance(value, list)
+        else _checked(path, name, value)
+        for name, value in configured.items()
     }
 
 
@@ -181,6 +199,8 @@ def _checked(path: Path, name: str, value: object) -> str:
         raise ConfigError(f"{path}: {name} contains a NUL character; remove it")
     if kind is _FILE:
         text = str(path.parent / os.path.expanduser(text))
+    if kind is GLOB and not text.endswith("/"):
+        text = absolute(text, path.parent)
     try:
         click.types.convert_type(kind).convert(text, None, None)
     except click.BadParameter as error:
@@ -204,12 +224,40 @@ def with_db(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add --db and --config to a command, which gets the path as `db`."""
 
     @wraps(command)
-    def checked(db: Path | None, **others: Any) -> Any:
+    def checked(db: Path | None, databases: tuple[str, ...], **others: Any) -> Any:
+        if names_many(db, databases):
+            raise _for_one_database()
         if db is None:
             raise click.UsageError(_NO_DATABASE)
         return command(db=db, **others)
 
-    return settings("db")(config_option(checked))
+    return settings("db")(_hidden_databases(config_option(checked)))
+
+
+def names_many(db: Path | None, databases: tuple[str, ...]) -> bool:
+    """Whether `databases` counts. A flag overrides the environment, and that the file."""
+    if db is None or not databases:
+        return bool(databases)
+    one, many = map(click.get_current_context().get_parameter_source, ("db", "databases"))
+    if one is None or many is None or one == many:
+        raise ConfigError("db and databases are both set; keep one")
+    return many < one
+
+
+def _for_one_database() -> ConfigError:
+    path = click.get_current_context().command_path
+    if path.split()[1:2] in (["channel"], ["delivery"]):
+        return ConfigError(
+            "channels need a relay of their own for each database, so they do not work with"
+            " databases; give --db FILE, and serve that file with `relay run --db`"
+        )
+    return ConfigError(f"`{path}` works on one database, not on databases; give --db FILE")
+
+
+#: On a command for one database, so that it can refuse the setting by name.
+_hidden_databases = click.option(
+    "--databases", cls=_Setting, envvar="RELAY_DATABASES", hidden=True, type=GLOB, multiple=True
+)
 
 
 def with_conn(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -223,22 +271,47 @@ def with_store(command: Callable[..., Any]) -> Callable[..., Any]:
     """Add the settings that name files and tables to a command, which gets them as `store`."""
 
     @wraps(command)
-    def gathered(
-        db: Path | None, preset: str | None, follow: str | None, state: Path | None, **others: Any
-    ) -> Any:
-        configured = click.get_current_context().meta.get("relay.sources")
-        if db is None and (state is None or preset or follow or configured):
-            raise click.UsageError(_NO_DATABASE)
-        mappings = _mappings(configured, preset, follow)
-        if db is not None and mappings is not None:
-            store = Store(db, state, mappings)
-        elif state is not None:
-            store = Store.of_state(state, db)
-        else:
-            store = Store.as_last_run(cast(Path, db))
-        return command(store=store, **others)
+    def gathered(**given: Any) -> Any:
+        if names_many(given["db"], given["databases"]):
+            raise _for_one_database()
+        store = _store(*(given.pop(name) for name in (*STORE, "databases")))
+        return command(store=store, **given)
 
-    return settings(*STORE)(config_option(gathered))
+    return settings(*STORE)(_hidden_databases(config_option(gathered)))
+
+
+def with_stores(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `with_store`, but with --databases the command's `store` is a `Stores`."""
+
+    @wraps(command)
+    def gathered(**given: Any) -> Any:
+        store = _store(*(given.pop(name) for name in (*STORE, "databases")))
+        return command(store=store, **given)
+
+    return settings(*STORE, "databases")(config_option(gathered))
+
+
+def _store(
+    db: Path | None,
+    preset: str | None,
+    follow: str | None,
+    state: Path | None,
+    databases: tuple[str, ...],
+) -> Store | Stores:
+    configured = click.get_current_context().meta.get("relay.sources")
+    if db is None and not databases and (state is None or preset or follow or configured):
+        raise click.UsageError(_NO_DATABASE)
+    mappings = _mappings(configured, preset, follow)
+    if names_many(db, databases):
+        if state or any(mapping.mode == "follow" for mapping in mappings or ()):
+            raise ConfigError(
+                "follow mode and its state file need a relay of their own for each database, so"
+                " they do not work with databases; give --db FILE, or mark the table's rows"
+            )
+        return Stores(Globs(databases), mappings)
+    if db is not None and mappings is not None:
+        return Store(db, state, mappings)
+    return Store.as_last_run(cast(Path, db)) if state is None else Store.of_state(state, db)
 
 
 def _mappings(

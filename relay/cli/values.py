@@ -8,8 +8,9 @@ from typing import Any
 import click
 
 from relay.clock import now_ms, to_ms
+from relay.db.globs import Glob
 from relay.errors import InvalidArgument
-from relay.outbox.subjects import check_pattern, check_stream_name
+from relay.outbox.subjects import check_pattern, check_stream_name, check_template
 
 _UNITS_S = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _DURATION = re.compile(r"([0-9]{1,8}(?:\.[0-9]+)?) ?(ms|s|m|h|d|w)?")
@@ -96,3 +97,5 @@ ADDRESS = Parsed("host:port", _address)
 PATTERN = Parsed("pattern", check_pattern)
 PATTERNS = Parsed("patterns", lambda text: tuple(check_pattern(p.strip()) for p in text.split(",")))
 STREAM_NAME = Parsed("name", check_stream_name)
+GLOB = Parsed("glob", lambda text: Glob(text).pattern)
+TEMPLATE = Parsed("template", check_template)

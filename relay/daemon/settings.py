@@ -6,7 +6,7 @@ from relay.broker.connection import Publishing
 from relay.broker.options import BrokerOptions
 from relay.monitor.commands import Commands
 from relay.outbox.envelope import Envelope
-from relay.outbox.store import Store
+from relay.outbox.store import Store, Stores
 from relay.pipeline.schedule import Policy
 from relay.pipeline.supervisor import BeforePublish
 
@@ -26,6 +26,7 @@ class TenantSettings:
 
 @dataclass(frozen=True)
 class Settings:
+    #: With `databases` it is no file: its path is the first pattern.
     store: Store
     broker: BrokerOptions
     publishing: Publishing
@@ -34,3 +35,6 @@ class Settings:
     listen: tuple[str, int] | None
     #: How the page spells the commands that it suggests.
     commands: Commands
+    databases: Stores | None = None
+    #: Checked by `check_template`. It comes only with `databases`.
+    subject_template: str | None = None

@@ -3,7 +3,7 @@
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from relay.outbox.store import Store
 from relay.text import printable
@@ -19,11 +19,20 @@ class Commands:
     config_flags: Sequence[str] = ()
     source_flags: Sequence[str] = ()
     broker_flags: Sequence[str] = ()
+    #: Patterns. With them, the commands are for all those databases and not for `store`.
+    databases: Sequence[str] = ()
+
+    def on(self, store: Store) -> "Commands":
+        """For one of the databases."""
+        return replace(self, store=store, databases=())
 
     def relay(self, verb: str, *arguments: object) -> str:
         store = self.store
         files: list[object] = ["--db", store.home.resolve()]
-        if not verb.startswith(_ON_OWN_TABLES):
+        if self.databases:
+            files = [word for pattern in self.databases for word in ("--databases", pattern)]
+            files += self.source_flags
+        elif not verb.startswith(_ON_OWN_TABLES):
             state = ["--state", store.state.resolve()] if store.state else []
             files = ["--db", store.db.resolve(), *state, *self.source_flags]
         return shell("relay", *verb.split(), *self.config_flags, *files, *arguments)

@@ -110,6 +110,8 @@ class Monitor:
         return troubles.verdict(process, now.database, self._commands)
 
     async def _write_status(self) -> None:
+        if self._commands.databases:
+            return
         now, commands = self._snapshot(), self._commands
         status = Status(now.health, now.database, commands.config_flags, commands.broker_flags)
         if now.health.active and not self._closed and self._status_file.is_due(status):

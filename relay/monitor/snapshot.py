@@ -1,8 +1,11 @@
 """The daemon's state at one moment. Health, the metrics and the page are all views of it."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
 from functools import cached_property
+from pathlib import Path
 
 from relay.channels.expired import Expired
 from relay.channels.feature import ChannelState
@@ -96,9 +99,68 @@ class DatabaseState:
         return sum(self.sources.values(), SourceState())
 
 
+class Standing(StrEnum):
+    """What the daemon is doing with one of many databases: the `state` of `relay_databases`."""
+
+    OPEN = "open"
+    #: Closed, with nothing to do until its next commit or timer.
+    IDLE = "idle"
+    #: Closed, and waiting for its turn to be opened.
+    WAITING = "waiting"
+    #: Another relay holds its lock.
+    STANDBY = "standby"
+    #: It cannot be served, and is tried again.
+    FAILED = "failed"
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """One of many databases. The daemon keeps the value, and replaces it when it changes."""
+
+    name: str
+    path: Path
+    standing: Standing
+    #: For one that is closed, as it was last seen. None where there is nothing to count.
+    state: DatabaseState | None = None
+    #: Why it has failed, and the remedy.
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """All the databases. To build it is to copy a list: the sums wait until somebody reads them."""
+
+    members: Sequence[Member] = ()
+
+    @cached_property
+    def counts(self) -> Mapping[Standing, int]:
+        return Counter(member.standing for member in self.members)
+
+    @cached_property
+    def states(self) -> Sequence[DatabaseState]:
+        return [member.state for member in self.members if member.state]
+
+    @cached_property
+    def summed(self) -> DatabaseState:
+        """The totals, and the worst of an age, as if it were one database."""
+        nothing = SourceState()
+        lanes: dict[str, Counter[State]] = defaultdict(Counter)
+        for state in self.states:
+            for lane, counts in state.lanes.items():
+                lanes[lane].update(counts)
+        return DatabaseState(
+            sources={"all": sum((s.total for s in self.states if s.total != nothing), nothing)},
+            losses=[loss for state in self.states for loss in state.losses],
+            lanes=lanes,
+            flowing=any(state.flowing for state in self.states),
+        )
+
+
 @dataclass(frozen=True)
 class Snapshot:
     health: Health
     counters: Counters
-    #: Empty on a standby.
+    #: Empty on a standby, and with many databases.
     database: DatabaseState
+    #: With many databases. `health` then tells only of the process and the broker.
+    fleet: Fleet | None = field(default=None, kw_only=True)

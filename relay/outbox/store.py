@@ -17,6 +17,7 @@ from relay.db.files import (
     open_database,
     open_outbox,
 )
+from relay.db.globs import Globs
 from relay.db.lock import ActiveLock
 from relay.db.names import OpenUnderAnotherName, second_name
 from relay.db.schema import add_missing, format_version, migrate, stand_in_for_missing
@@ -171,3 +172,18 @@ class Store:
         open_database(self.db, writable=self._writes_db).close()
         with closing(self.open()) as conn:
             self._foreign(conn)
+
+
+@dataclass(frozen=True)
+class Stores:
+    """The databases that match some patterns, each with the same sources."""
+
+    globs: Globs
+    #: None leaves each database with those of its last run.
+    mappings: tuple[Mapping, ...] | None = None
+
+    def at(self, path: Path) -> Store:
+        """It may open the file, and raise."""
+        return (
+            Store.as_last_run(path) if self.mappings is None else Store(path, None, self.mappings)
+        )

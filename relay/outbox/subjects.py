@@ -45,6 +45,19 @@ def check_pattern(pattern: str) -> str:
     return pattern
 
 
+def check_template(template: str) -> str:
+    """Return a template in which `{database}` and `{subject}` are whole tokens, once each."""
+    tokens, fields = template.split("."), ("{database}", "{subject}")
+    others = "".join(token for token in tokens if token not in fields)
+    if any(tokens.count(field) != 1 for field in fields) or "{" in others or "}" in others:
+        raise InvalidArgument(
+            f"{template[:100]!r} is not a subject template; write {{database}} and {{subject}}"
+            " once each, between dots, as in tenant.{database}.{subject}"
+        )
+    check_subject(template)
+    return template
+
+
 def check_stream_name(name: object) -> str:
     if not isinstance(name, str) or not name.isprintable() or not _STREAM_NAME.fullmatch(name):
         raise InvalidArgument(
