@@ -31,7 +31,8 @@ def test_only_what_ended_before_the_cutoff_goes_and_it_leaves_nothing(conn, cloc
     assert sum(prune(conn, clock.ms - 1)) == 0
     assert sum(prune(conn, clock.ms)) == 1
     changed = {table for table, rows in dump(conn).items() if rows != before[table]}
-    assert changed == {"relay_outbox", "relay_execution_events", "relay_lanes", "sqlite_sequence"}
+    of_the_outbox = {"relay_outbox", "relay_outbox_waits", "relay_execution_events"}
+    assert changed == {*of_the_outbox, "relay_lanes", "sqlite_sequence"}
     assert set(counts(conn)["old"].values()) == {0}
 
 
