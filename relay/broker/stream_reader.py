@@ -14,8 +14,8 @@ TOO_MANY_CONSUMERS = 10026
 class NoRoomForConsumer(BrokerError):
     def __init__(self, stream: str) -> None:
         super().__init__(
-            f"stream {stream} has as many consumers as max_consumers allows; raise that limit,"
-            " which the stream or its account sets"
+            f"cannot create consumer: stream {stream} has as many as max_consumers allows;"
+            " raise that limit, which the stream or its account sets"
         )
 
 

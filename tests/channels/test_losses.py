@@ -165,7 +165,13 @@ def test_batch_in_flight_when_the_channel_is_added_is_tracked(site, broker):
 
 
 @pytest.mark.parametrize(
-    ("retention", "strangers"), [("limits", 4), ("limits", 10), ("limits", 15), ("workqueue", 10)]
+    ("retention", "strangers"),
+    [
+        ("limits", 10),
+        pytest.param("limits", 4, marks=pytest.mark.slow),
+        pytest.param("limits", 15, marks=pytest.mark.slow),
+        pytest.param("workqueue", 10, marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.parametrize("mishap", ["restored", "made again"])
 def test_another_publishers_acks_never_settle_lost_messages(

@@ -4,8 +4,8 @@ from collections import Counter
 
 from tests.soak.load import REFUSED
 
-#: Figures that are no damage. A broker that is killed between an ack and its event leaves the
-#: outcome of that delivery unknown, and the ledger says so.
+#: Figures that are no damage. An ack's event is lost if the broker is killed or the node of the
+#: events stream is down. The outcome of that delivery is unknown, and the ledger says so.
 HARMLESS = ("committed", "stored", "tracked", "acked", "refused", "unknown")
 
 
