@@ -73,7 +73,7 @@ groups:
           runbook_url: docs/operations.md#relaydatabaseblocked
 
       - alert: RelaySourceStopped
-        expr: relay_troubles{kind="source_stopped"} > 0
+        expr: relay_troubles{kind=~"source_stopped|capture_stopped"} > 0
         for: 2m
         labels:
           severity: critical

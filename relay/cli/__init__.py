@@ -18,7 +18,7 @@ _EX_CONFIG = 78
 #: By section of the help, each command and its module. A module is imported when it is needed,
 #: so that a quick command does not wait for the daemon's libraries.
 _SECTIONS = {
-    "Run": {"init": "setup", "run": "run", "dev": "dev"},
+    "Run": {"init": "setup", "run": "run", "dev": "dev", "capture": "capture"},
     "Look": {"status": "status", "show": "inspect", "list": "inspect", "doctor": "doctor"},
     "Repair": dict.fromkeys(
         ("retry", "edit", "discard", "replay", "prune", "pause", "resume"), "repair"

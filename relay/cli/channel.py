@@ -1,7 +1,6 @@
 """`relay channel`."""
 
 import asyncio
-import os
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,15 @@ from relay.channels.deliveries import count_created, count_errors
 from relay.channels.model import DEFAULT_MAX_DELIVER, Spec, check_name
 from relay.cli.command import bulk_options, command, emit, go_ahead, group, is_dry_run
 from relay.cli.output import hint, print_table, say
-from relay.cli.settings import number, open_store, setting, with_broker, with_conn, with_db
+from relay.cli.settings import (
+    number,
+    open_store,
+    setting,
+    state_file_named_by,
+    with_broker,
+    with_conn,
+    with_db,
+)
 from relay.cli.values import PATTERNS, STREAM_NAME, Parsed, duration
 from relay.errors import BrokerError, ConfigError
 from relay.outbox.store import Store
@@ -79,11 +86,7 @@ def add(
 
 def _refuse_follower() -> None:
     """A relay with a state file reads its channels there, and would never see this one."""
-    if os.environ.get("RELAY_STATE"):
-        where = "RELAY_STATE"
-    elif "state" in click.get_current_context().meta.get("relay.config", {}):
-        where = "the config file"
-    else:
+    if not (where := state_file_named_by()):
         return
     raise ConfigError(
         f"{where} names a state file, and a relay that has one tracks no deliveries; give the"

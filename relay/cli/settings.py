@@ -329,6 +329,14 @@ def _mappings(
     return tuple(map(parse_mapping, entries))
 
 
+def state_file_named_by() -> str | None:
+    """For a command that takes no --state: where the relay's settings give one all the same."""
+    if os.environ.get("RELAY_STATE"):
+        return "RELAY_STATE"
+    configured = click.get_current_context().meta.get("relay.config", {})
+    return "the config file" if "state" in configured else None
+
+
 def open_store(store: Store, *, to_write: bool = False) -> tuple[apsw.Connection, list[Outbox]]:
     """A connection, which is closed when the command ends, and the sources."""
     opened = click.get_current_context().with_resource(store.connect(to_write=to_write))

@@ -40,7 +40,7 @@ def status(store: Store, exact: bool | None) -> None:
 def _print(found: Overview) -> None:
     report = found.report
     several = sum(any(map(totals.get, STATUSES)) for totals in report["sources"]) > 1
-    _print_counts(report, several)
+    _print_counts(found, several)
     for finding in report["verdict"]:
         say()
         say(f"{finding['headline']}. {finding['detail']}")
@@ -54,7 +54,8 @@ def _print(found: Overview) -> None:
         _print_steps(map(asdict, remedies.for_row(row, found.state, found.commands)))
 
 
-def _print_counts(report: dict[str, Any], several: bool) -> None:
+def _print_counts(found: Overview, several: bool) -> None:
+    report = found.report
     state = "running" if report["active"] else "not running"
     details = [f"{_count(report, name)} {name}" for name in ("failing", "delayed") if report[name]]
     if report[_AGE]:
@@ -78,6 +79,9 @@ def _print_counts(report: dict[str, Any], several: bool) -> None:
         if (through := totals.get("may_delete_through_id")) is not None
     ]
     lines += [f"Warning: {each}." for totals in report["sources"] for each in totals["warnings"]]
+    for each in found.state.captures:
+        waiting = f", with {counted(each.waiting, 'change')} waiting" if each.waiting else ""
+        lines.append(f"Capture of {each.table} is {each.in_words}{waiting}.")
     for channel in report["channels"]:
         errors = f", and {channel['errors']:,} in error" if channel["errors"] else ""
         lines.append(f"Channel {channel['name']} has {channel['created']:,} to settle{errors}.")

@@ -8,6 +8,7 @@ from typing import Any
 
 from relay.broker.connection import Broker, Connector, Outage
 from relay.broker.link import LinkLost
+from relay.capture.feature import Captures
 from relay.channels.feature import Channels
 from relay.clock import now_ms
 from relay.counters import Counters
@@ -32,7 +33,7 @@ from relay.pipeline.retention import Retention
 from relay.pipeline.supervisor import Supervisor
 from relay.recovery.watch import LossWatch
 
-_FEATURES = (LossWatch, Executions, Channels)
+_FEATURES = (LossWatch, Executions, Channels, Captures)
 
 #: By table, what any feature needs retention to keep.
 HOLDS = {
@@ -77,7 +78,14 @@ class Tenant:
             self._executions = Executions(database, retention)
             self._channels = Channels(database)
             self._survey = Survey(database, self.state)
-            self._features = (self._losses, self._executions, self._channels, self._survey)
+            self._captures = Captures(database, settings.policy.dead_holds_key)
+            self._features = (
+                self._losses,
+                self._executions,
+                self._channels,
+                self._survey,
+                self._captures,
+            )
             hooks = list(settings.before_publish)
             if settings.sync_before_publish:
                 hooks.append(lambda *_: asyncio.to_thread(sync_wal, store.db))
@@ -108,6 +116,7 @@ class Tenant:
             losses=self._losses.losses,
             channels=self._channels.figures,
             lanes=self._executions.counts,
+            captures=self._captures.tables,
             connected_to=self._connected_to,
             cannot_write=self._database.cannot_write.cause,
             flowing=self._survey.flowing,
@@ -202,6 +211,11 @@ class Tenant:
         for supervisor, top in tops.items():
             await supervisor.send(broker, top)
         await self._flush()
+        own = self._supervisors[0]
+        while any([await feature.more_once() for feature in self._features]):
+            tops[own] = self._database.conn.execute(own.source.top).get or START
+            await own.send(broker, tops[own])
+            await self._flush()
         for job in self._jobs:
             if job.once:
                 await job.work()

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 _TOKEN = re.compile(
     r"""--[^\n]* | /\*.*?(?:\*/|\Z)
-      | ( '(?:[^']|'')*' | "(?:[^"]|"")*" | `(?:[^`]|``)*` | \[[^\]]*\] | \w+ | <> | != | == | \S )
+      | ( [xX]?'(?:[^']|'')*' | "(?:[^"]|"")*" | `(?:[^`]|``)*` | \[[^\]]*\]
+        | \.?\d(?:[eE][-+]|[\w.])* | (?:[\w$]|[^\0-\x7f])+ | ->>? | \|\| | [<>=!]+ | \S )
     """,
     re.VERBOSE | re.DOTALL,
 )
@@ -19,9 +20,14 @@ def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
+def tokens(sql: str) -> list[str]:
+    """As they are written, without comments."""
+    return [token for token in _TOKEN.findall(sql) if token]
+
+
 def words(sql: str) -> Words:
     """The same for every way to quote, bracket, space, comment and capitalise the text."""
-    return tuple(_plain(token) for token in _TOKEN.findall(sql) if token not in ("", "(", ")"))
+    return tuple(_plain(token) for token in tokens(sql) if token not in ("(", ")"))
 
 
 def after(keyword: str, sql: str) -> Words:
@@ -32,9 +38,9 @@ def after(keyword: str, sql: str) -> Words:
 
 def clauses(create_table: str) -> list[str]:
     """The text of each column and each table constraint, without comments."""
-    tokens = list(_tokens(create_table))
+    nested = list(_tokens(create_table))
     found: list[str] = [""]
-    for token, depth in tokens[[token for token, _ in tokens].index("(") + 1 :]:
+    for token, depth in nested[[token for token, _ in nested].index("(") + 1 :]:
         if depth == 0:
             break
         if (token, depth) == (",", 1):

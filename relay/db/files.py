@@ -57,7 +57,7 @@ def sync_wal(path: Path) -> None:
 def initialise(path: Path, upgrade: Callable[[apsw.Connection], Any] = migrate) -> Any:
     """Create the file if need be, turn on WAL, and return what `upgrade` does with it."""
     if os.path.exists(path):
-        with closing(_open(path, writable=True)) as conn:
+        with closing(open_in_any_mode(path, writable=True)) as conn:
             format_version(conn)
     else:
         connect(path).close()
@@ -81,7 +81,7 @@ def keep_temporary_files_beside(conn: apsw.Connection) -> None:
 
 def open_database(path: Path, *, writable: bool = True) -> apsw.Connection:
     """Open an existing database in WAL mode, whether or not it has the relay's tables."""
-    conn = _open(path, writable=writable)
+    conn = open_in_any_mode(path, writable=writable)
     if conn.pragma("journal_mode") != "wal":
         conn.close()
         raise ConfigError(
@@ -110,7 +110,7 @@ def _init_command(path: Path) -> str:
     return f"`relay init --db {shlex.quote(str(path))}`"
 
 
-def _open(path: Path, *, writable: bool) -> apsw.Connection:
+def open_in_any_mode(path: Path, *, writable: bool) -> apsw.Connection:
     check_access(path, writable=writable)
     flags = apsw.SQLITE_OPEN_READWRITE if writable else apsw.SQLITE_OPEN_READONLY
     try:

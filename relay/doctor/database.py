@@ -6,6 +6,7 @@ from pathlib import Path
 
 import apsw
 
+from relay.capture.report import states
 from relay.channels.deliveries import count_errors
 from relay.channels.registry import channels
 from relay.db import drift
@@ -79,6 +80,12 @@ def check_rows(conn: apsw.Connection, store: Store, sources: list[Outbox]) -> It
     for warning in (warning for source in sources for warning in source.warnings(conn)):
         cause, _, remedy = warning.rpartition("; ")
         yield Finding("warn", "rows", cause, remedy)
+    for table in states(conn):
+        cause, _, remedy = (table.problem or f"{table.table} is {table.in_words}").partition("; ")
+        if not table.problem:
+            yield Finding("ok", "capture", cause)
+        else:
+            yield Finding("fail" if table.state == "stopped" else "warn", "capture", cause, remedy)
     for channel in channels(conn):
         if errors := count_errors(conn, channel.name):
             remedy = f"mend the service, then `relay delivery redo --channel {channel.name}`"

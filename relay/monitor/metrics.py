@@ -55,6 +55,12 @@ def metrics(snapshot: Snapshot, verdict: list[Finding]) -> Iterator[Metric]:
     lanes = [([lane, s], n) for lane, states in database.lanes.items() for s, n in states.items()]
     yield _labelled(GaugeMetricFamily, "executions", "In the database.", ["lane", "state"], lanes)
     for name, meaning, field in (
+        ("waiting_changes", "Noted, and not yet in the outbox.", "waiting"),
+        ("backfill_remaining_rows", "An estimate.", "backfill_remaining"),
+    ):
+        tables = [([each.table], getattr(each, field)) for each in database.captures]
+        yield _labelled(GaugeMetricFamily, f"capture_{name}", meaning, ["table"], tables)
+    for name, meaning, field in (
         ("lag_messages", "Not yet handed to the service.", "lag"),
         ("unacknowledged_messages", "Handed to the service, and not answered.", "unacknowledged"),
         ("errors", "Deliveries that wait for an operator.", "errors"),

@@ -7,6 +7,7 @@ from typing import Any
 
 import apsw
 
+from relay.capture.report import states
 from relay.channels.deliveries import count_created, count_errors
 from relay.channels.expired import find_expired
 from relay.channels.feature import ChannelState
@@ -83,6 +84,7 @@ def overview(
             for c in state.channels
         ],
         "sources": tables,
+        "captures": list(map(asdict, state.captures)),
     }
     return Overview(state, commands, report)
 
@@ -115,6 +117,7 @@ def _state(
         held_is_partial=is_partial,
         losses=streams.losses(conn),
         lanes=counts(conn),
+        captures=states(conn),
         channels=[
             replace(
                 known.get(c.name) or ChannelState(c.name, c.stream, 0, 0, 0),

@@ -7,6 +7,7 @@ from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
 
+from relay.capture.report import TableState
 from relay.channels.expired import Expired
 from relay.channels.feature import ChannelState
 from relay.counters import Counters
@@ -75,6 +76,7 @@ class DatabaseState:
     losses: Sequence[Loss] = ()
     channels: Sequence[ChannelState] = ()
     lanes: Mapping[str, Mapping[State, int]] = field(default_factory=dict)
+    captures: Sequence[TableState] = ()
     connected_to: str | None = None
     cannot_write: str | None = None
     #: Whether it has published a row of late.

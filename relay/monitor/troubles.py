@@ -27,6 +27,8 @@ class Kind(StrEnum):
     DATABASE_BLOCKED = "database_blocked"
     TABLES_ALTERED = "tables_altered"
     SOURCE_STOPPED = "source_stopped"
+    CAPTURE_STOPPED = "capture_stopped"
+    CAPTURE_INCOMPLETE = "capture_incomplete"
     STREAM_LOSS = "stream_loss"
     PAUSED = "paused"
     DEAD_ROWS = "dead_rows"
@@ -89,7 +91,7 @@ def of_drift(cause: str, commands: Commands) -> Finding:
 
 def of_database(state: DatabaseState, commands: Commands) -> Iterator[Finding]:
     """It needs nothing of the process, so it serves for any number of databases."""
-    for part in (_stoppages, _rows, _channels, _executions):
+    for part in (_stoppages, _rows, _captures, _channels, _executions):
         yield from part(state, commands)
 
 
@@ -142,6 +144,16 @@ def _rows(state: DatabaseState, commands: Commands) -> Iterator[Finding]:
         else:
             steps = _doctor(commands)
             yield Finding("bad", "Messages are not flowing", detail, steps, Kind.BACKLOG_OLD)
+
+
+def _captures(state: DatabaseState, _commands: Commands) -> Iterator[Finding]:
+    for table in state.captures:
+        detail = f"{table.problem}."
+        if table.state == "stopped":
+            yield Finding("bad", "A captured table is stopped", detail, kind=Kind.CAPTURE_STOPPED)
+        elif table.problem:
+            headline, kind = "A captured table's events are incomplete", Kind.CAPTURE_INCOMPLETE
+            yield Finding("warn", headline, detail, kind=kind)
 
 
 def _channels(state: DatabaseState, commands: Commands) -> Iterator[Finding]:

@@ -30,6 +30,10 @@ class Feature:
     async def before_once(self) -> None:
         """Awaited under `--once` before it picks its rows, so that those written here go too."""
 
+    async def more_once(self) -> bool:
+        """Awaited under `--once` after rows are sent. True has the rows that it wrote sent too."""
+        return False
+
     async def run_once(self, broker: Broker) -> None:
         """Runs in place of that under `--once`, after the rows have been sent."""
 

@@ -3,7 +3,17 @@
 import argparse
 from pathlib import Path
 
-from tests.bench import application, channels, drain, executions, latency, service, status, worker
+from tests.bench import (
+    application,
+    capture,
+    channels,
+    drain,
+    executions,
+    latency,
+    service,
+    status,
+    worker,
+)
 from tests.bench.chart import bar_chart
 
 
@@ -106,6 +116,31 @@ def show_channels(given):
     table(["deliveries to catch up with", "time", "peak memory"], rows)
 
 
+def show_capture(given):
+    table(
+        ["one-row transaction", "alone", "with an outbox insert", "with capture", "ratio"],
+        [
+            [name, *(f"{us:.1f} µs" for us in costs), f"{costs[2] / costs[1]:.2f}"]
+            for name, costs in capture.write_costs().items()
+        ],
+    )
+    found = capture.backfills(min(given.rounds, 3))
+    drain_rate = found["drain"]["rate"]
+    table(
+        ["case", "rows a second", "of the drain", "peak memory", "longest write lock"],
+        [
+            [
+                name,
+                f"{f['rate']:,.0f}",
+                f"{f['rate'] / drain_rate:.2f}",
+                f"{f['memory_mib']:.0f} MiB",
+                f"{f['lock_ms']:.0f} ms",
+            ]
+            for name, f in found.items()
+        ],
+    )
+
+
 def show_executions(_given):
     table(
         ["call", f"{executions.SMALL:,} rows", f"{executions.LARGE:,} rows", "ratio"],
@@ -146,6 +181,7 @@ PARTS = {
     "application": show_application,
     "service": show_service,
     "channels": show_channels,
+    "capture": show_capture,
     "executions": show_executions,
     "worker": show_worker,
     "status": show_status,

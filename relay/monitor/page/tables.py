@@ -17,7 +17,7 @@ _MOST_LANES = 50
 
 
 def tables(facts: Facts) -> Markup:
-    parts = (_stuck_rows, _held_rows, _channels, _failed_executions, _lanes)
+    parts = (_stuck_rows, _held_rows, _captures, _channels, _failed_executions, _lanes)
     return join(*(part(facts) for part in parts))
 
 
@@ -103,6 +103,21 @@ def _waited(row: RowReport) -> Markup | None:
 
 def _repairs(facts: Facts, row: RowReport) -> Markup:
     return tag("td.repair", steps(remedies.for_row(row, facts.database, facts.commands)))
+
+
+def _captures(facts: Facts) -> Markup | None:
+    rows = {
+        each.table: [
+            tag("td", _cut(each.table)),
+            tag("td", _cut(each.subject)),
+            tag(
+                "td", tag("span.pill.bad", "stopped") if each.state == "stopped" else each.in_words
+            ),
+            _count("Waiting", each.waiting),
+        ]
+        for each in facts.database.captures
+    }
+    return _table("captures", "Captured tables", ["Table", "Subject", "State", "#Waiting"], rows)
 
 
 def _channels(facts: Facts) -> Markup | None:

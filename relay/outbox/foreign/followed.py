@@ -197,7 +197,17 @@ class FollowedTable(ForeignSource):
             if passed < new - old:
                 self._gaps.record(conn, old, new)
 
-    def deletable_through(self, conn: apsw.Connection) -> int:
+    def warnings(self, conn: apsw.Connection) -> list[str]:
+        table = self._projection.table.name
+        hint = (
+            f"{table} looks like a business table, and a source sends only new rows;"
+            f" for updates and deletions too, use `relay capture add {table}`"
+        )
+        return super().warnings(conn) + [hint] * self._projection.looks_like_business
+
+    def deletable_through(self, conn: apsw.Connection) -> int | None:
+        if self._projection.looks_like_business:
+            return None
         sql = self._sql("SELECT {cursor}, {last_id}, (SELECT min(id) FROM ({late_ids}))")
         through, last_id, first_late = conn.execute(sql).get
         unsaved = (self._sql(_FIRST_UNSAVED, status=status) for status in ("pending", "dead"))

@@ -24,6 +24,10 @@ _WRITE_TIME: dict[TimeFormat, str] = {
     "iso": "strftime('%Y-%m-%dT%H:%M:%fZ', ({ms}) / 1000.0, 'unixepoch')",
 }
 
+_SPEAKS_OF_EVENTS = re.compile(
+    r"(?i)event|outbox|message|payload|topic|frame|queue|journal|audit|history|(?<![a-z])logs?\b"
+)
+
 
 class Projection:
     """Making one checks every name in the mapping against the table."""
@@ -67,6 +71,13 @@ class Projection:
         self.unstable = touched | ({column.name for column in self._excluded} - keys)
         #: The columns that tell one row from another, and stay the same between its tries.
         self.stable = sorted({*keys, *self._read} - self.unstable)
+
+    @property
+    def looks_like_business(self) -> bool:
+        """Whether its rows seem to be things, which change, rather than a record of events."""
+        names = " ".join([self.table.name, *(column.name for column in self.table.columns)])
+        is_bare = self.mapping.has_cursor and not (self.mapping.body or self.mapping.message_id)
+        return is_bare and not _SPEAKS_OF_EVENTS.search(names)
 
     def _use(self, name: str | None) -> str:
         if name is None:

@@ -1,0 +1,133 @@
+"""Events in the outbox, followed until they are finished.
+
+Those of one write have consecutive ids, and one row of `relay_capture_groups`. It goes when none of
+them is pending or dead. So the groups say when a `t` may go, how far a backfill is ahead of the
+broker, and whether an event has ended in any way but being published.
+"""
+
+import secrets
+from itertools import accumulate
+from typing import NamedTuple
+
+import apsw
+from msgspec import json
+
+from relay.capture.events import Events
+
+#: A backfill's event counts once, and once more for each so many bytes.
+_WEIGHT_BYTES = 2048
+MOST_SETTLED = 512
+
+#: Until its group has seen it, a published event must not be pruned, or it would seem lost.
+IS_HELD = """
+EXISTS (SELECT 1 FROM relay_capture_groups
+        WHERE last_id = (SELECT min(last_id) FROM relay_capture_groups
+                         WHERE last_id >= relay_outbox.id)
+          AND first_id <= relay_outbox.id)
+"""
+
+# One statement, since the writer's thread waits for the interpreter after each.
+_INSERT = """
+INSERT INTO main.relay_outbox (subject, message_id, key, created_at_ms, body)
+SELECT :subject, :token || key, :prefix || (value ->> 0), value ->> 1,
+       CAST(substr(:bodies, value ->> 2, value ->> 3) AS TEXT)
+FROM json_each(:index);
+INSERT INTO main.relay_capture_groups (last_id, token, first_id, subject, weight)
+VALUES (last_insert_rowid(), :token, last_insert_rowid() - :count + 1, :subject, :weight)
+"""
+
+
+def _among(status: str) -> str:
+    return f"FROM relay_outbox WHERE status = '{status}' AND id BETWEEN first_id AND last_id"
+
+
+_OURS = "substr(message_id, 1, length(token)) = token"
+
+_FINISHED = f"""
+SELECT json_group_array(json_array(last_id, token, subject, discarded, size - sent - discarded))
+FROM (SELECT *, last_id - first_id + 1 AS size,
+             (SELECT count(*) {_among("published")} AND {_OURS}) AS sent,
+             (SELECT count(*) {_among("discarded")} AND {_OURS}) AS discarded
+      FROM relay_capture_groups
+      WHERE NOT EXISTS (SELECT 1 {_among("pending")}) AND NOT EXISTS (SELECT 1 {_among("dead")})
+      LIMIT {MOST_SETTLED})
+"""
+
+_REMOVE = """
+DELETE FROM main.relay_capture_groups
+WHERE (last_id, token) IN (SELECT value ->> 0, value ->> 1 FROM json_each(?))
+"""
+
+_AHEAD = f"""
+SELECT total(weight * (SELECT count(*) {_among("pending")}) + (SELECT count(*) {_among("dead")}))
+FROM relay_capture_groups WHERE subject = ? AND weight > 0
+"""
+
+_DEAD = (
+    f"SELECT total((SELECT count(*) {_among('dead')})) FROM relay_capture_groups WHERE subject = ?"
+)
+
+_STRAYS = f"""
+SELECT DISTINCT subject FROM main.relay_outbox
+WHERE id IN (SELECT value FROM json_each(?)) AND NOT {IS_HELD}
+"""
+
+
+class Group:
+    """Events that are ready to be written."""
+
+    def __init__(self, subject: str, events: Events, *, is_backfill: bool = False) -> None:
+        sizes = list(map(len, events.bodies))
+        starts = accumulate(sizes, initial=1)
+        index = list(zip(events.keys, events.times_ms, starts, sizes, strict=False))
+        self._values = {
+            "subject": subject,
+            # A key has a lower limit than a subject's and a row's name together.
+            "prefix": subject[:128],
+            "token": secrets.token_hex(14),
+            "bodies": b"".join(events.bodies),
+            "index": json.encode(index).decode(),
+            "count": len(sizes),
+            "weight": 1 + events.size // max(1, len(sizes)) // _WEIGHT_BYTES if is_backfill else 0,
+        }
+
+    def write(self, conn: apsw.Connection) -> None:
+        if self._values["count"]:
+            conn.execute(_INSERT, self._values)
+
+
+class Finished(NamedTuple):
+    last_id: int
+    token: str
+    subject: str
+    discarded: int
+    #: Events that somebody deleted from the outbox.
+    missing: int
+
+
+def finished(conn: apsw.Connection) -> list[Finished]:
+    return json.decode(conn.execute(_FINISHED).get, type=list[Finished])
+
+
+def remove(conn: apsw.Connection, groups: list[Finished]) -> None:
+    conn.execute(_REMOVE, (json.encode(groups).decode(),))
+
+
+def any_open(conn: apsw.Connection, subject: str | None = None) -> bool:
+    where = "" if subject is None else "WHERE subject = :subject"
+    sql = f"SELECT EXISTS (SELECT 1 FROM relay_capture_groups {where})"
+    return bool(conn.execute(sql, {"subject": subject}).get)
+
+
+def backfill_ahead(conn: apsw.Connection, subject: str) -> int:
+    """The weight of the backfill's events that are not finished."""
+    return int(conn.execute(_AHEAD, (subject,)).get)
+
+
+def dead(conn: apsw.Connection, subject: str) -> int:
+    return int(conn.execute(_DEAD, (subject,)).get)
+
+
+def subjects_of_strays(conn: apsw.Connection, ids: list[int]) -> list[str]:
+    """The subjects of those rows that are in no group: old events that were sent again."""
+    return [subject for (subject,) in conn.execute(_STRAYS, (json.encode(ids).decode(),))]

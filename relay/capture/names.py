@@ -1,0 +1,27 @@
+"""The application's names, as SQLite compares them and as parts of SQL and of subjects."""
+
+import re
+import string
+from urllib.parse import quote
+
+from relay.outbox.subjects import check_subject
+
+_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
+_NOT_IN_A_TOKEN = re.compile(r"[\s\x00-\x1f\x7f-\x9f.*>%]")
+
+
+def fold(name: str) -> str:
+    """SQLite ignores the case of ASCII letters, and of no others."""
+    return name.translate(_LOWER)
+
+
+def unquoted(token: str) -> str:
+    if token[0] == "[":
+        return token[1:-1]
+    return token[1:-1].replace(token[0] * 2, token[0]) if token[0] in "\"'`" else token
+
+
+def subject_of(prefix: str, table: str) -> str:
+    """The table is one token, with the characters that a token cannot have written as in a URL."""
+    token = _NOT_IN_A_TOKEN.sub(lambda found: quote(found[0]).replace(".", "%2E"), table)
+    return check_subject(f"{prefix}.{token}")

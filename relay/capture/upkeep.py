@@ -1,0 +1,151 @@
+"""Adding, repairing and removing captures. Each function runs within one write transaction."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import apsw
+from msgspec.structs import replace
+
+from relay.capture import registry, triggers
+from relay.capture.diagnosis import Diagnosis, diagnose, fit, reader
+from relay.capture.names import fold, subject_of
+from relay.capture.registry import Capture, Definition, Phase
+from relay.capture.shape import Shape, describe
+from relay.db.schema import add_missing
+from relay.errors import IllegalTransition, InvalidArgument, NotFound
+
+DEFAULT_PREFIX = "cdc"
+
+
+class Choice(NamedTuple):
+    """What is not given stays as it is, so that repeating a command uncovers no column."""
+
+    prefix: str | None = None
+    columns: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+
+
+def check(conn: apsw.Connection, tables: Sequence[str], choice: Choice) -> Choice:
+    """Raise the reason if `add` would refuse. Returns the choice with its lists split at commas."""
+    shapes = [describe(conn, table) for table in tables]
+    columns, exclude = _split(shapes, choice.columns), _split(shapes, choice.exclude)
+    for shape in shapes:
+        subject = subject_of(choice.prefix or DEFAULT_PREFIX, shape.name)
+        if columns or exclude or not registry.find(conn, shape.name):
+            definition = Definition(shape.name, subject, columns or None, exclude)
+            reader(conn, Capture(0, definition), shape)
+    return Choice(choice.prefix, columns, exclude)
+
+
+def _split(shapes: list[Shape], lists: Sequence[str]) -> tuple[str, ...]:
+    known = {fold(name): name for shape in shapes for name in shape.names}
+    names = []
+    for given in lists:
+        parts = [given] if fold(given) in known else given.strip().strip(",").split(",")
+        for name in (part if fold(part) in known else part.strip() for part in parts):
+            if fold(name) not in known:
+                raise InvalidArgument(
+                    f"there is no column {name!r} in {', '.join(shape.name for shape in shapes)};"
+                    f" choose from {', '.join(list(known.values())[:50])}"
+                )
+            names.append(known[fold(name)])
+    return tuple(names)
+
+
+def add(conn: apsw.Connection, table: str, choice: Choice) -> bool:
+    """Capture a table, or change how it is captured. Says if it was not captured before."""
+    shape, known = describe(conn, table), registry.find(conn, table)
+    subject = subject_of(choice.prefix or DEFAULT_PREFIX, shape.name)
+    chosen = Definition(shape.name, subject, tuple(choice.columns) or None, tuple(choice.exclude))
+    if known is None:
+        id_ = max((each.id for each in registry.everything(conn)), default=0) + 1
+        _install(conn, diagnose(conn, capture := Capture(id_, fit(chosen, shape))))
+        registry.save(conn, capture)
+        return True
+    before, capture = diagnose(conn, known), known
+    if not choice.prefix:
+        chosen = replace(chosen, subject=known.subject)
+    if choice.columns or choice.exclude:
+        # The user has seen the columns as they are, so only the key's past still matters.
+        definition = replace(fit(chosen, shape), known_key=known.definition.known_key)
+        conn.execute(f"DROP TRIGGER IF EXISTS main.{known.name_of('hidden')}")
+    else:
+        definition = replace(known.definition, subject=chosen.subject)
+    if chosen.subject != known.subject:
+        capture = restarted(capture, Phase.RESET)
+    after = diagnose(conn, replace(capture, definition=definition))
+    if after.rows is None:
+        raise InvalidArgument(after.stop)
+    repair(conn, after)
+    if before.reshaped or before.rows is None or before.rows.columns != after.rows.columns:
+        backfill(conn, table)
+    return False
+
+
+def backfill(conn: apsw.Connection, table: str, *, reset: bool = False) -> Capture:
+    """Have every row sent from the start, and with `reset`, a `t` before them."""
+    diagnosis = diagnose(conn, require(conn, table))
+    if diagnosis.stop:
+        raise IllegalTransition(diagnosis.stop)
+    capture = restarted(repair(conn, diagnosis), Phase.RESET if reset else Phase.BACKFILL)
+    registry.save(conn, capture)
+    return capture
+
+
+def remove(conn: apsw.Connection, table: str) -> Capture:
+    capture = require(conn, table)
+    _drop(conn, capture, notes=True)
+    registry.forget(conn, capture)
+    return capture
+
+
+def require(conn: apsw.Connection, table: str) -> Capture:
+    if capture := registry.find(conn, table):
+        return capture
+    raise NotFound(f"{table!r} is not captured; see `relay capture list`, or add it")
+
+
+def restarted(capture: Capture, phase: Phase) -> Capture:
+    """A reset that is under way ends in a backfill anyway."""
+    if capture.phase.is_resetting and phase is Phase.BACKFILL:
+        return capture
+    return replace(capture, phase=phase, backfilled=0, backfill_total=None)
+
+
+def repair(conn: apsw.Connection, diagnosis: Diagnosis) -> Capture:
+    """Make the triggers fit the table, and arrange for the events that make a copy fit it too."""
+    capture = diagnosis.capture
+    if diagnosis.needs_repair:
+        _install(conn, diagnosis)
+    if diagnosis.gap:
+        capture = restarted(capture, Phase.RESET)
+    elif diagnosis.reshaped:
+        capture = restarted(capture, Phase.BACKFILL)
+    registry.save(conn, capture)
+    return capture
+
+
+def repair_all(conn: apsw.Connection) -> list[Diagnosis]:
+    """Returns what was wrong."""
+    add_missing(conn)
+    found = [diagnose(conn, capture) for capture in registry.everything(conn)]
+    for diagnosis in found:
+        repair(conn, diagnosis)
+    return [diagnosis for diagnosis in found if diagnosis.needs_repair]
+
+
+def _install(conn: apsw.Connection, diagnosis: Diagnosis) -> None:
+    """A stopped table is left with no notes, which would only pile up."""
+    capture, rows = diagnosis.capture, diagnosis.rows
+    _drop(conn, capture, notes=bool(diagnosis.gap or diagnosis.stop))
+    if rows and diagnosis.gap:
+        conn.execute(triggers.notes_table(capture, rows.shape))
+    for sql in diagnosis.wanted.values():
+        conn.execute(sql)
+
+
+def _drop(conn: apsw.Connection, capture: Capture, *, notes: bool) -> None:
+    for part in triggers.PARTS:
+        conn.execute(f"DROP TRIGGER IF EXISTS main.{capture.name_of(part)}")
+    if notes:
+        conn.execute(f"DROP TABLE IF EXISTS main.{capture.notes}")
