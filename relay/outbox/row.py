@@ -1,7 +1,7 @@
 """A row on its way to the broker, and what can become of it."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from enum import StrEnum
 from functools import lru_cache
 from itertools import compress
@@ -138,17 +138,34 @@ def _bounded(column: str, limit: int | str) -> str:
 
 KEY = _bounded("key", wire.MAX_KEY_BYTES)
 MESSAGE_ID = _bounded("message_id", wire.MAX_MESSAGE_ID_BYTES)
+_DELIVER_AT = f"""iif(typeof(deliver_at_ms) IN ('text', 'blob'),
+    CAST(substr(deliver_at_ms || '', 1, {MAX_ERROR_CHARS}) AS BLOB), deliver_at_ms)"""
 
-#: What `decode` takes. Text is read as bytes, because SQLite holds invalid UTF-8 without complaint;
-#: an integer in its place is the size of a value too large to read.
-COLUMNS = f"""
-    id, token, {MESSAGE_ID}, {_bounded("subject", MAX_SUBJECT_BYTES)}, {KEY},
-    {_bounded("headers", wire.MAX_HEADER_BYTES)}, {_bounded("body", ":max_payload")},
-    iif(typeof(deliver_at_ms) IN ('text', 'blob'),
-        CAST(substr(deliver_at_ms || '', 1, {MAX_ERROR_CHARS}) AS BLOB), deliver_at_ms),
-    CAST(created_at_ms AS INTEGER), resend_of IS NOT NULL,
-    iif(refusals, json_array(CAST(refusals AS INTEGER), CAST(retry_at_ms AS INTEGER)), NULL)
-"""
+
+def stored_columns(computed: Collection[str] = ()) -> str:
+    """What `decode` takes. The `computed` columns of a view are worked out once, and not twice.
+
+    Text is read as bytes, because SQLite holds invalid UTF-8 without complaint. An integer in its
+    place is the size of a value too large to read.
+    """
+    limits: dict[str, int | str] = {
+        "message_id": wire.MAX_MESSAGE_ID_BYTES,
+        "subject": MAX_SUBJECT_BYTES,
+        "key": wire.MAX_KEY_BYTES,
+        "headers": wire.MAX_HEADER_BYTES,
+        "body": ":max_payload",
+    }
+    read = {name: _bounded(name, limit) for name, limit in limits.items()}
+    read["deliver_at_ms"] = _DELIVER_AT
+    for name in read.keys() & computed:
+        read[name] = f"(SELECT {read[name]} FROM (SELECT {name} AS {name}))"
+    return f"""
+        id, token, {", ".join(read.values())}, CAST(created_at_ms AS INTEGER), resend_of IS NOT NULL,
+        iif(refusals, json_array(CAST(refusals AS INTEGER), CAST(retry_at_ms AS INTEGER)), NULL)
+    """
+
+
+COLUMNS = stored_columns()
 
 
 def decode_page(stored_rows: Iterable[Any], max_payload: int, max_bytes: int) -> list[Row]:

@@ -6,7 +6,7 @@ reading and every operator's query are written once.
 
 import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,6 +56,8 @@ class View:
     schemas: Sequence[str] = ("main",)
     #: How many ids one read may walk, where no index is known to lead to the pending rows.
     stride: int | None = None
+    #: The columns that are costly to work out.
+    computed: Collection[str] = ()
     #: Why the table cannot be read, as "cause; remedy". It then shows no rows.
     stopped: str | None = None
     #: The delayed rows, where an index leads to them by time. Otherwise they wait in memory.

@@ -13,7 +13,7 @@ from relay.db.database import Database
 from relay.db.steps import fitting
 from relay.db.transaction import snapshot
 from relay.outbox.envelope import Envelope
-from relay.outbox.row import COLUMNS, MESSAGE_ID, Row, decode_page, total_size
+from relay.outbox.row import COLUMNS, MESSAGE_ID, Row, decode_page, stored_columns, total_size
 from relay.outbox.source import Source
 from relay.outbox.view import END, IN_IDS, START, id_list
 from relay.pipeline.timetable import Timetable
@@ -46,8 +46,9 @@ class Reader:
         self._envelope = envelope
         self._max_payload = max_payload
         self.timetable = Timetable(source.timetable)
+        columns = stored_columns(source.computed)
         self._pages = [
-            f"SELECT {COLUMNS} FROM ({part}) WHERE id > :after AND id <= :through"
+            f"SELECT {columns} FROM ({part}) WHERE id > :after AND id <= :through"
             f" AND NOT {self.timetable.is_ahead} ORDER BY id LIMIT +:limit"
             for part in source.pending
         ]
@@ -61,6 +62,8 @@ class Reader:
         self._stamp: tuple[object, int | None] | None = None
         self._versions: list[int] = []
         self._anchor: object = None
+        #: Where the present stride ends. Finding it walks the stride, so pages share it.
+        self._far = START
         #: Every pending row up to this id has been read, or is still ahead in the timetable.
         self.cursor = START
         #: The highest id in the table at the last read.
@@ -198,9 +201,11 @@ class Reader:
             return self.top if first is None else min(self.top, int(first) + _MOST_PASSED_OVER)
         if stride is None:
             return self.top
-        sql = f"SELECT id FROM ({self._source.rows}) WHERE id > ? ORDER BY id LIMIT 1 OFFSET ?"
-        far = self._conn.execute(sql, (self.cursor, stride)).get
-        return self.top if far is None else int(far)
+        if self._far <= self.cursor:
+            sql = f"SELECT id FROM ({self._source.rows}) WHERE id > ? ORDER BY id LIMIT 1 OFFSET ?"
+            far = self._conn.execute(sql, (self.cursor, stride)).get
+            self._far = self.top if far is None else int(far)
+        return min(self._far, self.top)
 
 
 def _as_token(stored: bytes | int | None) -> bytes | None:

@@ -64,7 +64,7 @@ class AdaptiveSource(Outbox):
     """It hands each call to a source that was made for the table's present definition."""
 
     def __init__(self, conn: apsw.Connection, schema: str, mapping: Mapping, db: Path) -> None:
-        self.name = mapping.name
+        self.name, self.tables = mapping.name, (mapping.table,)
         self.schemas = tuple({"main", schema})
         self._schema, self._mapping, self._db = schema, mapping, db
         self._version: object = None
@@ -96,6 +96,7 @@ class AdaptiveSource(Outbox):
         self._fit, source = fit, fit.source
         self.rows, self.pending, self.dead = source.rows, source.pending, source.dead
         self.top, self.stride, self.stopped = source.top, source.stride, source.stopped
+        self.computed = source.computed
 
     def refit(self, conn: apsw.Connection) -> object:
         with _one_snapshot(conn):

@@ -140,6 +140,7 @@ class ForeignSource(Outbox):
         self.name = projection.mapping.name
         self.tables = (projection.table.name,)
         self.schemas = tuple({"main", projection.table.schema})
+        self.computed = projection.computed
         self._projection = projection
         self._terms = terms
         self._sql = terms.fill

@@ -61,6 +61,9 @@ class Projection:
             queue = f"CAST(substr({self.message['subject']}, -9) AS BLOB)"
             self.message["message_id"] = f"relay_envelope_id({envelope}, {queue})"
             self.message["headers"] = f"relay_envelope_headers({envelope})"
+        plain = {"NULL", *(column.sql for column in table.columns), self.message["key"]}
+        #: The parts of a message that take a function or JSON. A derived id is one.
+        self.computed = {"message_id"} | {n for n, sql in self.message.items() if sql not in plain}
         if both := [column.name for column in self._written if column.name in self._read]:
             raise ConfigError(
                 f"source {mapping.name} both sends and writes {both[0]}; map it to one purpose"
