@@ -160,7 +160,8 @@ def stored_columns(computed: Collection[str] = ()) -> str:
     for name in read.keys() & computed:
         read[name] = f"(SELECT {read[name]} FROM (SELECT {name} AS {name}))"
     return f"""
-        id, token, {", ".join(read.values())}, CAST(created_at_ms AS INTEGER), resend_of IS NOT NULL,
+        id, token, {", ".join(read.values())},
+        CAST(created_at_ms AS INTEGER), resend_of IS NOT NULL,
         iif(refusals, json_array(CAST(refusals AS INTEGER), CAST(retry_at_ms AS INTEGER)), NULL)
     """
 

@@ -13,7 +13,7 @@ from relay.outbox.foreign.projection import Projection
 from relay.outbox.foreign.registry import Change
 from relay.outbox.foreign.terms import DIGEST_CHARS, Terms
 from relay.outbox.outcomes import failures_json, layers
-from relay.outbox.row import Ack, Failure
+from relay.outbox.row import Ack, Failure, Row
 from relay.outbox.source import Expiry, Outbox, next_autoincrement
 from relay.outbox.view import id_list
 
@@ -234,10 +234,14 @@ class ForeignSource(Outbox):
         return conn.changes()
 
 
+def digest_of(row: Row) -> str:
+    return row.token[:DIGEST_CHARS].decode()
+
+
 def _runs(ack: Ack) -> Iterator[tuple[object, ...]]:
     """Its rows in stretches of consecutive ids and sequences, which SQLite unpacks cheaply."""
     ids, seqs = [row.id for row in ack.rows], ack.seqs
-    digests = [row.token[:DIGEST_CHARS].decode() for row in ack.rows]
+    digests = list(map(digest_of, ack.rows))
     starts = {0}
     for numbers in filter(None, (ids, list(seqs or ()))):
         if numbers != list(range(numbers[0], numbers[0] + len(numbers))):

@@ -8,12 +8,12 @@ import apsw
 from relay.db.steps import Plan
 from relay.errors import IllegalTransition
 from relay.logs import Alarm
-from relay.outbox.foreign.base import ForeignSource
+from relay.outbox.foreign.base import ForeignSource, digest_of
 from relay.outbox.foreign.marks import Marks
 from relay.outbox.foreign.projection import Projection
 from relay.outbox.foreign.registry import Change, Registration
 from relay.outbox.foreign.table import literal
-from relay.outbox.foreign.terms import DIGEST_CHARS, Terms
+from relay.outbox.foreign.terms import Terms
 from relay.outbox.outcomes import layers
 from relay.outbox.row import MAX_ERROR_CHARS, Ack, Failure, Row
 from relay.outbox.source import Write
@@ -107,10 +107,10 @@ class MarkedTable(ForeignSource):
                 " WHERE {id} = outcome.id), '[]')"
             )
         terms.define(
-            is_spent="({says_pending} AND n.status {spent})",
-            generation="coalesce('-' || nullif(n.generation + {is_spent}, 0), '')",
-            token="{digest} || {generation}",
-            sent_id="n.digest || {generation}",
+            is_spent="(n.status {spent} AND {says_pending})",
+            generation="'-' || nullif(n.generation + {is_spent}, 0)",
+            token="iif(n.id IS NULL, {digest}, concat({digest}, {generation}))",
+            sent_id="concat(n.digest, {generation})",
             cannot_spell_dead=str(not projection.spellings["dead"]),
             is_refused=f"n.last_error GLOB {literal(_REFUSED + '*')}",
             is_overruled=_IS_OVERRULED,
@@ -164,26 +164,31 @@ class MarkedTable(ForeignSource):
             conn.execute(self._sql(_RESTAMP))
 
     def prepare(self, acks: list[Ack], failures: list[Failure]) -> list[Write]:
-        states: list[tuple[str, Any]] = []
         rows = [row for ack in acks for row in ack.rows] + [failure.row for failure in failures]
+        as_read = {row.id: digest_of(row) for row in rows}
+        if_unchanged = self._state_writes(acks, failures)
+        states: list[tuple[str, Any]] = []
 
         def mark(conn: apsw.Connection) -> None:
-            digests = self._marks.digests(conn, [row.id for row in rows])
+            stored = self._marks.digests(conn, list(as_read))
+            acked, failed, states[:] = acks, failures, if_unchanged
 
             def is_unchanged(row: Row) -> bool:
                 if self._trusts_ids:
-                    return row.id in digests
-                return digests.get(row.id) == row.token[:DIGEST_CHARS]
+                    return row.id in stored
+                return stored.get(row.id) == digest_of(row)
 
-            acked = [kept for ack in acks if (kept := ack.only(is_unchanged)).rows]
-            failed = [failure for failure in failures if is_unchanged(failure.row)]
+            if stored != as_read or len(stored) < len(rows):
+                acked = [kept for ack in acks if (kept := ack.only(is_unchanged)).rows]
+                failed = [failure for failure in failures if is_unchanged(failure.row)]
+                states[:] = self._state_writes(acked, failed)
             refused: dict[int, str] = {}
             for layer in layers(failed):
                 refused |= self._marks.failed(conn, layer)
             if ids := [row.id for ack in acked for row in ack.rows]:
-                refused = {id_: refused[id_] for id_ in refused.keys() - ids}
+                refused = {id_: refused[id_] for id_ in refused if id_ not in ids}
                 refused |= self._marks.published(conn, ids, acked[-1].at_ms)
-            states[:] = self._state_writes(acked, failed) + self._refusal_writes(refused)
+            states.extend(self._refusal_writes(refused))
 
         def save_state(conn: apsw.Connection) -> None:
             for sql, values in states:

@@ -19,7 +19,7 @@ from relay.outbox.view import id_list
 # One value, and no call into Python for each row: either would wait for the interpreter thousands
 # of times, with the write lock held.
 _MATERIALS = """
-SELECT CAST(group_concat({id} || :separator || {material}, :separator) AS BLOB)
+SELECT CAST(group_concat(concat({id}, :separator, {material}), :separator) AS BLOB)
 FROM {table} WHERE {id} {in_ids} AND +{says_pending}
 """
 
@@ -44,13 +44,12 @@ class Marks:
         replaces = re.search(r"\bCONFLICT\s+REPLACE\b", projection.table.definition, re.IGNORECASE)
         terms.define(update="UPDATE OR ABORT" if replaces else "UPDATE")
 
-    def digests(self, conn: apsw.Connection, ids: list[int]) -> dict[int, bytes]:
+    def digests(self, conn: apsw.Connection, ids: list[int]) -> dict[int, str]:
         """Of those of the rows that are pending."""
         separator = secrets.token_hex(8)
         joined = conn.execute(self._sql(_MATERIALS), {**id_list(ids), "separator": separator}).get
         parts = joined.split(separator.encode()) if joined else []
-        digests = map(str.encode, map(digest, parts[1::2]))
-        return dict(zip(map(int, parts[::2]), digests, strict=True))
+        return dict(zip(map(int, parts[::2]), map(digest, parts[1::2]), strict=True))
 
     def published(self, conn: apsw.Connection, ids: list[int], at_ms: int) -> dict[int, str]:
         """Returns the table's reason for each row that it would not let be marked."""

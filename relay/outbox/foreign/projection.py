@@ -50,7 +50,7 @@ class Projection:
             "body": self._use(mapping.body) if mapping.body else self._row_as_json(),
             "key": _as_text(self._use(mapping.key)),
             "headers": self._use(mapping.headers),
-            "message_id": f"nullif(CAST({_as_text(self._use(mapping.message_id))} AS TEXT), '')",
+            "message_id": _as_message_id(self._use(mapping.message_id)),
             "created_at_ms": self.read_time(mapping.created_at),
             "deliver_at_ms": self.read_time(mapping.deliver_at, must_be_known=True),
         }
@@ -204,6 +204,10 @@ def _as_json(value: str) -> str:
 def _as_text(value: str) -> str:
     """The value, but a BLOB of 16 bytes as the text of a UUID."""
     return f"iif(typeof({value}) = 'blob' AND length({value}) = 16, {_uuid(value)}, {value})"
+
+
+def _as_message_id(value: str) -> str:
+    return value if value == "NULL" else f"nullif(CAST({_as_text(value)} AS TEXT), '')"
 
 
 def _as_token(value: str) -> str:
