@@ -56,6 +56,8 @@ class View:
     schemas: Sequence[str] = ("main",)
     #: How many ids one read may walk, where no index is known to lead to the pending rows.
     stride: int | None = None
+    #: `pending` for a reader, if its parts are found faster with `:after`, the last id read.
+    pages: Sequence[str] = ()
     #: The columns that are costly to work out.
     computed: Collection[str] = ()
     #: Why the table cannot be read, as "cause; remedy". It then shows no rows.

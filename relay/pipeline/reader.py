@@ -50,7 +50,7 @@ class Reader:
         self._pages = [
             f"SELECT {columns} FROM ({part}) WHERE id > :after AND id <= :through"
             f" AND NOT {self.timetable.is_ahead} ORDER BY id LIMIT +:limit"
-            for part in source.pending
+            for part in source.pages or source.pending
         ]
         token = f"coalesce(token, {MESSAGE_ID})"
         self._token_sql = f"SELECT {token} FROM ({source.rows}) WHERE id = :cursor"

@@ -3,8 +3,10 @@
 import subprocess
 import sys
 import time
+from contextlib import closing
 from functools import partial
 
+import relay
 from tests.bench.rig import BODY_BYTES, KEYS, interleaved, rig, settle, wait_until_drained
 from tests.support import outbox
 from tests.support.nats_server import binaries
@@ -28,6 +30,11 @@ key = "key"
 body = "body"
 status = "status"
 """
+HOMES = {"mark": "app.db", "follow": "state.db"}
+DRAINED = {
+    "mark": "SELECT NOT EXISTS (SELECT 1 FROM events WHERE status = 'pending')",
+    "follow": "SELECT cursor = :rows FROM relay_sources",
+}
 
 
 def by_relay(count=ROWS, keys=KEYS, size=BODY_BYTES, relays=1, flags=(), channels=(), **broker):
@@ -60,7 +67,9 @@ def from_table(mode):
         config = made.folder / "relay.toml"
         config.write_text(('state = "state.db"' if mode == "follow" else "") + SOURCE.format(mode))
         [daemon], ready_at_s = made.start_relays(conn, flags=["--config", config])
-        until(lambda: daemon.metric("relay_messages_published_total") == ROWS, interval=0.05)
+        # A scrape of the metrics would take time from the relay, which its own table is spared.
+        home = made.stack.enter_context(closing(relay.connect(made.folder / HOMES[mode])))
+        until(lambda: home.execute(DRAINED[mode], {"rows": ROWS}).get, interval=0.01)
         rate = ROWS / (time.perf_counter() - ready_at_s)
         made.check_stream(ROWS)
         return {"rate": rate, "memory_mib": daemon.peak_memory_mib()}

@@ -96,7 +96,7 @@ class AdaptiveSource(Outbox):
         self._fit, source = fit, fit.source
         self.rows, self.pending, self.dead = source.rows, source.pending, source.dead
         self.top, self.stride, self.stopped = source.top, source.stride, source.stopped
-        self.computed = source.computed
+        self.pages, self.computed = source.pages, source.computed
 
     def refit(self, conn: apsw.Connection) -> object:
         with _one_snapshot(conn):

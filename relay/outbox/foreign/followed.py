@@ -38,6 +38,16 @@ _FROM_NEW = """
 FROM {with_state} WHERE {id} > {cursor} AND iif(n.id IS NULL, {says_pending}, n.status = 'pending')
 """
 
+# Of two lower bounds SQLite seeks by the first, and the cursor is far behind a reader. Most of a
+# backlog is past every state row, where there is none to look for.
+_FROM_NEW_AFTER = """
+FROM {with_state} WHERE {id} > max(:after, {cursor}) AND {id} <= {last_state}
+AND iif(n.id IS NULL, {says_pending}, n.status = 'pending')
+"""
+_FROM_UNTRIED_AFTER = """
+FROM {table} WHERE {id} > max(:after, {cursor}, coalesce({last_state}, :after)) AND {says_pending}
+"""
+
 _FROM_LATE = "FROM {with_state} WHERE {id} IN ({late_ids})"
 
 # A row in a gap would be late again without its state row, and a rowid could move unnoticed.
@@ -142,9 +152,28 @@ class FollowedTable(ForeignSource):
         deleted = [f"{tracked} AND {is_deleted}" for tracked in (pending, dead)]
         self.rows = " UNION ALL ".join([terms["live"], *deleted])
         self.pending = (f"{pending} AND n.id <= {terms['cursor']}", terms.select(live, _FROM_NEW))
+        self.pages = (
+            self.pending[0],
+            terms.select(live, _FROM_NEW_AFTER),
+            terms.select(self._untried_columns(), _FROM_UNTRIED_AFTER),
+        )
         self.dead = dead
         self.top = terms.fill("SELECT max(coalesce({last_id}, {cursor}), {cursor})")
         self._late = terms.select(live, _FROM_LATE)
+
+    def _untried_columns(self) -> dict[str, str]:
+        """The view's columns for a row that has no state row."""
+        message = self._projection.message
+        token = self._sql("concat({digest}, '-' || nullif({first_generation}, 0))")
+        is_given = message["message_id"] != "NULL"
+        return {
+            **dict.fromkeys(("resend_of", *STATE_COLUMNS), "NULL"),
+            **message,
+            "id": self._projection.id,
+            "status": "'pending'",
+            "token": f"CAST({token} AS BLOB)" if is_given else "NULL",
+            "message_id": f"coalesce({message['message_id']}, {token})" if is_given else token,
+        }
 
     def with_status(self, status: str) -> Sequence[str]:
         # A reader gets no late row until `recover` has run. The count that differs brings that on.
