@@ -125,20 +125,22 @@ def test_reused_id_with_the_same_content_is_a_new_message(conn, add, config, str
     assert len({message.message_id for message in stream()}) == 3
 
 
+@pytest.mark.parametrize("size", [1, 2000])
+@pytest.mark.parametrize("source", [SPELT, FULL], ids=["derived id", "given id"])
 def test_row_replaced_while_its_ack_waits_is_not_marked(
-    conn, add, config, client, stream, start_relay
+    conn, add, config, client, stream, start_relay, source, size
 ):
-    daemon = start_relay(*config(SPELT)).ready()
+    daemon = start_relay(*config(source)).ready()
     daemon.freeze()
-    add("old")
+    add("old" * size, uuid="1")
     conn.execute("BEGIN IMMEDIATE")
     daemon.thaw()
     until(lambda: client.count("S") == 1)
     conn.execute("DELETE FROM outbox")
-    add("new")
+    add("new" * size, uuid="2")
     conn.execute("COMMIT")
     until(lambda: conn.execute("SELECT state FROM outbox").get == "SENT")
-    assert [message.data for message in stream()] == [b"old", b"new"]
+    assert [message.data for message in stream()] == [b"old" * size, b"new" * size]
 
 
 def test_same_row_in_two_databases_is_two_messages(db, conn, add, config, stream, once):

@@ -7,6 +7,7 @@ from typing import Any
 
 import apsw
 from msgspec import json
+from msgspec.structs import replace
 
 from relay.clock import now_ms
 from relay.outbox.foreign.projection import Projection
@@ -60,14 +61,15 @@ WHERE status <> 'discarded' OR digest <> excluded.digest
 
 _SAVE_FAILURES = """
 WITH outcome AS (
-    SELECT value ->> 0 AS id, CAST(unhex(value ->> 1) AS TEXT) AS token, value ->> 2 AS is_refusal,
-           value ->> 3 AS error, value ->> 4 AS at_ms, value ->> 5 AS retry_at_ms
+    SELECT value ->> 0 AS id, CAST(unhex(value ->> 1) AS TEXT) AS digest,
+           value ->> 2 AS is_refusal, value ->> 3 AS error, value ->> 4 AS at_ms,
+           value ->> 5 AS retry_at_ms
     FROM json_each(?)
 )
 INSERT INTO main.relay_source_rows
     (source, id, generation, digest, status, attempts, refusals, last_error, failed_at_ms,
      retry_at_ms)
-SELECT {source}, {outcome_state_id}, {first_generation}, substr(token, 1, {digest_chars}),
+SELECT {source}, {outcome_state_id}, {first_generation}, digest,
        iif(retry_at_ms IS NULL, 'dead', 'pending'), 1, is_refusal, error, at_ms, retry_at_ms
 FROM outcome WHERE true
 ON CONFLICT DO UPDATE SET {renew}
@@ -148,6 +150,7 @@ class ForeignSource(Outbox):
             spent="IN ('published', 'gone')",
             renew=_RENEW,
             with_state="{table} LEFT JOIN main.relay_source_rows AS n ON {its_state}",
+            last_state="(SELECT max(id) FROM main.relay_source_rows WHERE source = {source})",
             outcome_state_id="outcome.id",
             first_generation="coalesce((SELECT generation FROM main.relay_sources"
             " WHERE id = {source}), 0)",
@@ -175,10 +178,32 @@ class ForeignSource(Outbox):
             **{name: f"coalesce({state[name]}, 0)" for name in ("attempts", "refusals")},
         }
 
+    def _untried_columns(self, derived_id: str) -> dict[str, str]:
+        """What a reader needs of them, for a row that has no state row."""
+        message = self._projection.message
+        is_given = message["message_id"] != "NULL"
+        return {
+            **dict.fromkeys(("resend_of", *STATE_COLUMNS), "NULL"),
+            **message,
+            "id": self._projection.id,
+            "status": "'pending'",
+            "token": f"CAST({derived_id} AS BLOB)" if is_given else "NULL",
+            "message_id": f"coalesce({message['message_id']}, {derived_id})",
+        }
+
+    def _digests(self, rows: list[Row]) -> list[str]:
+        """As they were when the rows were read."""
+        return [row.token[:DIGEST_CHARS].decode() for row in rows]
+
     def _state_writes(self, acks: list[Ack], failures: list[Failure]) -> list[tuple[str, Any]]:
+        digests = self._digests([failure.row for failure in failures])
+        failures = [
+            replace(failure, row=replace(failure.row, token=digest.encode()))
+            for failure, digest in zip(failures, digests, strict=True)
+        ]
         writes = [(_SAVE_FAILURES, failures_json(layer)) for layer in layers(failures)]
-        if acks:
-            writes.append((_SAVE_ACKS, json.encode([r for a in acks for r in _runs(a)]).decode()))
+        if runs := [run for ack in acks for run in _runs(ack, self._digests(ack.rows))]:
+            writes.append((_SAVE_ACKS, json.encode(runs).decode()))
         return [(self._sql(template), (outcomes,)) for template, outcomes in writes]
 
     @abstractmethod
@@ -234,14 +259,9 @@ class ForeignSource(Outbox):
         return conn.changes()
 
 
-def digest_of(row: Row) -> str:
-    return row.token[:DIGEST_CHARS].decode()
-
-
-def _runs(ack: Ack) -> Iterator[tuple[object, ...]]:
+def _runs(ack: Ack, digests: list[str]) -> Iterator[tuple[object, ...]]:
     """Its rows in stretches of consecutive ids and sequences, which SQLite unpacks cheaply."""
     ids, seqs = [row.id for row in ack.rows], ack.seqs
-    digests = list(map(digest_of, ack.rows))
     starts = {0}
     for numbers in filter(None, (ids, list(seqs or ()))):
         if numbers != list(range(numbers[0], numbers[0] + len(numbers))):

@@ -48,6 +48,8 @@ _FROM_UNTRIED_AFTER = """
 FROM {table} WHERE {id} > max(:after, {cursor}, coalesce({last_state}, :after)) AND {says_pending}
 """
 
+_FIRST_ID = "concat({digest}, '-' || nullif({first_generation}, 0))"
+
 _FROM_LATE = "FROM {with_state} WHERE {id} IN ({late_ids})"
 
 # A row in a gap would be late again without its state row, and a rowid could move unnoticed.
@@ -123,7 +125,6 @@ class FollowedTable(ForeignSource):
         terms.define(
             cursor="coalesce((SELECT cursor FROM main.relay_sources WHERE id = {source}),"
             " {first_cursor})",
-            last_state="(SELECT max(id) FROM main.relay_source_rows WHERE source = {source})",
             from_untracked="FROM {with_state}"
             " WHERE {id} > {cursor} AND n.id IS NULL AND {says_pending}",
             is_spent="0",
@@ -155,25 +156,11 @@ class FollowedTable(ForeignSource):
         self.pages = (
             self.pending[0],
             terms.select(live, _FROM_NEW_AFTER),
-            terms.select(self._untried_columns(), _FROM_UNTRIED_AFTER),
+            terms.select(self._untried_columns(terms.fill(_FIRST_ID)), _FROM_UNTRIED_AFTER),
         )
         self.dead = dead
         self.top = terms.fill("SELECT max(coalesce({last_id}, {cursor}), {cursor})")
         self._late = terms.select(live, _FROM_LATE)
-
-    def _untried_columns(self) -> dict[str, str]:
-        """The view's columns for a row that has no state row."""
-        message = self._projection.message
-        token = self._sql("concat({digest}, '-' || nullif({first_generation}, 0))")
-        is_given = message["message_id"] != "NULL"
-        return {
-            **dict.fromkeys(("resend_of", *STATE_COLUMNS), "NULL"),
-            **message,
-            "id": self._projection.id,
-            "status": "'pending'",
-            "token": f"CAST({token} AS BLOB)" if is_given else "NULL",
-            "message_id": f"coalesce({message['message_id']}, {token})" if is_given else token,
-        }
 
     def with_status(self, status: str) -> Sequence[str]:
         # A reader gets no late row until `recover` has run. The count that differs brings that on.

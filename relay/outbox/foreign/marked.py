@@ -1,6 +1,8 @@
 """A foreign table that has a column to say which rows are published."""
 
+from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import apsw
@@ -8,12 +10,13 @@ import apsw
 from relay.db.steps import Plan
 from relay.errors import IllegalTransition
 from relay.logs import Alarm
-from relay.outbox.foreign.base import ForeignSource, digest_of
+from relay.outbox.foreign.base import ForeignSource
+from relay.outbox.foreign.functions import digest
 from relay.outbox.foreign.marks import Marks
 from relay.outbox.foreign.projection import Projection
 from relay.outbox.foreign.registry import Change, Registration
 from relay.outbox.foreign.table import literal
-from relay.outbox.foreign.terms import Terms
+from relay.outbox.foreign.terms import DIGEST_CHARS, Terms
 from relay.outbox.outcomes import layers
 from relay.outbox.row import MAX_ERROR_CHARS, Ack, Failure, Row
 from relay.outbox.source import Write
@@ -43,6 +46,20 @@ _TIME = "iif({column} IS NULL, iif({is_refused}, n.{name}, NULL), coalesce(n.{na
 _FROM_OVERRULED = """
 FROM main.relay_source_rows AS n INDEXED BY relay_source_rows_dead CROSS JOIN {table} ON {its_row}
 WHERE (n.status = 'dead' OR n.status = 'discarded') AND {says_pending} AND {is_overruled}
+"""
+
+# The token of a small row is its material, so that marking it takes no second digest.
+_TOKEN = """(
+    SELECT CAST(iif(length(material) <= 1024, concat('=', material), {if_large}) AS BLOB)
+    FROM (SELECT {material} AS material))"""
+
+# Most of a backlog is past every state row, where there is none to look for.
+_FROM_TRIED = """
+FROM {with_state} WHERE {id} <= min(:through, {last_state})
+AND {says_pending} AND NOT {is_overruled}
+"""
+_FROM_UNTRIED_AFTER = """
+FROM {table} WHERE {id} > max(:after, coalesce({last_state}, :after)) AND {says_pending}
 """
 
 _IS_HISTORY = """NOT EXISTS (
@@ -118,16 +135,21 @@ class MarkedTable(ForeignSource):
             is_history=_IS_HISTORY,
             is_orphan=_IS_ORPHAN,
         )
-        columns = self._columns() | self._mapped() | {"status": terms.fill(_STATUS)}
+        self._marks = Marks(projection, terms)
+        token = {"token": terms.fill(_TOKEN, if_large="relay_digest(material)")}
+        columns = self._columns() | self._mapped() | token | {"status": terms.fill(_STATUS)}
         select = partial(terms.select, columns)
         self.rows = select("FROM {with_state}")
         self.top = terms.fill("SELECT {last_id}")
         self.pending = (select("FROM {with_state} WHERE {says_pending} AND NOT {is_overruled}"),)
+        if not by_key:
+            untried = self._untried_columns(terms["digest"])
+            untried["token"] = terms.fill(_TOKEN, if_large=untried["token"])
+            self.pages = (select(_FROM_TRIED), terms.select(untried, _FROM_UNTRIED_AFTER))
         self.dead = select("{from_overruled} AND n.status = 'dead'")
         if projection.spellings["dead"]:
             spelt = select("FROM {with_state} WHERE {says_dead} AND NOT {is_overruled}")
             self.dead += f" UNION ALL {spelt}"
-        self._marks = Marks(projection, terms)
         self._refusals = Alarm(_REFUSED)
         # The rows on their way were read with a column that is gone, so only an id can tell them.
         may_have_moved = projection.is_by_rowid and Change.REBUILT in registration.change
@@ -165,20 +187,16 @@ class MarkedTable(ForeignSource):
 
     def prepare(self, acks: list[Ack], failures: list[Failure]) -> list[Write]:
         rows = [row for ack in acks for row in ack.rows] + [failure.row for failure in failures]
-        as_read = {row.id: digest_of(row) for row in rows}
+        row_ids = [row.id for row in rows]
+        tokens = b"".join([row.token for row in sorted(rows, key=attrgetter("id"))])
+        are_small = all(row.token[:1] == b"=" for row in rows)
         if_unchanged = self._state_writes(acks, failures)
         states: list[tuple[str, Any]] = []
 
         def mark(conn: apsw.Connection) -> None:
-            stored = self._marks.digests(conn, list(as_read))
             acked, failed, states[:] = acks, failures, if_unchanged
-
-            def is_unchanged(row: Row) -> bool:
-                if self._trusts_ids:
-                    return row.id in stored
-                return stored.get(row.id) == digest_of(row)
-
-            if stored != as_read or len(stored) < len(rows):
+            if not (are_small and self._marks.are_unchanged(conn, row_ids, tokens)):
+                is_unchanged = self._unchanged(conn, rows)
                 acked = [kept for ack in acks if (kept := ack.only(is_unchanged)).rows]
                 failed = [failure for failure in failures if is_unchanged(failure.row)]
                 states[:] = self._state_writes(acked, failed)
@@ -201,6 +219,21 @@ class MarkedTable(ForeignSource):
         # A commit of two files is not atomic, and a published state row of a row that is still
         # pending would pass for a reused id.
         return [both] if len(self.schemas) == 1 else [mark, save_state]
+
+    def _unchanged(self, conn: apsw.Connection, rows: list[Row]) -> Callable[[Row], bool]:
+        stored = self._marks.digests(conn, [row.id for row in rows])
+        same = {
+            (row.id, row.token)
+            for row, read in zip(rows, self._digests(rows), strict=True)
+            if row.id in stored and (self._trusts_ids or stored[row.id] == read)
+        }
+        return lambda row: (row.id, row.token) in same
+
+    def _digests(self, rows: list[Row]) -> list[str]:
+        # A derived message id starts with the digest. A row that cannot be sent may have none.
+        if self._projection.message["message_id"] == "NULL" and all(r.message_id for r in rows):
+            return [row.message_id[:DIGEST_CHARS].decode() for row in rows]
+        return [digest(r.token[1:]) if r.token[:1] == b"=" else r.token.decode() for r in rows]
 
     def _refusal_writes(self, refused: dict[int, str]) -> list[tuple[str, Any]]:
         writes = []

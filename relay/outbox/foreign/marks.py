@@ -23,6 +23,11 @@ SELECT CAST(group_concat(concat({id}, :separator, {material}), :separator) AS BL
 FROM {table} WHERE {id} {in_ids} AND +{says_pending}
 """
 
+_TOKENS_IF_SMALL = """
+SELECT CAST(group_concat(concat('=', {material}), '') AS BLOB)
+FROM {table} WHERE {id} {in_ids} AND +{says_pending}
+"""
+
 _WHICH = "SELECT {id} FROM {table} WHERE {id} {in_ids} AND ({was})"
 
 _MARK = "{update} {table} SET {changes} WHERE {id} {in_ids}"
@@ -43,6 +48,10 @@ class Marks:
         # because it also overrides the OR IGNORE of the statements in triggers.
         replaces = re.search(r"\bCONFLICT\s+REPLACE\b", projection.table.definition, re.IGNORECASE)
         terms.define(update="UPDATE OR ABORT" if replaces else "UPDATE")
+
+    def are_unchanged(self, conn: apsw.Connection, ids: list[int], tokens: bytes) -> bool:
+        """Whether all of these small rows are pending, and have those tokens in order of id."""
+        return bool(conn.execute(self._sql(_TOKENS_IF_SMALL), id_list(ids)).get == tokens)
 
     def digests(self, conn: apsw.Connection, ids: list[int]) -> dict[int, str]:
         """Of those of the rows that are pending."""

@@ -9,7 +9,7 @@ from relay.outbox.foreign.registry import Registration
 from relay.outbox.foreign.table import Column, literal
 from relay.outbox.view import IN_IDS, STATUSES
 
-#: The characters of a digest. A derived message id and a token both start with one.
+#: The characters of a digest. A derived message id starts with one.
 DIGEST_CHARS = 32
 
 # A primary key as the id of a state row: a JSON array, which has text and BLOBs in hex.
@@ -30,7 +30,6 @@ class Terms(dict[str, str]):
             in_ids=IN_IDS,
             material=material,
             digest=f"relay_digest({material})",
-            digest_chars=str(DIGEST_CHARS),
             state_id=projection.id,
             **{f"says_{status}": _says(projection, status) for status in STATUSES},
         )
