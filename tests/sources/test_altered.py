@@ -1,6 +1,8 @@
 """Tables that the application alters, with the relay running or not."""
 
 import json
+import random
+import time
 from functools import partial
 
 import pytest
@@ -89,6 +91,7 @@ def test_only_a_change_to_an_excluded_column_is_no_new_row(conn, add, config, st
     assert ids(stream) == [1, 2, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "damage", "repair"),
     [
@@ -137,3 +140,18 @@ def test_source_carries_on_when_every_table_is_emptied(
             for (table,) in conn.execute(tables).fetchall():
                 conn.execute(f"DELETE FROM {table}")
     assert client.count("S") == 3
+
+
+@each_kind
+def test_migrations_in_quick_succession_stop_nothing(
+    conn, add, config, client, stream, start_relay, source
+):
+    daemon, chance = start_relay(*config(source)).ready(), random.Random(12)
+    for _ in range(30):
+        name = chance.choice(["note", "topic", "id"])
+        for old, new in ((name, "away"), ("away", name)):
+            conn.execute(f"ALTER TABLE t RENAME {old} TO {new}")
+            time.sleep(chance.random() / 50)
+        add(20)
+    until(lambda: client.count("S") >= 600)
+    assert (daemon.stop(), client.count("S")) == (0, 600)
