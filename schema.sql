@@ -58,6 +58,27 @@ CREATE TABLE IF NOT EXISTS relay_outbox_waits (
     key TEXT NOT NULL
 );
 
+-- The rows that the broker answered as duplicates. The source is empty for relay_outbox.
+CREATE TABLE IF NOT EXISTS relay_duplicates (
+    source          TEXT NOT NULL,
+    published_at_ms INTEGER NOT NULL,
+    id              INTEGER NOT NULL,
+    stream_seq      INTEGER NOT NULL,
+    PRIMARY KEY (source, published_at_ms, id)
+) WITHOUT ROWID;
+
+-- A row with a sequence that was published within these bounds, and is not among those, was stored.
+CREATE TABLE IF NOT EXISTS relay_ack_periods (
+    source    TEXT NOT NULL,
+    stream    TEXT NOT NULL,
+    first_ms  INTEGER NOT NULL,
+    last_ms   INTEGER NOT NULL,
+    first_seq INTEGER NOT NULL,
+    last_seq  INTEGER NOT NULL,
+    top_id    INTEGER NOT NULL,
+    PRIMARY KEY (source, stream, first_ms)
+) WITHOUT ROWID;
+
 -- What the daemon last knew of each stream, to notice one that is made again or rolled back.
 CREATE TABLE IF NOT EXISTS relay_streams (
     name     TEXT PRIMARY KEY,

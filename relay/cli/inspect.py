@@ -11,7 +11,7 @@ from relay.cli.output import print_fields, print_table, say_bytes
 from relay.cli.settings import open_store, with_store
 from relay.db.transaction import snapshot
 from relay.monitor.status import show_row
-from relay.outbox import report
+from relay.outbox import duplicates, report
 from relay.outbox.report import RowReport
 from relay.outbox.selection import Selection
 from relay.outbox.store import Store
@@ -29,13 +29,20 @@ def list_rows(
 ) -> None:
     """List rows by status, subject, key and age."""
     conn, sources = open_store(store)
-    sources = chosen(sources, source_name)
-    found = [r for s in sources for r in report.rows(conn, s, selection, limit + 1, newest=newest)]
-    columns = ["source"] * (len(sources) > 1)
-    columns += ["id", "status", "created", "subject", "key", "attempts", "last_error"]
+    among = chosen(sources, source_name)
+    with snapshot(conn):
+        found = [
+            r for s in among for r in report.rows(conn, s, selection, limit + 1, newest=newest)
+        ]
+        duplicates.annotate(conn, sources, found)
+    columns = ["source"] * (len(among) > 1)
+    columns += ["id", "status", "created", "subject", "key", "attempts", "duplicate", "last_error"]
 
     def table(shown: Sequence[RowReport]) -> None:
-        dated = [{**row, "created": instant(row["created_at_ms"])} for row in shown]
+        dated = [
+            {**row, "created": instant(row["created_at_ms"]), "duplicate": _duplicate(row)}
+            for row in shown
+        ]
         print_table(columns, [[row[name] for name in columns] for row in dated])
 
     emit_list(found, limit, "row", table, newest)
@@ -51,14 +58,28 @@ def show(id_: str, store: Store, source_name: str | None, body: bool) -> None:
     if body and is_set("--json"):
         raise click.UsageError("--body prints the body as it is, so it takes no --json")
     conn, sources = open_store(store)
-    sources = chosen(sources, source_name)
+    among = chosen(sources, source_name)
     if not body:
-        emit(show_row(conn, store, sources, id_), _print_row)
+        emit(show_row(conn, store, sources, among, id_), _print_row)
         return
     with snapshot(conn):
-        source, row = report.only(report.named(conn, sources, id_))
+        source, row = report.only(report.named(conn, among, id_))
         content = report.body(conn, source, row["id"])
     say_bytes(content)
+
+
+def _duplicate(row: RowReport) -> str | None:
+    return "dropped" if row["dropped_for"] else {True: "yes", False: "no"}.get(row["duplicate"])
+
+
+def _explain_duplicate(row: RowReport) -> str | None:
+    if other := row["dropped_for"]:
+        return (
+            f"yes, and dropped: the stream has row {other['id']} of {other['source']} under this id"
+        )
+    if row["duplicate"]:
+        return "yes: the stream had this id already, as it does when a row is sent again"
+    return _duplicate(row) or ("unknown" if row["status"] == "published" else None)
 
 
 def _print_row(row: RowReport) -> None:
@@ -74,6 +95,7 @@ def _print_row(row: RowReport) -> None:
             "status": row["status"],
             "held by": row["held_by"] and row["held_by"]["detail"],
             "stream": place,
+            "duplicate": _explain_duplicate(row),
             "attempts": row["attempts"] or None,
             "last error": row["last_error"],
             "created": instant(row["created_at_ms"]),

@@ -31,6 +31,7 @@ from relay.outbox.store import Store
 from relay.outbox.view import IS_DUE, START
 from relay.pipeline.retention import Retention
 from relay.pipeline.supervisor import Supervisor
+from relay.recovery.duplicates import Duplicates
 from relay.recovery.watch import LossWatch
 
 _FEATURES = (LossWatch, Executions, Channels, Captures)
@@ -85,6 +86,7 @@ class Tenant:
                 self._channels,
                 self._survey,
                 self._captures,
+                Duplicates(),
             )
             hooks = list(settings.before_publish)
             if settings.sync_before_publish:

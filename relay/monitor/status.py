@@ -7,7 +7,7 @@ import apsw
 from relay.channels.deliveries import Filter
 from relay.clock import now_ms
 from relay.db.transaction import snapshot
-from relay.outbox import report
+from relay.outbox import duplicates, report
 from relay.outbox.control import is_paused
 from relay.outbox.report import Hold, RowReport
 from relay.outbox.source import Outbox
@@ -17,11 +17,14 @@ from relay.text import instant
 _MOST_DELIVERIES = 1000
 
 
-def show_row(conn: apsw.Connection, store: Store, sources: list[Outbox], id_: str) -> RowReport:
+def show_row(
+    conn: apsw.Connection, store: Store, sources: list[Outbox], among: list[Outbox], id_: str
+) -> RowReport:
     """The row with that id or message id, with what holds it and what became of it."""
     with snapshot(conn):
-        found = report.named(conn, sources, id_)
+        found = report.named(conn, among, id_)
         source, row = found[0]
+        duplicates.annotate(conn, sources, [row])
         row["headers"] = report.headers(conn, source, row["id"])
         row["held_by"] = _held_by(conn, store, source, row) if row["status"] == "pending" else None
         deliveries = Filter(message_id=str(row["message_id"]))

@@ -91,7 +91,7 @@ _id, _token = attrgetter("id"), attrgetter("token")
 
 class OwnTable(Outbox):
     name = TABLE
-    rows = "SELECT *, NULL AS token FROM main.relay_outbox"
+    rows = "SELECT *, NULL AS token, id AS state_id FROM main.relay_outbox"
     pending = (f"{rows} WHERE status = 'pending'",)
     dead = f"{rows} WHERE status = 'dead'"
     top = "SELECT max(id) FROM main.relay_outbox"

@@ -8,6 +8,7 @@ import apsw
 
 from relay.db.steps import Plan
 from relay.errors import IllegalTransition
+from relay.outbox import duplicates
 from relay.outbox.control import announce_change
 from relay.outbox.own import OwnTable
 from relay.outbox.report import RowReport, rows
@@ -112,3 +113,4 @@ def prune(
     for source in sources:
         for ids in expired(conn, source, expiry, selection):
             yield partial(source.remove, ids=ids, expiry=expiry) if ids else None
+        yield from duplicates.prune(conn, source, expiry.before_ms)

@@ -12,7 +12,7 @@ from relay.outbox.view import IS_DUE, View
 
 _TEXTS = ("message_id", "subject", "key", "status", "last_error", "stream")
 _TIMES = ("created_at_ms", "deliver_at_ms", "retry_at_ms", "failed_at_ms", "published_at_ms")
-_NUMBERS = ("attempts", "refusals", "stream_seq", *_TIMES)
+_NUMBERS = ("attempts", "refusals", "stream_seq", "batch_seq", *_TIMES)
 _LONGEST_TEXT_BYTES = 4096
 _MOST_WITH_ONE_ID = 20
 
