@@ -79,6 +79,25 @@ CREATE TABLE IF NOT EXISTS relay_ack_periods (
     PRIMARY KEY (source, stream, first_ms)
 ) WITHOUT ROWID;
 
+-- How messages were sent from each time on, for a database that has been served among many.
+CREATE TABLE IF NOT EXISTS relay_eras (
+    number           INTEGER PRIMARY KEY,
+    since_ms         INTEGER NOT NULL,
+    -- The database's identity, as it is sent before each message id. Empty with a relay of its own.
+    prefix           TEXT NOT NULL,
+    name             TEXT,
+    subject_template TEXT,
+    -- Its inode and time of birth, which a rename keeps and a copy does not.
+    file             TEXT
+);
+
+-- A row that "relay reconcile" resends keeps the prefix that it was first sent with.
+CREATE TABLE IF NOT EXISTS relay_resent_ids (
+    outbox_id INTEGER PRIMARY KEY,
+    given_id  TEXT NOT NULL,
+    prefix    TEXT NOT NULL
+);
+
 -- What the daemon last knew of each stream, to notice one that is made again or rolled back.
 CREATE TABLE IF NOT EXISTS relay_streams (
     name     TEXT PRIMARY KEY,

@@ -90,6 +90,7 @@ def _print_row(row: RowReport) -> None:
         {
             "row": f"{row['id']} of {row['source']}",
             **{name.replace("_", " "): row[name] for name in ("message_id", "subject", "key")},
+            "sent as": row.get("sent_id"),
             "headers": row["headers"],
             "body": counted(row["body_bytes"], "byte"),
             "status": row["status"],

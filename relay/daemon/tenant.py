@@ -24,8 +24,9 @@ from relay.logs import log
 from relay.monitor.snapshot import DatabaseState
 from relay.monitor.stuck import StuckSearch
 from relay.monitor.survey import Survey
-from relay.outbox import repair
+from relay.outbox import eras, repair
 from relay.outbox.control import is_paused
+from relay.outbox.eras import Era
 from relay.outbox.selection import Selection
 from relay.outbox.store import Store
 from relay.outbox.view import IS_DUE, START
@@ -68,6 +69,8 @@ class Tenant:
                 closing(Database(store.open, store.open_files, counters))
             )
             self._database = database
+            eras.enter(database.conn, Era())
+            envelope = settings.envelope.of(database.conn)
             sources = store.sources(database.conn)
             database.refit = lambda: [source.refit(database.conn) for source in sources]
             for warning in (each for source in sources for each in source.warnings(database.conn)):
@@ -76,7 +79,7 @@ class Tenant:
                 log.warning("the database has another name", cause=warning)
             retention = Retention(settings.retention_s, HOLDS)
             self._losses = LossWatch(database, self._flush)
-            self._executions = Executions(database, retention)
+            self._executions = Executions(database, retention, envelope, None)
             self._channels = Channels(database)
             self._survey = Survey(database, self.state)
             self._captures = Captures(database, settings.policy.dead_holds_key)
@@ -92,9 +95,7 @@ class Tenant:
             if settings.sync_before_publish:
                 hooks.append(lambda *_: asyncio.to_thread(sync_wal, store.db))
             self._supervisors = [
-                Supervisor(
-                    database, source, settings.policy, settings.envelope, self._features, hooks
-                )
+                Supervisor(database, source, settings.policy, envelope, self._features, hooks)
                 for source in sources
             ]
             holds_key = settings.policy.dead_holds_key

@@ -13,7 +13,7 @@ from relay.db import drift
 from relay.db.files import beside, user_name
 from relay.doctor.findings import Finding
 from relay.errors import InvalidMessage
-from relay.outbox import streams
+from relay.outbox import eras, streams
 from relay.outbox.control import is_paused
 from relay.outbox.source import Outbox
 from relay.outbox.store import Store
@@ -95,10 +95,11 @@ def check_rows(conn: apsw.Connection, store: Store, sources: list[Outbox]) -> It
 
 
 def waiting_rows(conn: apsw.Connection, sources: list[Outbox]) -> Iterator[Waiting]:
+    era = eras.current(conn)
     for part in (part for source in sources for part in source.pending):
         for subject, rows, largest in list(conn.execute(_PENDING_SUBJECTS.replace("{part}", part))):
             try:
                 text = check_subject(subject.decode(errors="surrogateescape"), resend=True)
             except InvalidMessage:
                 continue
-            yield Waiting(text, rows, largest)
+            yield Waiting(era.subject(text), rows, largest)

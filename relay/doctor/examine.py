@@ -10,7 +10,7 @@ from relay.doctor.broker import Needs, check_broker
 from relay.doctor.database import check_files, check_rows, check_schema, waiting_rows
 from relay.doctor.findings import Finding, failure
 from relay.errors import RelayError
-from relay.outbox import streams
+from relay.outbox import eras, streams
 from relay.outbox.selection import Selection
 from relay.outbox.store import Store
 from relay.outbox.view import View
@@ -48,4 +48,5 @@ async def examine(
 def _last_sent(conn: apsw.Connection, source: View) -> set[str]:
     query = Selection(["published"]).query(conn, source, "id, CAST(subject AS BLOB)")
     rows = query.page(_LAST_SENT_ROWS, newest=True)
-    return {subject.decode(errors="replace") for _, subject in rows if subject}
+    era = eras.current(conn)
+    return {era.subject(subject.decode(errors="replace")) for _, subject in rows if subject}

@@ -18,6 +18,7 @@ from relay.executions.retention import prune
 from relay.jobs import Job
 from relay.logs import Alarm
 from relay.outbox.control import is_paused
+from relay.outbox.envelope import Envelope
 from relay.pipeline.feature import Feature
 from relay.pipeline.retention import Retention
 
@@ -32,12 +33,20 @@ _MOST_UNREAD_BYTES = 2 * 1024 * 1024
 
 
 class Executions(Feature):
-    def __init__(self, database: Database, retention: Retention) -> None:
+    def __init__(
+        self,
+        database: Database,
+        retention: Retention,
+        envelope: Envelope,
+        live_position: int | None,
+    ) -> None:
         self._database = database
         self._retention = retention
+        self._envelope = envelope
         self.counts = counts(database.conn)
         # Frames from before this relay was active are no longer live.
-        self._live_position = live.newest_position(database.conn)
+        newest = live.newest_position(database.conn)
+        self.live_position = newest if live_position is None else live_position
         self._unread_bytes = 0
         self._too_large = Alarm("dropped a best-effort frame")
 
@@ -67,11 +76,11 @@ class Executions(Feature):
 
     async def _publish_live(self, link: Link) -> float | None:
         conn = self._database.conn
-        if live.newest_position(conn) == self._live_position or is_paused(conn):
+        if live.newest_position(conn) == self.live_position or is_paused(conn):
             return None
-        page = live.page_after(conn, self._live_position)
+        page = live.page_after(conn, self.live_position, self._envelope)
         # Moved first: a frame that a lost connection may have carried is not sent again.
-        self._live_position = page.position
+        self.live_position = page.position
         for frame in page.frames:
             if frame.size > link.max_payload:
                 # Sent, it would close the connection that the outbox's rows use too.

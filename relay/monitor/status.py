@@ -7,7 +7,7 @@ import apsw
 from relay.channels.deliveries import Filter
 from relay.clock import now_ms
 from relay.db.transaction import snapshot
-from relay.outbox import duplicates, report
+from relay.outbox import duplicates, eras, report
 from relay.outbox.control import is_paused
 from relay.outbox.report import Hold, RowReport
 from relay.outbox.source import Outbox
@@ -26,6 +26,8 @@ def show_row(
         source, row = found[0]
         duplicates.annotate(conn, sources, [row])
         row["headers"] = report.headers(conn, source, row["id"])
+        if not eras.is_plain(conn):
+            row["sent_id"] = report.sent_id(conn, source, row["id"])
         row["held_by"] = _held_by(conn, store, source, row) if row["status"] == "pending" else None
         deliveries = Filter(message_id=str(row["message_id"]))
         row["deliveries"] = deliveries.report(conn, _MOST_DELIVERIES, newest=False)

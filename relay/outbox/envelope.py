@@ -1,39 +1,104 @@
-"""What a relay's settings add to each message on its way out."""
+"""What the relay adds to each message on its way out."""
 
 import re
-from dataclasses import dataclass
-from functools import lru_cache
-from urllib.parse import quote_from_bytes
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from operator import attrgetter
+from typing import Self
+from urllib.parse import quote, quote_from_bytes
 
+import apsw
+
+from relay.errors import InvalidMessage
+from relay.outbox import eras
+from relay.outbox.eras import Era
 from relay.outbox.row import Row, over_max_payload
+from relay.outbox.subjects import check_subject
 from relay.outbox.wire import KEY_HEADER
+
+DATABASE_HEADER = "Relay-Database"
 
 # JetStream takes 64 KiB of headers. The rest is room for those of a batch.
 _MOST_HEADER_BYTES = 64 * 1024 - 256
-_OWN_KEY_LINE = re.compile(rf"^{KEY_HEADER}: .*\n".encode(), re.IGNORECASE | re.MULTILINE)
+# A service that passes on the headers it got would otherwise send those of another row.
+_OWN_KEY_LINE, _OWN_DATABASE_LINE = (
+    re.compile(rf"^{name}: .*\n".encode(), re.IGNORECASE | re.MULTILINE)
+    for name in (KEY_HEADER, DATABASE_HEADER)
+)
+_id = attrgetter("id")
 
 
 @dataclass(frozen=True)
 class Envelope:
     key_header: bool = False
+    era: Era = field(default_factory=Era)
+    #: Finds the resent rows in a range of ids. None for a database that has had no other era.
+    kept_prefixes: Callable[[int, int], Mapping[tuple[int, bytes], bytes]] | None = None
+
+    def of(self, conn: apsw.Connection) -> Self:
+        """For the database's present era."""
+        if eras.is_plain(conn):
+            return self
+        kept = partial(eras.kept_prefixes, conn)
+        return replace(self, era=eras.current(conn), kept_prefixes=kept)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """Those that every message has."""
+        return {} if self.era.name is None else {DATABASE_HEADER: quote(self.era.name, safe="")}
 
     def wrap(self, rows: list[Row], max_payload: int) -> None:
         """A row that no longer fits gets a problem."""
-        for row in rows if self.key_header else ():
-            if row.problem:
-                continue
-            # A service that passes on the headers it got would otherwise send another row's key.
-            headers = row.headers and _OWN_KEY_LINE.sub(b"", row.headers)
-            if row.key:
-                headers += _key_line(row.key)
-            row.size += len(headers) - len(row.headers)
-            row.headers = headers
+        if not (self.key_header or self.kept_prefixes):
+            return
+        if not (rows := [row for row in rows if not row.problem]):
+            return
+        if self.key_header:
+            _add_keys(rows)
+        if self.kept_prefixes:
+            self._identify(rows, self.kept_prefixes(min(map(_id, rows)), max(map(_id, rows))))
+        if self.era.subject_template:
+            self._address(rows)
+        surely_fits = min(max_payload, _MOST_HEADER_BYTES)
+        for row in [row for row in rows if row.size > surely_fits]:
             if row.size > max_payload:
                 row.problem = over_max_payload(row, max_payload)
             elif row.size - len(row.body) > _MOST_HEADER_BYTES:
                 row.problem = (
                     "headers are over 64 KiB with the relay's own; shrink them, then retry"
                 )
+
+    def _identify(self, rows: list[Row], kept: Mapping[tuple[int, bytes], bytes]) -> None:
+        usual = self.era.prefix.encode()
+        line = "".join(f"{name}: {value}\r\n" for name, value in self.headers.items()).encode()
+        for row in rows:
+            prefix = kept.get((row.id, row.message_id), usual) if kept else usual
+            row.message_id = prefix + row.message_id
+            headers = line
+            if row.headers:
+                headers = _OWN_DATABASE_LINE.sub(b"", row.headers) + line if line else row.headers
+            row.size += len(prefix) + len(headers) - len(row.headers)
+            row.headers = headers
+
+    def _address(self, rows: list[Row]) -> None:
+        subjects: dict[str, str] = {}
+        for row in rows:
+            try:
+                if row.subject not in subjects:
+                    subjects[row.subject] = check_subject(self.era.subject(row.subject))
+                row.subject = subjects[row.subject]
+            except InvalidMessage as problem:
+                row.problem = f"{problem} (with the subject template applied)"
+
+
+def _add_keys(rows: list[Row]) -> None:
+    for row in rows:
+        headers = row.headers and _OWN_KEY_LINE.sub(b"", row.headers)
+        if row.key:
+            headers += _key_line(row.key)
+        row.size += len(headers) - len(row.headers)
+        row.headers = headers
 
 
 @lru_cache(maxsize=4096)

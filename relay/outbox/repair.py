@@ -8,7 +8,7 @@ import apsw
 
 from relay.db.steps import Plan
 from relay.errors import IllegalTransition
-from relay.outbox import duplicates
+from relay.outbox import duplicates, eras
 from relay.outbox.control import announce_change
 from relay.outbox.own import OwnTable
 from relay.outbox.report import RowReport, rows
@@ -28,7 +28,7 @@ INSERT INTO main.relay_outbox (subject, key, body, headers)
 SELECT subject, key, body, json_set(
     iif(json_valid(CAST(headers AS TEXT)), iif(json_type(CAST(headers AS TEXT)) = 'object',
         CAST(headers AS TEXT), '{{}}'), '{{}}'),
-    '$."{ORIGINAL_ID_HEADER}"', CAST(message_id AS TEXT))
+    '$."{ORIGINAL_ID_HEADER}"', CAST({{sent_id}} AS TEXT))
 FROM ({{rows}}) WHERE id {IN_IDS} ORDER BY id
 """
 
@@ -75,12 +75,13 @@ def discard(conn: apsw.Connection, source: Repairable, ids: list[int]) -> None:
 
 
 def resend(conn: apsw.Connection, source: Repairable, ids: list[int]) -> None:
-    source.resend(conn, ids)
+    eras.resend(conn, source, ids)
     announce_change(conn)
 
 
 def replay(conn: apsw.Connection, source: Repairable, ids: list[int]) -> None:
-    conn.execute(_REPLAY.replace("{rows}", source.rows), id_list(ids))
+    sql = _REPLAY.replace("{sent_id}", eras.sent_id(conn)).replace("{rows}", source.rows)
+    conn.execute(sql, id_list(ids))
 
 
 def plan(source: Repairable, groups: Iterable[list[int]], change: Change) -> Plan:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import apsw
 
 from relay.errors import InvalidArgument, NotFound
+from relay.outbox import eras
 from relay.outbox.selection import Selection, as_row_id
 from relay.outbox.view import IS_DUE, View
 
@@ -58,6 +59,11 @@ def headers(conn: apsw.Connection, source: View, id_: int) -> object:
     return _decoded(conn.execute(sql, (id_,)).get)
 
 
+def sent_id(conn: apsw.Connection, source: View, id_: int) -> object:
+    sql = f"SELECT {_text(eras.sent_id(conn))} FROM ({source.rows}) WHERE id = ?"
+    return _decoded(conn.execute(sql, (id_,)).get)
+
+
 def body(conn: apsw.Connection, source: View, id_: int) -> bytes:
     sql = f"SELECT CAST(body AS BLOB) FROM ({source.rows}) WHERE id = ?"
     return conn.execute(sql, (id_,)).get or b""
@@ -66,6 +72,8 @@ def body(conn: apsw.Connection, source: View, id_: int) -> bytes:
 def named(conn: apsw.Connection, sources: Sequence[V], text: str) -> list[tuple[V, RowReport]]:
     """The rows with that id, or else with that message id. Raises `NotFound`."""
     selections = [Selection(message_ids=[text])]
+    if given := eras.given_id(conn, text):
+        selections.append(Selection(message_ids=[given]))
     if (row_id := as_row_id(text)) is not None:
         selections.insert(0, Selection(ids=[row_id]))
     for selection in selections:

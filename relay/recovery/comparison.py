@@ -12,6 +12,7 @@ from typing import Any
 import apsw
 
 from relay.broker.scan import Page
+from relay.outbox import eras
 from relay.outbox.selection import Selection
 from relay.outbox.streams import Loss
 from relay.outbox.view import START, View
@@ -33,11 +34,11 @@ CREATE INDEX IF NOT EXISTS theirs_by_id ON theirs (message_id);
 """
 
 _PUBLISHED = """
-id, CAST(message_id AS BLOB), stream, CAST(subject AS TEXT), coalesce(stream_seq, batch_seq),
+id, CAST({sent_id} AS BLOB), stream, CAST(subject AS TEXT), coalesce(stream_seq, batch_seq),
 published_at_ms, stream_seq IS NULL
 """
 
-_BATCHED = "id, stream, batch_seq, CAST(message_id AS BLOB)"
+_BATCHED = "id, stream, batch_seq, CAST({sent_id} AS BLOB)"
 
 # `seq` is the row's own sequence, or else the last of the batch that it was acknowledged with. The
 # message there has taken the row's place only if it is none of that batch, and came afterwards.
@@ -144,7 +145,7 @@ class Comparison:
 def _pages(
     conn: apsw.Connection, source: View, selection: Selection, columns: str
 ) -> Iterator[list[Any]]:
-    query = selection.query(conn, source, columns)
+    query = selection.query(conn, source, columns.format(sent_id=eras.sent_id(conn)))
     after, top = START, conn.execute(source.top).get
     while top is not None and (rows := query.page(_PAGE, after, top)):
         after = rows[-1][0]

@@ -15,7 +15,8 @@ from relay.broker.scan import message_ids
 from relay.clock import now_ms
 from relay.db.steps import Progress, run_steps, total_of
 from relay.db.transaction import transaction
-from relay.outbox import repair, streams
+from relay.outbox import eras, repair, streams
+from relay.outbox.eras import Era
 from relay.outbox.selection import Selection
 from relay.outbox.source import Repairable
 from relay.outbox.streams import Known, Loss
@@ -37,10 +38,11 @@ def resend_lost(
     """
     selection = replace(selection, condition="stream IS NOT NULL AND resend_of IS NULL")
     losses, known = streams.losses(conn), dict(streams.known(conn))
+    era = eras.current(conn)
     with closing(Comparison(losses)) as comparison:
         reading = (comparison.add_published(conn, source, selection) for source in sources)
         total_of(chain.from_iterable(reading), progress("Read rows", None))
-        changed, absent = asyncio.run(_compare(broker, comparison, known, progress))
+        changed, absent = asyncio.run(_compare(broker, comparison, known, era, progress))
         verdicts = comparison.verdicts()
         if verdicts["lost"] and may_resend(verdicts["lost"]):
             plans = (repair.plan(s, comparison.lost(s), repair.resend) for s in sources)
@@ -52,7 +54,11 @@ def resend_lost(
 
 
 async def _compare(
-    broker: BrokerOptions, comparison: Comparison, known: dict[str, Known], progress: Progress
+    broker: BrokerOptions,
+    comparison: Comparison,
+    known: dict[str, Known],
+    era: Era,
+    progress: Progress,
 ) -> tuple[dict[str, Known | None], list[str]]:
     """Returns how each changed stream stands now, and the names of those that are missed."""
     changed: dict[str, Known | None] = {}
@@ -63,7 +69,7 @@ async def _compare(
             raise catalog.doubt
 
         def stream_for(subject: str) -> str | None:
-            return stream.name if (stream := catalog.stream_for(subject)) else None
+            return stream.name if (stream := catalog.stream_for(era.subject(subject))) else None
 
         for gone in set(comparison.streams()) - set(catalog.streams):
             comparison.reroute(gone, stream_for)

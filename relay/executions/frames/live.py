@@ -8,9 +8,11 @@ from relay.executions import checks
 from relay.executions.access import reading
 from relay.executions.frames import model
 from relay.executions.frames.model import FrameId, Mode
+from relay.outbox.envelope import Envelope
 
 _PAGE_ROWS = 500
 _PAGE_BYTES = 2 * 1024 * 1024
+_PLAIN = Envelope()
 
 _NEWEST = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'relay_frames'"
 
@@ -52,7 +54,7 @@ def newest_position(conn: Connection) -> int:
         return int(db.execute(_NEWEST)[0][0])
 
 
-def page_after(conn: Connection, position: int) -> LivePage:
+def page_after(conn: Connection, position: int, envelope: Envelope = _PLAIN) -> LivePage:
     """A page bounded in rows and bytes. A position that a restore left too high comes down."""
     with reading(conn) as db:
         newest = last = newest_position(db)
@@ -62,10 +64,12 @@ def page_after(conn: Connection, position: int) -> LivePage:
             if size >= _PAGE_BYTES:
                 break
         stored = db.execute(_FRAMES, (position, last)) if last > position else []
-    return LivePage(list(filter(None, map(_live, stored))), last, last < newest)
+    return LivePage(
+        [frame for each in stored if (frame := _live(each, envelope))], last, last < newest
+    )
 
 
-def _live(stored: tuple[Any, ...]) -> LiveFrame | None:
+def _live(stored: tuple[Any, ...], envelope: Envelope) -> LiveFrame | None:
     """None if plain SQL has made it unfit to send: it would close the broker's connection."""
     *names, attempt, ms, seq, fields, payload = stored
     try:
@@ -77,4 +81,6 @@ def _live(stored: tuple[Any, ...]) -> LiveFrame | None:
         subject = model.subject(namespace, lane, id_, int(attempt))
     except (ValueError, OverflowError):
         return None
-    return LiveFrame(f"live.{subject}", model.headers(frame_id, Mode.BEST_EFFORT, fields), payload)
+    headers = model.headers(frame_id, Mode.BEST_EFFORT, fields) | envelope.headers
+    # `live` stays in front, or the stream that takes a template's subjects would store these too.
+    return LiveFrame(f"live.{envelope.era.subject(subject)}", headers, payload)
