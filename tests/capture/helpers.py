@@ -21,21 +21,30 @@ def spelt(value):
     return json.dumps(value, sort_keys=True)
 
 
+def apply(copy, event):
+    """What a consumer does, if it knows only what the manual says."""
+    if event["op"] == "t":
+        copy.clear()
+        return
+    key = [(event["after"] or event["before"])[name] for name in event["source"]["key"]]
+    if event["op"] == "d":
+        copy.pop(spelt(key), None)
+    elif None in key:
+        copy.setdefault(spelt(key), []).append(event["after"])
+    else:
+        copy[spelt(key)] = [event["after"]]
+
+
+def rows_in(copy):
+    return sorted(spelt(row) for group in copy.values() for row in group)
+
+
 def copy_from(events, table):
-    """The rows that a consumer has, if it knows only what the manual says."""
-    rows = {}
-    for event in (event for event in events if event["source"]["table"] == table):
-        if event["op"] == "t":
-            rows.clear()
-            continue
-        key = [(event["after"] or event["before"])[name] for name in event["source"]["key"]]
-        if event["op"] == "d":
-            rows.pop(spelt(key), None)
-        elif None in key:
-            rows.setdefault(spelt(key), []).append(event["after"])
-        else:
-            rows[spelt(key)] = [event["after"]]
-    return sorted(spelt(row) for group in rows.values() for row in group)
+    copy = {}
+    for event in events:
+        if event["source"]["table"] == table:
+            apply(copy, event)
+    return rows_in(copy)
 
 
 def _as_sent(kind, value):

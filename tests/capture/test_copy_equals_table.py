@@ -10,10 +10,13 @@ from contextlib import closing, suppress
 import apsw
 import pytest
 
-from relay.capture import steps, upkeep
+from relay.capture import registry, steps, upkeep
 from relay.capture.copier import Copier
+from relay.capture.diagnosis import diagnose
+from relay.capture.registry import Phase
+from relay.db.schema import pristine
 from relay.db.transaction import transaction
-from tests.capture.helpers import copy_from, rows_of
+from tests.capture.helpers import Relay, apply, copy_from, rows_in, rows_of
 from tests.capture.workload import TABLES, write
 from tests.support.processes import cli
 
@@ -28,20 +31,45 @@ def attempt(conn, sql):
 
 
 @pytest.mark.parametrize("kind", TABLES)
-def test_through_random_writes_beside_backfills(conn, cdc, kind, monkeypatch):
+def test_after_every_write_and_every_backfill(kind, monkeypatch):
     """A twin with no capture takes every write, and refuses the same ones."""
+    monkeypatch.setattr(steps, "STEP_ROWS", 2)
+    seeded = random.Random(kind)
+    conn, twin = pristine(), apsw.Connection(":memory:")
+    for each in conn, twin:
+        each.execute(f"PRAGMA foreign_keys = ON; PRAGMA trusted_schema = OFF; {TABLES[kind]}")
+    Relay(conn).add("t")
+    rows = diagnose(conn, upkeep.require(conn, "t")).rows
+    copy = {}
+    for number in range(500):
+        sql = write(seeded)
+        # After the highest rowid, SQLite picks one at random.
+        if "9223372036854775807" in sql and "INTEGER PRIMARY" in TABLES[kind]:
+            continue
+        assert attempt(conn, sql) == attempt(twin, sql), sql
+        if number % 20 == 0:
+            copy.clear()
+            registry.save(conn, upkeep.restarted(upkeep.require(conn, "t"), Phase.BACKFILL))
+        while not (step := steps.next_step(conn, registry.captures(conn)[0], rows)).is_empty:
+            step.write(conn)
+        for (body,) in conn.execute("SELECT body FROM relay_outbox ORDER BY id"):
+            apply(copy, json.loads(body))
+        conn.execute("DELETE FROM relay_outbox; DELETE FROM relay_capture_groups")
+        assert rows_in(copy) == rows_of(conn, "t"), sql
+
+
+@pytest.mark.parametrize("kind", ["rowid", "composite", "own_triggers"])
+def test_through_crashes_and_writes_between_a_steps_read_and_its_write(
+    conn, cdc, kind, monkeypatch
+):
     monkeypatch.setattr(steps, "STEP_ROWS", 3)
     monkeypatch.setattr("relay.capture.copier.rest_s", lambda _: 0)
     seeded = random.Random(kind)
-    twin = apsw.Connection(":memory:")
-    for each in conn, twin:
-        each.execute(f"PRAGMA foreign_keys = ON; PRAGMA trusted_schema = OFF; {TABLES[kind]}")
+    conn.execute(TABLES[kind])
 
     def write_some():
-        for sql in (write(seeded) for _ in range(seeded.randrange(8))):
-            # After the highest rowid, SQLite picks one at random.
-            if "9223372036854775807" not in sql or "INTEGER PRIMARY" not in TABLES[kind]:
-                assert attempt(conn, sql) == attempt(twin, sql), sql
+        for _ in range(seeded.randrange(4)):
+            attempt(conn, write(seeded))
 
     async def some_steps(_, database):
         copier, write_step = Copier(database, True), database.write
@@ -62,7 +90,7 @@ def test_through_random_writes_beside_backfills(conn, cdc, kind, monkeypatch):
                 await copier.step(1)
             cdc.publish(seeded.randrange(6))
 
-    for _ in range(4):
+    for _ in range(12):
         write_some()
     cdc.add("t", backfill=True)
     for round_ in range(8):
@@ -105,6 +133,23 @@ def test_with_the_sqlite_that_python_has(db, conn, cdc):
 
 def named(sql, table):
     return re.sub(r'"t"|\bt\b', f'"{table}"', sql)
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "second", "change"),
+    [
+        ("generated", "1, 'j', 'p'", "2, 'j', 'q'", "u = 'P'"),
+        ("nocase", "'a', 1, 'p'", "'b', 1, 'q'", "k = 'B'"),
+        ("no_type", "1, 1, 'p'", "2, 1, 'q'", "k = 2.0"),
+    ],
+)
+def test_updates_that_chance_seldom_makes(conn, cdc, kind, first, second, change):
+    conn.execute(f"{TABLES[kind]}; INSERT INTO t (k, j, u) VALUES ({first}), ({second})")
+    cdc.add("t", backfill=True)
+    cdc.drain()
+    conn.execute(f"UPDATE OR REPLACE t SET {change} WHERE u = 'q'")
+    assert "d" in cdc.ops()
+    cdc.assert_copied("t")
 
 
 def test_a_row_that_is_displaced_by_its_rowid(conn, cdc):

@@ -1,7 +1,7 @@
 """Tables of every awkward kind, and seeded writes to them as plain SQL."""
 
 KEYS = ["1", "2", "3", "1.0", "2.5", "'1'", "'a'", "'A'", "'a '", "'b'", "x'00'", "NULL"]
-KEYS += ["CAST(x'ff' AS TEXT)", "9223372036854775807"]
+KEYS += ["4", "5", "6", "CAST(x'ff' AS TEXT)", "9223372036854775807"]
 UNIQUES = ["'p'", "'P'", "'q'", "'r'", "1", "'1'", "NULL"]
 VALUES = ["0", "1", "1", "0.1 + 0.2", "9e999", "-9e999", "x'00'", "''", "'é' || char(0) || '\"'"]
 VALUES += ["CAST(x'c328' AS TEXT)", "-9223372036854775808", "NULL"]
