@@ -11,7 +11,7 @@ from relay.broker.link import Link
 from relay.outbox.row import Ack, Row
 
 # Nothing leaves until the loop turns, so it turns often enough to keep the server at work.
-_CHUNK_ROWS = 500
+_CHUNK_BYTES = 192 * 1024
 
 
 class Batch(ABC):
@@ -64,7 +64,8 @@ class Batch(ABC):
     async def _step(self) -> None:
         """Send some rows, or else wait for the server. If it stays silent the batch is broken."""
         if self._can_send:
-            end = min(self._allowed, len(self.rows), self._sent + _CHUNK_ROWS)
+            chunk_rows = 1 + _CHUNK_BYTES // (self.rows[self._sent].size + 128)
+            end = min(self._allowed, len(self.rows), self._sent + chunk_rows)
             self._link.write(self._frames(self._sent, end))
             self._sent = end
             await asyncio.sleep(0)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Collection
+from operator import attrgetter
 from typing import NoReturn
 
 from relay.broker.atomic_batch import AtomicBatch
@@ -12,14 +13,15 @@ from relay.broker.limits import Limits
 from relay.broker.link import Link
 from relay.broker.pace import Pace
 from relay.broker.publisher import Publisher, Queue, Results
-from relay.broker.speed import Speeds
-from relay.outbox.row import Row
+from relay.broker.speed import TIMED_ROWS, Speeds
+from relay.outbox.row import Row, largest_size
 
 # A batch has a cost of its own, so only a backlog is worth one, unless each message costs a sync.
 SMALLEST_BATCH = 200
 SMALLEST_SYNCED_BATCH = 20
 
 _WAYS: tuple[type[Batch], ...] = (FastBatch, AtomicBatch)
+_subject = attrgetter("subject")
 
 
 class BatchPublisher(Publisher):
@@ -55,7 +57,13 @@ class BatchPublisher(Publisher):
         stream_for = self._catalog.stream_for
         first = queue.peek(SMALLEST_SYNCED_BATCH)
         stream = first and stream_for(first.subject)
-        if not stream or not (way := await self._way(stream)):
+        if not stream:
+            return
+        is_atomic = await self._catalog.syncs_atomic_batch_once(stream)
+        if is_atomic and self._speeds[stream.name].is_being_timed():
+            queue.ration(TIMED_ROWS)
+            return
+        if not (way := self._way(stream, is_atomic)):
             return
         is_synced = way is AtomicBatch and self._speeds[stream.name].is_slow
         least = SMALLEST_SYNCED_BATCH if is_synced else SMALLEST_BATCH
@@ -66,15 +74,12 @@ class BatchPublisher(Publisher):
         most_bytes = self._limits.most_bytes(stream) - way.extra_bytes
         subject_fits = self._limits.subject_is_known_to_fit
 
-        known: set[str] = set()
-
-        def fits(row: Row) -> bool:
-            if row.subject not in known:
-                taker = stream_for(row.subject)
-                if not taker or taker.name != stream.name or not subject_fits(row.subject):
+        def fits(rows: list[Row]) -> bool:
+            for subject in set(map(_subject, rows)):
+                taker = stream_for(subject)
+                if not taker or taker.name != stream.name or not subject_fits(subject):
                     return False
-                known.add(row.subject)
-            return row.size <= most_bytes
+            return largest_size(rows) <= most_bytes
 
         if room >= least and (rows := queue.take_batch(fits, least, min(room, limit))):
             after_seq = self._catalog.last_seqs.get(stream.name, 0)
@@ -92,7 +97,8 @@ class BatchPublisher(Publisher):
             if isinstance(batch, AtomicBatch):
                 singly = self._adapt(refused_rows=singly)
             elif not singly and not ack.duplicates:
-                self._speeds[batch.stream].observe(len(ack.rows), batch.work_s, is_batch=True)
+                speed, size = self._speeds[batch.stream], batch.rows[-1].size
+                speed.observe(len(ack.rows), size, batch.work_s, is_batch=True)
             self._results = Results([ack] if ack.rows else [], [], batch.rows, singly)
             self._batch = None
             self._on_news()
@@ -102,13 +108,11 @@ class BatchPublisher(Publisher):
         self.in_flight -= len(results.batch)
         return results
 
-    async def _way(self, stream: Stream) -> type[Batch] | None:
+    def _way(self, stream: Stream, is_atomic: bool) -> type[Batch] | None:
         is_fast = stream.config.keeps_batches_in_order and stream.name not in self._sequenced
-        if not await self._catalog.syncs_atomic_batch_once(stream):
-            return FastBatch if is_fast else None
-        if (speed := self._speeds[stream.name]).is_being_timed():
-            return None
-        return FastBatch if is_fast and not speed.is_slow else AtomicBatch
+        if is_atomic and (not is_fast or self._speeds[stream.name].is_slow):
+            return AtomicBatch
+        return FastBatch if is_fast else None
 
     def _adapt(self, refused_rows: int) -> int:
         """Returns how many rows go singly. A refusal does not say which row was its cause.

@@ -6,7 +6,7 @@ import time
 from relay.broker.catalog import Catalog, Stream
 from relay.broker.link import Dialer, Link, LinkLost
 from relay.jobs import alongside
-from relay.outbox.row import Cause, Reason, Row
+from relay.outbox.row import Cause, Reason, Row, largest_size
 from relay.outbox.subjects import MAX_SUBJECT_BYTES
 
 # A file store's record is at most 32 MiB, with its subject and a few fields. Above that,
@@ -42,8 +42,8 @@ class Limits:
 
     def are_known_to_fit(self, rows: list[Row]) -> bool:
         subjects = {row.subject for row in rows}
-        largest = max([row.size for row in rows])
-        return largest <= MOST_STORED_BYTES and all(map(self.subject_is_known_to_fit, subjects))
+        is_small = largest_size(rows) <= MOST_STORED_BYTES
+        return is_small and all(map(self.subject_is_known_to_fit, subjects))
 
     async def objection(self, row: Row, *, stored: bool) -> Cause | None:
         """Why the row must not be sent. It may have to ask the server."""

@@ -8,6 +8,9 @@ from msgspec import Struct
 
 from relay.outbox.row import Ack, Cause, Row
 
+#: Whether all of some rows can go in one batch.
+Fits = Callable[[list[Row]], bool]
+
 
 class Queue(Protocol):
     """Where a publisher gets its rows. It gives only those that keep each key in order."""
@@ -16,7 +19,9 @@ class Queue(Protocol):
 
     def peek(self, least: int) -> Row | None: ...
 
-    def take_batch(self, fits: Callable[[Row], bool], least: int, limit: int) -> list[Row]: ...
+    def ration(self, rows: int) -> None: ...
+
+    def take_batch(self, fits: Fits, least: int, limit: int) -> list[Row]: ...
 
 
 class Results(Struct):

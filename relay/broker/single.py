@@ -153,9 +153,10 @@ class JetStreamPublisher(_OneByOne):
     def _on_reply(self, subject: bytes, data: bytes, headers: bytes | None) -> None:
         reply = replies.parse(data)
         if reply.is_ack:
+            row = self._waiting.pop(subject, None)
             if timed := self._timed.pop(subject, None):
-                self._time(*timed, reply)
-            if row := self._waiting.pop(subject, None):
+                self._time(*timed, reply, row)
+            if row:
                 if (acked := self._acked.get((reply.duplicate, reply.stream))) is None:
                     acked = self._acked[reply.duplicate, reply.stream] = [], []
                     self._on_outcome()
@@ -172,11 +173,11 @@ class JetStreamPublisher(_OneByOne):
             cause = replace(cause, has_stream=False)
         super()._fail(row, cause)
 
-    def _time(self, sent_s: float, in_line: int, ack: replies.Reply) -> None:
+    def _time(self, sent_s: float, in_line: int, ack: replies.Reply, row: Row | None) -> None:
         """Only an ack, however late, sets the pace: silence may be about one subject alone."""
         work_s = self._link.work_since(sent_s)
-        if not ack.duplicate:
-            self._speeds[ack.stream].observe(in_line, work_s)
+        if row and not ack.duplicate:
+            self._speeds[ack.stream].observe(in_line, row.size, work_s)
         if work_s > self._pace.aim_s and ack.stream not in self._catalog.streams:
             # A stream that this user cannot list, such as another account's, is slow.
             self._excusing = False

@@ -12,12 +12,17 @@ from relay.backoff import Backoff
 
 # Storing a message takes about 10 µs, and a sync rarely less than 100.
 _QUICK_ROW_S = 60e-6
+_QUICK_BYTE_S = 10e-9
+# The first answers of a stream are slow for other reasons.
+_EVIDENCE_ANSWERS = 3
 _EVIDENCE_ROWS = 16
 _EVIDENCE_S = 0.025
 # A server that was idle is slow to wake, so a lone message after a pause proves nothing.
 _IDLE_S = 0.005
-_SLOW_LASTS = Backoff(first_s=10.0, cap_s=60.0)
+_SLOW_LASTS = Backoff(first_s=1.0, cap_s=60.0)
 _PATIENCE_S = 0.1
+#: So many rows go at a time while a stream is being timed.
+TIMED_ROWS = 64
 
 
 @dataclass(slots=True)
@@ -25,6 +30,7 @@ class Speed:
     _is_quick: bool = False
     _slow_until_s: float = 0.0
     _times_slow: int = 0
+    _slow_answers: int = 0
     _slow_rows: int = 0
     _slow_work_s: float = 0.0
     _answered_at_s: float = 0.0
@@ -41,24 +47,26 @@ class Speed:
         self._asked_at_s = self._asked_at_s or time.monotonic()
         return time.monotonic() < self._asked_at_s + _PATIENCE_S
 
-    def observe(self, rows: int, work_s: float, *, is_batch: bool = False) -> None:
-        """The stream stored so many new messages in that time, none of them in an atomic batch."""
+    def observe(self, rows: int, size: int, work_s: float, *, is_batch: bool = False) -> None:
+        """The stream stored so many new messages of that size in that time, not atomically."""
         now_s, before_s = time.monotonic(), self._answered_at_s
         self._answered_at_s = now_s
-        if work_s < (rows + 1) * _QUICK_ROW_S:
+        if work_s < (rows + 1) * (_QUICK_ROW_S + size * _QUICK_BYTE_S):
             self._is_quick, self._slow_until_s, self._times_slow = True, 0.0, 0
         elif self._is_quick and is_batch:
             self._is_quick = False
         elif self._is_quick or self.is_slow or (rows == 1 and now_s - work_s - before_s > _IDLE_S):
             return
         else:
+            self._slow_answers += 1
             self._slow_rows += rows
             self._slow_work_s += work_s
-            if self._slow_rows < _EVIDENCE_ROWS or self._slow_work_s < _EVIDENCE_S:
+            is_little = self._slow_answers < _EVIDENCE_ANSWERS or self._slow_work_s < _EVIDENCE_S
+            if self._slow_rows < _EVIDENCE_ROWS or (is_little and not self._times_slow):
                 return
             self._times_slow += 1
             self._slow_until_s = now_s + _SLOW_LASTS.delay_s(self._times_slow)
-        self._slow_rows, self._slow_work_s, self._asked_at_s = 0, 0.0, None
+        self._slow_answers, self._slow_rows, self._slow_work_s, self._asked_at_s = 0, 0, 0.0, None
 
 
 #: By stream, for one connection.

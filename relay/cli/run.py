@@ -16,6 +16,7 @@ from relay.daemon.settings import Settings, TenantSettings
 from relay.errors import ConfigError, RelayError
 from relay.outbox.envelope import Envelope
 from relay.outbox.store import Store, Stores
+from relay.pipeline.budget import Budget
 from relay.pipeline.schedule import Policy
 from relay.pipeline.supervisor import BeforePublish
 from relay.text import counted
@@ -65,6 +66,7 @@ def daemon_settings(
         drain_timeout_s=given["drain_timeout"],
         poll_interval_s=given["poll_interval"],
         before_publish=before_publish,
+        budget=Budget() if given.get("databases") else None,
     )
     commands = commands_for(store, (server.url for server in broker.servers))
     return Settings(

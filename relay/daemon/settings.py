@@ -7,6 +7,7 @@ from relay.broker.options import BrokerOptions
 from relay.monitor.commands import Commands
 from relay.outbox.envelope import Envelope
 from relay.outbox.store import Store, Stores
+from relay.pipeline.budget import Budget
 from relay.pipeline.schedule import Policy
 from relay.pipeline.supervisor import BeforePublish
 
@@ -22,6 +23,8 @@ class TenantSettings:
     poll_interval_s: float = 1.0
     #: Awaited with each page of new rows. `relay dev` makes its stream take them.
     before_publish: tuple[BeforePublish, ...] = ()
+    #: Shared by all the tenants of a process that has many.
+    budget: Budget | None = None
 
 
 @dataclass(frozen=True)

@@ -94,10 +94,8 @@ class Tenant:
             hooks = list(settings.before_publish)
             if settings.sync_before_publish:
                 hooks.append(lambda *_: asyncio.to_thread(sync_wal, store.db))
-            self._supervisors = [
-                Supervisor(database, source, settings.policy, envelope, self._features, hooks)
-                for source in sources
-            ]
+            ways = settings.policy, envelope, self._features, hooks, settings.budget
+            self._supervisors = [Supervisor(database, source, *ways) for source in sources]
             holds_key = settings.policy.dead_holds_key
             self._stuck = StuckSearch(database, self._supervisors, holds_key, is_watched)
             prune = partial(repair.prune, sources=sources, selection=Selection())

@@ -14,6 +14,10 @@ from relay.logs import log
 _WAKES_PER_S = 400
 _WAKE_BURST = 40
 _REST_S = 0.008
+# A commit shows when its fsync ends, often sooner than the loop's timers can tell: they count whole
+# milliseconds. So the loop itself naps and looks, for a while after a hint.
+_NAP_S = 0.00005
+_NAPS_FOR_S = 0.002
 
 
 class CommitWatcher:
@@ -28,7 +32,8 @@ class CommitWatcher:
         self._versions: list[int] = []
         self._loop = asyncio.get_running_loop()
         self._hints: WalHints | None = None
-        self._follow_up: asyncio.TimerHandle | None = None
+        self._follow_up: asyncio.Handle | None = None
+        self._naps_until_s = 0.0
         self._credit = float(_WAKE_BURST)
         self._credit_at_s = time.monotonic()
 
@@ -59,11 +64,18 @@ class CommitWatcher:
         self._hints.clear()
         if self._follow_up is not None:
             self._follow_up.cancel()
+        if time.monotonic() > self._naps_until_s + _NAPS_FOR_S:
+            self._naps_until_s = time.monotonic() + _NAPS_FOR_S
         self._follow(0)
 
     def _follow(self, step: int) -> None:
         assert self._hints is not None
-        if self._look() and not self._spend_credit():
+        if has_changed := self._look():
+            self._naps_until_s = 0.0
+        if not has_changed and time.monotonic() < self._naps_until_s:
+            time.sleep(_NAP_S)
+            self._follow_up = self._loop.call_soon(self._follow, 0)
+        elif has_changed and not self._spend_credit():
             self._loop.remove_reader(self._hints.fd)
             self._follow_up = self._loop.call_later(_REST_S, self._resume)
         elif step < len(FOLLOW_UPS_S):

@@ -22,7 +22,7 @@ from relay.outbox.view import IN_IDS, id_list
 TABLE = "relay_outbox"
 
 _SHORTEST_RUN = 32
-_PRUNE_STEP_ROWS = 500
+_PRUNE_STEP_ROWS = 2000
 
 _MARK_RUN = """
 UPDATE main.relay_outbox

@@ -1,12 +1,11 @@
 """A row on its way to the broker, and what can become of it."""
 
-import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from enum import StrEnum
 from functools import lru_cache
-from itertools import compress
+from itertools import compress, repeat
 from math import isfinite
-from operator import attrgetter
+from operator import add, attrgetter
 from typing import Any
 
 from msgspec import Struct, json
@@ -24,7 +23,7 @@ UNREADABLE_TIME = "cannot read the time in"
 
 # The protocol's first line, the id's name, and the line ends.
 _ID_HEADER_OVERHEAD = len(f"NATS/1.0\r\n{wire.MESSAGE_ID_HEADER}: \r\n\r\n")
-_is_plain = re.compile(rb"[!-~]+").fullmatch
+_VISIBLE_ASCII = bytes(range(ord("!"), ord("~") + 1))
 
 
 class Row(Struct, gc=False):
@@ -56,6 +55,10 @@ _size = attrgetter("size")
 
 def total_size(rows: Iterable[Row]) -> int:
     return sum(map(_size, rows))
+
+
+def largest_size(rows: Iterable[Row]) -> int:
+    return int(max(map(_size, rows)))
 
 
 class Ack(Struct):
@@ -171,26 +174,57 @@ COLUMNS = stored_columns()
 
 def decode_page(stored_rows: Iterable[Any], max_payload: int, max_bytes: int) -> list[Row]:
     """Decode rows until they run out, or the last has passed the bytes."""
-    rows = []
+    page = []
     for stored in stored_rows:
-        id_, token, message_id, subject, key, extra, body, at, due_at, resend, refused = stored
-        # Most rows need none of the care that `decode` takes, and a backlog is read much faster.
-        if (
-            extra is at is refused is None
-            and type(body) is type(message_id) is bytes
-            and type(key) is not int
-            and (message_id.isalnum() or _is_plain(message_id))
-            and (size := _ID_HEADER_OVERHEAD + len(message_id) + len(body)) <= max_payload
-            and (text := _subject_if_good(subject, resend))
-        ):
-            token = token or message_id
-            row = Row(id_, token, key or None, text, message_id, b"", body, size, due_at or 0)
-        else:
-            row = decode(stored, max_payload)
-        rows.append(row)
-        if (max_bytes := max_bytes - row.size) <= 0:
+        page.append(stored)
+        if type(extra := stored[5]) is bytes:
+            max_bytes -= len(extra)
+        if type(body := stored[6]) is bytes and (max_bytes := max_bytes - len(body)) <= 0:
             break
+    rows = _decode_plain(page, max_payload) if len(page) > 1 else None
+    return rows or [decode(stored, max_payload) for stored in page]
+
+
+def _decode_plain(page: list[Any], max_payload: int) -> list[Row] | None:
+    """The checks of `decode` a column at a time, which is much faster. None if any row fails."""
+    ids, tokens, message_ids, subjects, keys, extras, bodies, at, due_at, resends, refused = zip(
+        *page, strict=True
+    )
+    count = len(page)
+    if (
+        {*map(type, message_ids), *map(type, bodies)} != {bytes}
+        or int in {*map(type, keys), *map(type, subjects)}
+        or b"" in message_ids
+        or b"".join(message_ids).translate(None, _VISIBLE_ASCII)
+    ):
+        return None
+    texts = list(map(_subject_if_good, subjects, resends))
+    sizes = [_ID_HEADER_OVERHEAD + n for n in map(add, map(len, message_ids), map(len, bodies))]
+    if not all(texts) or max(sizes) > max_payload:
+        return None
+    rows = list(
+        map(
+            Row,
+            ids,
+            message_ids if tokens.count(None) == count else map(_or, tokens, message_ids),
+            [key or None for key in keys] if b"" in keys else keys,
+            texts,
+            message_ids,
+            repeat(b""),
+            bodies,
+            sizes,
+            [time or 0 for time in due_at],
+        )
+    )
+    if not extras.count(None) == at.count(None) == refused.count(None) == count:
+        for place, rare in enumerate(zip(extras, at, refused, strict=True)):
+            if rare != (None, None, None):
+                rows[place] = decode(page[place], max_payload)
     return rows
+
+
+def _or(first: bytes | None, second: bytes) -> bytes:
+    return second if first is None else first
 
 
 def decode(stored: tuple[Any, ...], max_payload: int) -> Row:

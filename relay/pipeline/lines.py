@@ -14,6 +14,7 @@ from operator import attrgetter
 
 from msgspec import Struct
 
+from relay.broker.publisher import Fits
 from relay.outbox.row import Row, total_size
 from relay.pipeline.reader import Stale
 
@@ -81,11 +82,11 @@ class Lines:
         """A row that waits for another key is safe in a batch only if the queue orders both."""
         return row.after not in self._chains and row.key not in self._chains
 
-    def take_batch(self, fits: Callable[[Row], bool], limit: int) -> list[Row]:
+    def take_batch(self, fits: Fits, limit: int) -> list[Row]:
         """The next rows, with any number of a key. Take nothing else until `end_batch`."""
         batch = self._batch_from_chains(fits, limit)
         queue, chains = self._queue, self._chains
-        run = list(takewhile(fits, islice(queue, limit - len(batch))))
+        run = _fitting(fits, list(islice(queue, limit - len(batch))))
         for _ in run:
             queue.popleft()
         if not chains:
@@ -176,11 +177,11 @@ class Lines:
         self._load(rows)
         self._ready.append(chain)
 
-    def _batch_from_chains(self, fits: Callable[[Row], bool], limit: int) -> list[Row]:
+    def _batch_from_chains(self, fits: Fits, limit: int) -> list[Row]:
         batch: list[Row] = []
         while self._ready:
             chain = self._ready[0]
-            part = list(takewhile(fits, islice(chain.loaded, limit - len(batch))))
+            part = _fitting(fits, chain.loaded[: limit - len(batch)])
             if not part:
                 break
             self._ready.popleft()
@@ -236,3 +237,10 @@ class Lines:
     def _unload(self, row: Row) -> None:
         self.loaded -= 1
         self.loaded_bytes -= row.size
+
+
+def _fitting(fits: Fits, rows: list[Row]) -> list[Row]:
+    """The longest start of the rows that fits."""
+    if not rows or fits(rows):
+        return rows
+    return list(takewhile(lambda row: fits([row]), rows))

@@ -14,13 +14,11 @@ from relay.broker.publisher import Publisher
 from relay.clock import now_ms
 from relay.db.database import Database
 from relay.outbox.row import Row
+from relay.pipeline.budget import Share
 from relay.pipeline.reader import Reader, Stale
 from relay.pipeline.recorder import Recorder
 from relay.pipeline.schedule import Schedule
 
-_WINDOW_ROWS = 12_288
-_WINDOW_BYTES = 16 * 1024 * 1024
-_PAGE_ROWS = 512
 _LONGEST_SLEEP_S = 1.0
 _PATIENCE_WHEN_STALE_S = 0.5
 
@@ -34,6 +32,7 @@ class Pipeline:
     schedule: Schedule
     publishers: list[Publisher]
     recorder: Recorder
+    share: Share
     #: Awaited with each page of new rows, before any of them is sent.
     before_publish: Callable[[list[Row]], Awaitable[None]]
     #: Set whenever there may be something to do.
@@ -55,6 +54,7 @@ class Pipeline:
             except Stale as stale:
                 self._stale = stale
             finally:
+                self.share.close()
                 self._record()
             await self._finish()
         return self._stale
@@ -76,7 +76,7 @@ class Pipeline:
         wait_s = schedule.release_due(time.monotonic(), now_ms())
         if await self._publish() | await self._read() | await self._publish() or schedule.failures:
             await asyncio.sleep(0)
-        elif self.once and not self.in_flight and self.recorder.room >= _PAGE_ROWS:
+        elif self.once and not schedule.lines.loaded and self.share.page():
             self.stop()
         else:
             if self._had_backlog and not schedule.lines.loaded:
@@ -86,36 +86,32 @@ class Pipeline:
 
     async def _read(self) -> bool:
         """Load rows that may move again, and a page of new ones. Says if there may be more."""
-        schedule, lines, reader = self.schedule, self.schedule.lines, self.reader
-        page_bytes = min(_WINDOW_BYTES - lines.loaded_bytes, _WINDOW_BYTES // 4)
-        has_room = (
-            min(_WINDOW_ROWS - lines.loaded, self.recorder.room) >= _PAGE_ROWS
-            and page_bytes > 0
-            # Sending comes first, so that reading fills the time in which the server is at work.
-            and not any(publisher.needs_loop for publisher in self.publishers)
-        )
+        schedule, reader = self.schedule, self.reader
         is_news = self._commits_seen != self.database.commits.count
         self._commits_seen = self.database.commits.count
-        if not has_room:
+        # Sending comes first, so that reading fills the time in which the server is at work.
+        if any(each.needs_loop for each in self.publishers) or not (page := self.share.page()):
             if is_news:
                 reader.check()
             return False
+        limit, max_bytes = page
         if recalled := schedule.wants_rows:
             reader.check()
-            schedule.recall(partial(reader.fetch, max_bytes=page_bytes), _PAGE_ROWS, now_ms())
-        if (is_news or reader.has_more) and (rows := await reader.read(_PAGE_ROWS, page_bytes)):
-            self._had_backlog |= len(rows) >= _PAGE_ROWS
+            schedule.recall(partial(reader.fetch, max_bytes=max_bytes), limit, now_ms())
+        if (is_news or reader.has_more) and (rows := await reader.read(limit, max_bytes)):
+            self._had_backlog |= len(rows) >= limit
             schedule.admit(rows, now_ms())
             await self.before_publish(rows)
         return recalled or reader.has_more
 
     async def _publish(self) -> bool:
         """Send what may go. Says if that has made room to read, or left rows to recall."""
-        lines = self.schedule.lines
-        loaded = lines.loaded
-        for publisher in self.publishers if loaded > self.in_flight else ():
-            await publisher.send(self.schedule, self.recorder.room - self.in_flight)
-        return lines.loaded < loaded
+        loaded, in_flight = self.schedule.lines.loaded, self.in_flight
+        room = self.share.room(in_flight)
+        for publisher in self.publishers if room > 0 else ():
+            await publisher.send(self.schedule, room + in_flight - self.in_flight)
+        self.share.sent(self.in_flight)
+        return self.schedule.lines.loaded < loaded
 
     def _record(self) -> None:
         """Tell the schedule what the broker has said, and have the recorder mark the rows."""

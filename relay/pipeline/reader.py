@@ -184,10 +184,14 @@ class Reader:
         for sql in self._pages:
             with closing(self._conn.execute(sql, values)) as cursor:
                 page = decode_page(cursor, self._max_payload, max_bytes)
+                is_cut_short = next(cursor, None) is not None
             rows += page
-            max_bytes -= total_size(page)
             values["limit"] = limit - len(rows)
-            if max_bytes <= 0 or len(rows) == limit:
+            if (
+                is_cut_short
+                or len(rows) == limit
+                or (max_bytes := max_bytes - total_size(page)) <= 0
+            ):
                 through = rows[-1].id
                 break
         self.cursor = through

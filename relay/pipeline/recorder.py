@@ -28,6 +28,8 @@ _GROUP_ROWS = 2048
 # Channels and foreign tables make a row dearer to mark, so a group shrinks to keep the lock brief.
 _LOCK_S = 0.015
 _FEWEST_GROUP_ROWS = 256
+# Letting small bodies go at once would hold up the next batch, and save little.
+_KEPT_BYTES = 512
 
 
 class Recorder:
@@ -66,12 +68,12 @@ class Recorder:
         return self._acked + sum(failure.retry_at_ms is None for failure in self._failures)
 
     def add(self, acks: list[Ack], failures: list[Failure]) -> None:
-        """Take rows that were acknowledged just now, and failures. Their bodies are let go."""
+        """Take rows that were acknowledged just now, and failures. Large bodies are let go."""
         for ack in acks:
             ack.at_ms = now_ms()
             self._acked += len(ack.rows)
-            self._bytes += total_size(ack.rows)
-            for row in ack.rows:
+            self._bytes += (size := total_size(ack.rows))
+            for row in ack.rows if size > len(ack.rows) * _KEPT_BYTES else ():
                 row.body = row.headers = b""
         for failure in failures:
             self._report(failure)
@@ -116,34 +118,39 @@ class Recorder:
         failures = self._failures[: self._group_rows]
         failures = failures[: fitting(failure.row.size for failure in failures)]
         # A row's failures are written before its success.
-        acks = self._take_acks() if len(failures) == len(self._failures) else []
-        sent = [row for ack in acks for row in ack.rows]
+        acks, size = self._take_acks() if len(failures) == len(self._failures) else ([], 0)
+        sent = sum([len(ack.rows) for ack in acks])
         self.is_writing, took_s = True, 0.0
         *others, last = self._source.prepare(acks, failures)
         for write, published in [*((write, []) for write in others), (last, acks)]:
             took_s += await self._database.write(partial(self._write, write, published))
-        if (rows := len(sent) + len(failures)) >= _FEWEST_GROUP_ROWS:
+        if (rows := sent + len(failures)) >= _FEWEST_GROUP_ROWS:
             wanted = (self._group_rows + round(rows * _LOCK_S / took_s)) // 2
             self._group_rows = max(_FEWEST_GROUP_ROWS, min(_GROUP_ROWS, wanted))
         del self._failures[: len(failures)]
-        self._acked -= len(sent)
-        self._bytes -= total_size(sent)
+        self._acked -= sent
+        self._bytes -= size
         self._recorded += rows
         self.deaths += sum(failure.retry_at_ms is None for failure in failures)
         self._count(acks)
         self.written.fire()
         self.is_writing = False
 
-    def _take_acks(self) -> list[Ack]:
-        taken, rows, size = [], self._group_rows, STEP_BYTES
-        while self._acks and rows and size > 0:
+    def _take_acks(self) -> tuple[list[Ack], int]:
+        """A group, and its size."""
+        taken, rows, room = [], self._group_rows, STEP_BYTES
+        while self._acks and rows and room > 0:
             ack = self._acks.popleft()
-            if (count := fitting([row.size for row in ack.rows[:rows]], size)) < len(ack.rows):
-                ack, rest = ack.split(count)
+            part = ack.rows[:rows]
+            if (size := total_size(part)) > room:
+                part = part[: fitting([row.size for row in part], room)]
+                size = total_size(part)
+            if len(part) < len(ack.rows):
+                ack, rest = ack.split(len(part))
                 self._acks.appendleft(rest)
             taken.append(ack)
-            rows, size = rows - len(ack.rows), size - total_size(ack.rows)
-        return taken
+            rows, room = rows - len(part), room - size
+        return taken, STEP_BYTES - room
 
     def _write(self, write: Write, acks: list[Ack], conn: apsw.Connection) -> float:
         """Returns the seconds that it took."""

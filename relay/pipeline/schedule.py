@@ -6,11 +6,12 @@ shelved: only their keys are remembered, and the table is read afresh when they 
 
 import heapq
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import attrgetter
 
-from relay.broker.publisher import Results
+from relay.broker.publisher import Fits, Results
 from relay.outbox.row import Cause, Failure, Reason, Row
 from relay.pipeline.lines import Fetch, Lines, Waiter
 from relay.pipeline.reader import Stale
@@ -18,6 +19,8 @@ from relay.pipeline.retries import Retries
 from relay.pipeline.stops import Stops
 
 MOST_WAITING = 16_384
+
+_after = attrgetter("after")
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,8 @@ class Schedule:
         self._reread_at_s = math.inf
         self._in_batch = False
         self._singles_owed = 0
+        self._ration: int | None = None
+        self._taken = 0
         #: Rows admitted that are neither published nor dead.
         self.open = 0
         #: Failures to write down. The caller takes them away.
@@ -134,9 +139,17 @@ class Schedule:
         rows = self.lines.heads()
         if self._is_troubled:
             rows = filter(self._passes, rows)
-        taken = list(islice(rows, max(0, min(limit, self._singles_owed or limit))))
+        limit = min(limit, self._singles_owed or limit)
+        if self._ration is not None:
+            limit, self._ration = min(limit, self._ration - self._taken), None
+        taken = list(islice(rows, max(0, limit)))
         self._singles_owed = max(0, self._singles_owed - len(taken))
+        self._taken += len(taken)
         return taken
+
+    def ration(self, rows: int) -> None:
+        """Have the next `take` leave no more than so many rows unanswered."""
+        self._ration = rows
 
     def peek(self, least: int) -> Row | None:
         """The row that a batch would start with, if so many are waiting."""
@@ -144,22 +157,20 @@ class Schedule:
             return None
         return next(iter(self.lines.upcoming(1)), None)
 
-    def take_batch(self, fits: Callable[[Row], bool], least: int, limit: int) -> list[Row]:
+    def take_batch(self, fits: Fits, least: int, limit: int) -> list[Row]:
         """Rows for one stream that stops at the first it refuses, so a key may have many.
 
         Returns none unless `least` such rows are next. Nothing else goes out until it has ended.
         """
         lines, is_troubled = self.lines, self._is_troubled
 
-        def may_go(row: Row) -> bool:
-            if is_troubled and (
-                row.subject in self._gates or row.id in self._resumed or self._stops.holds(row)
-            ):
+        def may_go(rows: list[Row]) -> bool:
+            if is_troubled and any(map(self._is_held, rows)):
                 return False
-            return fits(row) and (row.after is None or lines.may_batch(row))
+            return fits(rows) and all(map(lines.may_batch, filter(_after, rows)))
 
         upcoming = lines.upcoming(least) if self.peek(least) else []
-        if len(upcoming) < least or not all(map(may_go, upcoming)):
+        if len(upcoming) < least or not may_go(upcoming):
             return []
         batch = lines.take_batch(may_go, limit)
         self._in_batch = bool(batch)
@@ -174,11 +185,13 @@ class Schedule:
                 self._retries.succeeded(row.id)
                 self._open_gate(row.subject)
             for row in () if results.batch else ack.rows:
+                self._taken -= 1
                 self.lines.finish(row)
         if results.batch:
             self.lines.end_batch(results.batch, sum(len(ack.rows) for ack in results.acks))
             self._in_batch, self._singles_owed = False, results.singly
         for row, cause in results.failed:
+            self._taken -= 1
             self._failed(row, cause, now_s, now_ms)
 
     def _failed(self, row: Row, cause: Cause, now_s: float, now_ms: int) -> None:
@@ -224,6 +237,9 @@ class Schedule:
     @property
     def _is_troubled(self) -> bool:
         return bool(self._stops.count or self._gates or self._resumed)
+
+    def _is_held(self, row: Row) -> bool:
+        return row.subject in self._gates or row.id in self._resumed or self._stops.holds(row)
 
     def _passes(self, row: Row) -> bool:
         """Whether the row at the head of its line may go. If not, put it where it waits."""

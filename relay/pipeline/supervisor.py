@@ -20,6 +20,7 @@ from relay.outbox.envelope import Envelope
 from relay.outbox.row import COLUMNS, HUGE_BYTES, Cause, Failure, Reason, Row, decode
 from relay.outbox.source import Source
 from relay.outbox.view import Backlog
+from relay.pipeline.budget import Budget, Share
 from relay.pipeline.feature import Feature
 from relay.pipeline.pipeline import Pipeline
 from relay.pipeline.reader import Reader, Stale
@@ -62,6 +63,7 @@ class Supervisor:
     _envelope: Envelope
     _features: Sequence[Feature]
     _before_publish: Sequence[BeforePublish]
+    _budget: Budget | None = None
 
     def __post_init__(self) -> None:
         self.recorder = Recorder(self._database, self.source, self._features)
@@ -89,7 +91,9 @@ class Supervisor:
             await self.rewind()
             version = self.source.refit(self._database.conn)
             try:
-                await self._database.run_steps(self.source.recover, "late")
+                # Even an empty plan would wait its turn behind the slow reads.
+                if self.source.recover(self._database.conn) != ():
+                    await self._database.run_steps(self.source.recover, "late")
                 if self._stopping:
                     return
                 self._pipeline = pipeline = self._assemble(broker, through)
@@ -148,7 +152,9 @@ class Supervisor:
             for hook in self._before_publish:
                 await hook(broker.link, rows)
 
-        return Pipeline(database, reader, schedule, publishers, self.recorder, before, wake, once)
+        share = Share(self._budget, schedule.lines, self.recorder, wake.set)
+        parts = reader, schedule, publishers, self.recorder, share
+        return Pipeline(database, *parts, before, wake, once)
 
     async def _count(self) -> None:
         """Count the backlog, and check that no row was changed by hand behind the cursor."""

@@ -33,6 +33,10 @@ class Stored:
     retry_at_ms: int | None = None
 
 
+def is_batched(rows):
+    return all(row.subject != "unbatched" for row in rows)
+
+
 class Relay:
     def __init__(self, max_attempts, hold, most_waiting):
         self.most_waiting = most_waiting
@@ -94,7 +98,7 @@ class Relay:
         self.cursor = max([self.cursor, *ids[:page]])
         schedule.admit([self.load(id_) for id_ in ids[:page]], self.now_ms)
         if batch:
-            taken = schedule.take_batch(lambda row: row.subject != "unbatched", 2, room + 1)
+            taken = schedule.take_batch(is_batched, 2, room + 1)
             self.batch = taken or self.batch
         self.singles += schedule.take(room)
         self.note_failures()

@@ -5,26 +5,35 @@ from relay.broker.speed import Speed
 
 def test_run_of_slow_answers_makes_a_stream_slow():
     speed = Speed()
-    speed.observe(8, 0.03)
+    speed.observe(128, 256, 0.03)
+    speed.observe(128, 256, 0.03)
     assert not speed.is_slow
     assert speed.is_being_timed()
-    speed.observe(8, 0.03)
+    speed.observe(8, 256, 0.03)
     assert speed.is_slow
     assert not speed.is_being_timed()
 
 
 def test_one_quick_answer_outweighs_any_slow_single_rows():
     speed = Speed()
-    speed.observe(128, 0.05)
-    speed.observe(128, 0.002)
+    for _ in range(3):
+        speed.observe(128, 256, 0.05)
+    speed.observe(128, 256, 0.002)
     for _ in range(10):
-        speed.observe(128, 0.05)
+        speed.observe(128, 256, 0.05)
     assert not speed.is_slow
     assert not speed.is_being_timed()
 
 
 def test_slow_batch_has_a_quick_stream_timed_again():
     speed = Speed()
-    speed.observe(128, 0.002)
-    speed.observe(1000, 0.3, is_batch=True)
+    speed.observe(128, 256, 0.002)
+    speed.observe(1000, 256, 0.3, is_batch=True)
     assert speed.is_being_timed()
+
+
+def test_large_messages_may_take_longer():
+    speed = Speed()
+    for _ in range(5):
+        speed.observe(32, 65536, 0.01)
+    assert not speed.is_slow
