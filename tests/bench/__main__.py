@@ -8,10 +8,12 @@ from tests.bench import (
     capture,
     channels,
     drain,
+    durable,
     executions,
     latency,
     service,
     status,
+    waiting,
     worker,
 )
 from tests.bench.chart import bar_chart
@@ -22,31 +24,57 @@ def table(header, rows):
     print("".join(f"| {' | '.join(line)} |\n" for line in lines), flush=True)
 
 
-def show_drain(given):
-    found = drain.contenders(given.rounds)
-    wire, txoutbox = found["wire limit"]["rate"], found["txoutbox, tuned"]["rate"]
+def show_senders(found, limit, title, chart):
+    limit_rate, peer_rate = found[limit]["rate"], found["mq-bridge, tuned"]["rate"]
+    header = ["sender", "messages a second", f"of the {limit}", "times mq-bridge"]
     table(
+        [*header, "peak memory", "longest write lock"],
         [
-            "sender",
-            "messages a second",
-            "of the wire limit",
-            "times txoutbox",
-            "peak memory",
-            "longest write lock",
-        ],
-        [
-            [name, f"{f['rate']:,.0f}", f"{f['rate'] / wire:.2f}", f"{f['rate'] / txoutbox:.1f}"]
-            + (
-                [f"{f['memory_mib']:.0f} MiB", f"{f['lock_ms']:.0f} ms"]
-                if "lock_ms" in f
-                else ["", ""]
-            )
+            [
+                name,
+                f"{f['rate']:,.0f}",
+                f"{f['rate'] / limit_rate:.2f}",
+                f"{f['rate'] / peer_rate:.2f}",
+                f"{f['memory_mib']:.0f} MiB" if "memory_mib" in f else "",
+                f"{f['lock_ms']:.0f} ms" if "lock_ms" in f else "",
+            ]
             for name, f in found.items()
         ],
     )
-    if given.chart:
-        rates = {name: figures["rate"] for name, figures in found.items()}
-        given.chart.write_text(bar_chart("Draining a backlog, in messages a second", rates))
+    if chart:
+        chart.write_text(bar_chart(title, {name: f["rate"] for name, f in found.items()}))
+
+
+def show_durable(given):
+    title = "Draining a backlog to a broker that syncs, in messages a second"
+    show_senders(durable.contenders(given.rounds), "atomic-batch limit", title, given.chart)
+    rounds = min(given.rounds, 3)
+    loads = durable.steady_loads(rounds).items()
+    rows = [[name, f"{f['rate']:,.0f}", f"{f['median_ms']:,.0f} ms"] for name, f in loads]
+    table(["steady load", "commits a second", "from commit to ack, median"], rows)
+    rows = [[name, f"{f['seconds']:.1f} s"] for name, f in durable.restarts(rounds).items()]
+    table(["keys", "restart past 16,384 duplicates"], rows)
+
+
+def show_drain(given):
+    show_senders(drain.contenders(given.rounds), "wire limit", "", None)
+
+
+def show_waiting(given):
+    found = waiting.measure(min(given.rounds, 3))
+    least_s = found["nothing"]["seconds"]
+    table(
+        ["ahead of the row", "start to first send", "ratio", "peak memory"],
+        [
+            [
+                name,
+                f"{(s := f['seconds']):.2f} s",
+                f"{s / least_s:.1f}",
+                f"{f['memory_mib']:.0f} MiB",
+            ]
+            for name, f in found.items()
+        ],
+    )
 
 
 def show_variations(given):
@@ -94,6 +122,9 @@ def show_application(given):
         rows.append([mode, *rates, *waits, f"{beside['lock_ms']:.0f} ms", backlog])
     header = ["synchronous", "commits a second alone", "with the relay", "ratio", "p99 alone"]
     table([*header, "with the relay", "longest write lock", "backlog after 1 s, 5 s"], rows)
+    pruning = application.pruning(min(given.rounds, 3))
+    row = [f"{pruning['rate']:,.0f}", f"{pruning['pruned']:.1f}", f"{pruning['lock_ms']:.0f} ms"]
+    table(["commits a second", "rows pruned for each written", "longest write lock"], [row])
     bare_us, enqueue_us = application.enqueue_cost()
     row = [f"{bare_us:.1f} µs", f"{enqueue_us:.1f} µs", f"{enqueue_us / bare_us:.2f}"]
     table(["transaction with a bare INSERT", "with `relay.enqueue`", "ratio"], [row])
@@ -175,7 +206,9 @@ def show_status(given):
 
 
 PARTS = {
+    "durable": show_durable,
     "drain": show_drain,
+    "waiting": show_waiting,
     "variations": show_variations,
     "latency": show_latency,
     "application": show_application,
@@ -192,7 +225,9 @@ def main():
     parser = argparse.ArgumentParser(prog="make bench ARGS=", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default, all")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--chart", type=Path, help="write the drain's chart to this SVG file")
+    parser.add_argument(
+        "--chart", type=Path, help="write the durable drain's chart to this SVG file"
+    )
     given = parser.parse_args()
     if unknown := set(given.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")

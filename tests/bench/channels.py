@@ -18,10 +18,8 @@ ANY_UNSETTLED = (
 
 
 def drains(rounds):
-    """The ledger rules batches out, so the middle case shows how much of the cost is theirs."""
     cases = {
         "no channels": by_relay,
-        "no channels, --no-batches": partial(by_relay, flags=["--no-batches"]),
         "three channels": partial(by_relay, channels=CHANNELS),
     }
     return interleaved(cases, rounds)

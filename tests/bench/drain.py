@@ -92,6 +92,9 @@ def contenders(rounds):
             "relay, all on one key": partial(by_relay, keys=1),
             "relay, --no-batches": partial(by_relay, flags=["--no-batches"]),
             "relay, 1,000,000 rows on 100,000 keys": partial(by_relay, 10 * ROWS, keys=ROWS),
+            "relay, --key-header": partial(by_relay, flags=["--key-header"]),
+            "relay, a followed table": partial(from_table, "follow"),
+            "mq-bridge, tuned": partial(by_other, "mq_bridge"),
             "txoutbox, tuned": partial(by_other, "txoutbox"),
             # These two go at one round trip a message whatever the backlog, so fewer rows do.
             "js.publish, each awaited": partial(by_other, "awaited", ROWS // 5),
@@ -112,7 +115,6 @@ def variations(rounds):
             {"version": oldest, "count": 20_000},
             {"keys": 1},
         ),
-        "sync_interval: always": ({"synced": True, "count": 20_000}, {}),
         "a mapped table": ({}, {"mode": "mark"}),
         "a followed table": ({}, {"mode": "follow"}),
         "three replicas": ({"replicas": 3}, {}),
