@@ -8,6 +8,7 @@ from typing import NoReturn
 import apsw
 import click
 
+from relay.cli.failures import explain
 from relay.cli.output import fail
 from relay.errors import ConfigError, RelayError
 from relay.stderr import stderr
@@ -97,19 +98,12 @@ def _run() -> NoReturn:
         fail("interrupted", 1)
     except ConfigError as error:
         fail(str(error), _EX_CONFIG)
-    except RelayError as error:
-        fail(str(error), 1)
-    except apsw.BusyError:
-        fail("the database stayed locked; end the application's long transaction, and retry", 1)
-    except apsw.SQLError as error:
-        fail(f"a table is not as it was: {error}; run `relay doctor` with the same settings", 1)
-    except apsw.Error as error:
-        fail(f"SQLite failed: {error}; check the disk, and run `relay doctor`", 1)
+    except (RelayError, apsw.Error) as error:
+        fail(explain(error), 1)
     except OSError as error:
         # Python would try the same write again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
             sys.exit(1)
-        what = error.filename or "a write"
-        fail(f"{what} failed: {error.strerror}; check the disk and the permissions", 1)
+        fail(explain(error), 1)
     sys.exit(status if isinstance(status, int) else 0)

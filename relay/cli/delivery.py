@@ -165,7 +165,7 @@ def _change(verb: Verb, db: Path, chosen: Filter) -> None:
         plan = (partial(change, ids=ids) for ids in chosen.in_steps(conn))
         total = total_of(run_steps(conn, plan), progress(verb.do, total))
     report(verb.do, verb.done, total, _counted(total))
-    if verb is _RESEND and total and not is_dry_run() and not Store(db).lock().is_held():
+    if verb is _RESEND and total and not is_dry_run() and not Store(db).is_served():
         hint("No relay is running; `relay run` will do the sending.")
 
 

@@ -38,7 +38,7 @@ def dev(store: Store, port: int | None, **given: Any) -> None:
     if store.home == store.db:
         initialise(store.db)
     store.check()
-    if store.lock().is_held():
+    if store.is_served():
         raise RelayError(f"another relay is active on {store.home}; stop it first")
     _stop_with_terminal()
     with private_server(beside(store.home, "-nats"), port) as url:

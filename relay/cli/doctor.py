@@ -2,28 +2,72 @@
 
 import asyncio
 import sys
-from dataclasses import asdict
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from typing import Any
 
 from relay.broker.options import BrokerOptions
 from relay.cli.command import command, emit
+from relay.cli.databases import Databases, print_worst
 from relay.cli.output import say
-from relay.cli.settings import settings, with_broker, with_store
-from relay.doctor.examine import examine
+from relay.cli.settings import settings, with_broker, with_stores
+from relay.doctor.broker import Needs
+from relay.doctor.examine import examine_broker, examine_database
 from relay.doctor.findings import Finding
-from relay.outbox.store import Store
+from relay.outbox.store import Store, Stores
+from relay.text import counted
 
 
-@command("doctor --db app.db --nats nats://127.0.0.1:4222")
-@with_store
+@command("doctor --db app.db --nats nats://127.0.0.1:4222", "doctor --databases 'tenants/*.db'")
+@with_stores
 @with_broker
 @settings("stream", "core")
-def doctor(store: Store, broker: BrokerOptions, stream: str | None, core: bool) -> None:
+def doctor(store: Store | Stores, broker: BrokerOptions, stream: str | None, core: bool) -> None:
     """Check the database, the broker and the streams. Exits 1 if a check fails."""
-    findings = asyncio.run(examine(store, broker, stream, core))
-    failed = any(finding.level == "fail" for finding in findings)
-    emit({"ok": not failed, "findings": list(map(asdict, findings))}, lambda _: _print(findings))
-    if failed:
+    databases, needs = Databases(store), Needs(core, {stream} if stream else set())
+    found = databases.visit(
+        "Check", lambda _, one: examine_database(one, needs, among_many=databases.are_many)
+    )
+    shared = asyncio.run(examine_broker(broker, needs))
+    every = [finding for findings in (*found.values(), shared) for finding in findings]
+    if databases.are_many:
+        _report_many(databases, found, shared, _passes(every) and not databases.failures)
+    else:
+        emit(_result(every), lambda _: _print(every))
+    if not _passes(every):
         sys.exit(1)
+
+
+def _report_many(
+    databases: Databases, found: dict[str, list[Finding]], shared: list[Finding], ok: bool
+) -> None:
+    faults = {name: [f for f in findings if f.level != "ok"] for name, findings in found.items()}
+    # A finding that every database has, such as that no relay is running, is said once.
+    common = [f for f in next(iter(faults.values()), []) if all(f in fs for fs in faults.values())]
+    own = {name: [f for f in faults[name] if f not in common] for name in faults}
+    names = sorted(found, key=lambda name: (_passes(found[name]), not own[name]))
+    sound = sum(not findings for findings in own.values())
+
+    def tell_of(name: str) -> None:
+        say(f"{name}:")
+        _print(own[name])
+
+    def tell() -> None:
+        print_worst([name for name in names if own[name]], tell_of)
+        count = counted(len(found) + databases.failures, "database")
+        detail = f"{sound:,} of {count} had no {'other ' * bool(common)}finding"
+        each = [replace(f, detail=f"in every database: {f.detail}") for f in common]
+        _print([*each, *[Finding("ok", "databases", detail)] * bool(sound), *shared])
+
+    databases.report({**_result(shared), "ok": ok}, tell, {n: _result(found[n]) for n in names})
+
+
+def _passes(findings: Iterable[Finding]) -> bool:
+    return all(finding.level != "fail" for finding in findings)
+
+
+def _result(findings: list[Finding]) -> dict[str, Any]:
+    return {"ok": _passes(findings), "findings": list(map(asdict, findings))}
 
 
 def _print(findings: list[Finding]) -> None:

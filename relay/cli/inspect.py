@@ -1,41 +1,63 @@
 """`relay list` and `show`."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 
+import apsw
 import click
 
 from relay.cli.command import command, emit, emit_list, is_set, limit_option
+from relay.cli.databases import Databases
 from relay.cli.delivery import print_deliveries
 from relay.cli.filters import chosen, source_option, with_selection
-from relay.cli.output import print_fields, print_table, say_bytes
-from relay.cli.settings import open_store, with_store
+from relay.cli.output import hint, print_fields, print_table, say_bytes
+from relay.cli.settings import open_store, with_store, with_stores
 from relay.db.transaction import snapshot
 from relay.monitor.status import show_row
 from relay.outbox import duplicates, report
+from relay.outbox.repair import RETRYABLE
 from relay.outbox.report import RowReport
 from relay.outbox.selection import Selection
-from relay.outbox.store import Store
+from relay.outbox.source import Outbox
+from relay.outbox.store import Store, Stores
 from relay.outbox.view import STATUSES
 from relay.text import counted, instant
 
+_STUCK = Selection(["dead", "pending"], condition=RETRYABLE)
+
 
 @command("list --db app.db --status dead --subject 'orders.>' --since 2h", name="list")
-@with_store
+@with_stores
 @with_selection(STATUSES, STATUSES)
 @limit_option(10**6)
 @click.option("--newest", is_flag=True, help="The newest rows, and not the oldest.")
 def list_rows(
-    store: Store, selection: Selection, source_name: str | None, limit: int, newest: bool
+    store: Store | Stores, selection: Selection, source_name: str | None, limit: int, newest: bool
 ) -> None:
     """List rows by status, subject, key and age."""
-    conn, sources = open_store(store)
-    among = chosen(sources, source_name)
-    with snapshot(conn):
-        found = [
-            r for s in among for r in report.rows(conn, s, selection, limit + 1, newest=newest)
-        ]
-        duplicates.annotate(conn, sources, found)
-    columns = ["source"] * (len(among) > 1)
+    databases = Databases(store)
+    #: Each after its place in the order. Only those that can still be shown are kept.
+    ranked: list[tuple[int, RowReport]] = []
+
+    def read(name: str, conn: apsw.Connection, sources: list[Outbox]) -> int:
+        among = chosen(sources, source_name)
+        with snapshot(conn):
+            rows = [
+                r for s in among for r in report.rows(conn, s, selection, limit + 1, newest=newest)
+            ]
+            duplicates.annotate(conn, sources, rows)
+        if not databases.are_many:
+            ranked.extend(enumerate(rows))
+        elif rows:
+            is_sound = not newest and not any(_STUCK.query(conn, s, "id").page(1) for s in among)
+            ranks = (_created_ms(row) if newest else is_sound for row in rows)
+            ranked.extend(zip(ranks, ({"database": name, **row} for row in rows), strict=True))
+            ranked.sort(key=itemgetter(0))
+            ranked[:] = ranked[-limit - 1 :] if newest else ranked[: limit + 1]
+        return len(among)
+
+    most_sources = max(databases.connect("Read", read).values(), default=0)
+    columns = ["database"] * databases.are_many + ["source"] * (most_sources > 1)
     columns += ["id", "status", "created", "subject", "key", "attempts", "duplicate", "last_error"]
 
     def table(shown: Sequence[RowReport]) -> None:
@@ -45,7 +67,14 @@ def list_rows(
         ]
         print_table(columns, [[row[name] for name in columns] for row in dated])
 
-    emit_list(found, limit, "row", table, newest)
+    databases.name_failures(hint)
+    emit_list([row for _, row in ranked], limit, "row", table, newest)
+    databases.raise_for_failures()
+
+
+def _created_ms(row: RowReport) -> int:
+    """The column may hold anything."""
+    return created if isinstance(created := row["created_at_ms"], int) else 0
 
 
 @command("show 42 --db app.db", "show 42 --db app.db --body > body.json")

@@ -30,7 +30,7 @@ def reconcile(
     settles = not dry_run and selection.is_everything and source_name is None
     verdicts, absent = resend_lost(conn, sources, selection, broker, _may_resend, settles, progress)
     result = {**verdicts, "resent": 0 if dry_run else verdicts["lost"], "dry_run": dry_run}
-    emit(result, lambda _: _print_verdicts(verdicts, store.lock().is_held()))
+    emit(result, lambda _: _print_verdicts(verdicts, store.is_served()))
     if verdicts["no_stream"]:
         raise BrokerError(
             f"stream {', '.join(absent)} is gone, and none takes the subjects of"

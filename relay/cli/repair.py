@@ -6,6 +6,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import apsw
 import click
 
 from relay.cli.command import (
@@ -16,34 +17,39 @@ from relay.cli.command import (
     emit,
     go_ahead,
     is_dry_run,
-    report,
     require_filter,
     stacked,
 )
+from relay.cli.databases import Databases
 from relay.cli.filters import chosen, source_option, with_selection
-from relay.cli.output import progress
-from relay.cli.settings import open_store, settings, with_store
+from relay.cli.output import hint
+from relay.cli.settings import open_store, settings, with_store, with_stores
 from relay.clock import now_ms
-from relay.db.steps import run_steps, total_of
+from relay.db.steps import Plan, run_steps, total_of
 from relay.db.transaction import transaction
 from relay.errors import ConfigError, NotFound, RelayError
 from relay.outbox import repair
 from relay.outbox.control import set_paused
 from relay.outbox.report import named, only
 from relay.outbox.selection import Selection, in_steps
-from relay.outbox.source import Expiry
-from relay.outbox.store import Store
+from relay.outbox.source import Expiry, Outbox
+from relay.outbox.store import Store, Stores
 from relay.text import counted
 
 
 def _bulk(
-    statuses: Sequence[str], default: Sequence[str], *examples: str
+    statuses: Sequence[str], default: Sequence[str], *examples: str, files: Function = with_store
 ) -> Callable[[Function], Function]:
-    options = [command(*examples), with_store, with_selection(statuses, default), bulk_options]
+    options = [command(*examples), files, with_selection(statuses, default), bulk_options]
     return partial(stacked, options)
 
 
-@_bulk(["dead", "pending"], ["dead", "pending"], "retry --db app.db --subject 'orders.>'")
+@_bulk(
+    ["dead", "pending"],
+    ["dead", "pending"],
+    "retry --db app.db --subject 'orders.>'",
+    files=with_stores,
+)
 def retry(**given: Any) -> None:
     """Try dead and failing rows again now, with the same message ids.
 
@@ -110,34 +116,71 @@ def _change(
     verb: Verb,
     condition: str,
     fits: str,
-    store: Store,
+    store: Store | Stores,
     selection: Selection,
     source_name: str | None,
 ) -> None:
     """`fits` puts the condition in words, for one who names a row that does not meet it."""
-    conn, sources = open_store(store, to_write=not is_dry_run())
-    selection = replace(selection, condition=condition)
-    counts = {s: selection.query(conn, s, "id").count() for s in chosen(sources, source_name)}
-    sources, total = [source for source, count in counts.items() if count], sum(counts.values())
-    if selection.ids and len(sources) > 1:
-        names = " and ".join(source.name for source in sources)
-        raise RelayError(f"{names} each have such a row id; choose one with --source")
-    if not total and (selection.ids or selection.message_ids):
-        raise NotFound(f"no {fits} row matches that id; `relay show ID` gives its state")
-    if total and go_ahead(f"{verb.do} {counted(total, 'row')}?"):
+    databases, selection = Databases(store), replace(selection, condition=condition)
+
+    def count(conn: apsw.Connection, sources: list[Outbox]) -> int:
+        counts = {s: selection.query(conn, s, "id").count() for s in chosen(sources, source_name)}
+        names = [source.name for source in counts if counts[source]]
+        if selection.ids and len(names) > 1:
+            raise RelayError(
+                f"{' and '.join(names)} each have such a row id; choose one with --source"
+            )
+        return sum(counts.values())
+
+    def plan(conn: apsw.Connection, sources: list[Outbox]) -> Plan:
         # Copies go into the relay's own table, so that is read before anything is added to it.
-        plans = (repair.plan(s, in_steps(conn, s, selection), verb.change) for s in sources)
-        total = total_of(run_steps(conn, chain.from_iterable(plans)), progress(verb.do, total))
-    report(verb.do, verb.done, total, counted(total, "row"))
+        for source in chosen(sources, source_name):
+            yield from repair.plan(source, in_steps(conn, source, selection), verb.change)
+
+    counts = _count(databases, count)
+    if selection.ids and len(counts) > 1:
+        raise RelayError(f"{len(counts):,} databases have such a row id; choose one with --db")
+    if not counts and (selection.ids or selection.message_ids):
+        databases.name_failures(hint)
+        raise NotFound(f"no {fits} row matches that id; `relay show ID` gives its state")
+    _carry_out(databases, counts, verb.do, Verb(verb.do, verb.done, plan))
+
+
+def _count(
+    databases: Databases, count: Callable[[apsw.Connection, list[Outbox]], int]
+) -> dict[str, int]:
+    """By name, for the databases that have any such rows."""
+    # Of many, only those that will change are made ready for it.
+    to_write = not is_dry_run() and not databases.are_many
+    counts = databases.connect("Count", lambda _, *opened: count(*opened), to_write=to_write)
+    return {name: count for name, count in counts.items() if count}
+
+
+def _carry_out(databases: Databases, counts: dict[str, int], question: str, verb: Verb) -> None:
+    """Ask once, follow the verb's plan in each database that has rows for it, and report."""
+
+    def in_words() -> str:
+        return counted(sum(counts.values()), "row") + databases.within(len(counts))
+
+    def change(name: str, conn: apsw.Connection, sources: list[Outbox]) -> int:
+        steps = run_steps(conn, verb.change(conn, sources))
+        return total_of(steps, databases.progress(verb.do, counts[name]))
+
+    if counts and go_ahead(f"{question} {in_words()}?"):
+        counts = databases.connect(verb.do, change, counts, to_write=True)
+    did = f"Would {verb.do.lower()}" if is_dry_run() else verb.done.capitalize()
+    total = {verb.done: sum(counts.values()), "dry_run": is_dry_run()}
+    each = {name: {verb.done: counts[name]} for name in sorted(counts, key=lambda n: -counts[n])}
+    databases.report(total, f"{did} {in_words()}.", each)
 
 
 @command("prune --db app.db --older-than 24h")
-@with_store
+@with_stores
 @with_selection(["published", "discarded"], ["published", "discarded"])
 @settings("retention")
 @bulk_options
 def prune(
-    store: Store, selection: Selection, retention: float | None, source_name: str | None
+    store: Store | Stores, selection: Selection, retention: float | None, source_name: str | None
 ) -> None:
     """Remove old published and discarded rows. Pending and dead ones always stay.
 
@@ -151,28 +194,34 @@ def prune(
         if retention is None:
             raise ConfigError("the retention is forever; say what to prune with --older-than")
         older_than = now_ms() - round(retention * 1000)
-    conn, sources = open_store(store, to_write=not is_dry_run())
-    sources = chosen(sources, source_name)
+    databases = Databases(store)
     others, expiry = replace(selection, before_ms=None), Expiry(older_than, HOLDS)
-    groups = chain.from_iterable(repair.expired(conn, s, expiry, others) for s in sources)
-    total = total_of(map(len, groups), progress("Count"))
-    if total and go_ahead(f"Remove {counted(total, 'row')}?"):
-        plan = repair.prune(conn, expiry, sources, others)
-        total = total_of(run_steps(conn, plan), progress("Prune", total))
-    report("Prune", "pruned", total, counted(total, "row"))
+
+    def count(conn: apsw.Connection, sources: list[Outbox]) -> int:
+        each = (repair.expired(conn, s, expiry, others) for s in chosen(sources, source_name))
+        return total_of(map(len, chain.from_iterable(each)), databases.progress("Count"))
+
+    def plan(conn: apsw.Connection, sources: list[Outbox]) -> Plan:
+        return repair.prune(conn, expiry, chosen(sources, source_name), others)
+
+    _carry_out(databases, _count(databases, count), "Remove", Verb("Prune", "pruned", plan))
 
 
 @command("pause --db app.db")
-@with_store
-def pause(store: Store) -> None:
+@with_stores
+def pause(store: Store | Stores) -> None:
     """Stop sending, across restarts too, until `relay resume`."""
-    set_paused(open_store(store, to_write=True)[0], True)
-    emit({"paused": True}, "Paused. Rows wait until `relay resume`.")
+    _set_paused(store, True, "Pause", "Paused{}. Rows wait until `relay resume`.")
 
 
 @command("resume --db app.db")
-@with_store
-def resume(store: Store) -> None:
+@with_stores
+def resume(store: Store | Stores) -> None:
     """Send again after `relay pause`."""
-    set_paused(open_store(store, to_write=True)[0], False)
-    emit({"paused": False}, "Resumed.")
+    _set_paused(store, False, "Resume", "Resumed{}.")
+
+
+def _set_paused(store: Store | Stores, paused: bool, doing: str, said: str) -> None:
+    databases, result = Databases(store), {"paused": paused}
+    done = databases.connect(doing, lambda _, conn, __: set_paused(conn, paused), to_write=True)
+    databases.report(result, said.format(databases.within(len(done))), dict.fromkeys(done, result))

@@ -225,7 +225,7 @@ def with_db(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(command)
     def checked(db: Path | None, databases: tuple[str, ...], **others: Any) -> Any:
-        if names_many(db, databases):
+        if _names_many(db, databases):
             raise _for_one_database()
         if db is None:
             raise click.UsageError(_NO_DATABASE)
@@ -234,7 +234,21 @@ def with_db(command: Callable[..., Any]) -> Callable[..., Any]:
     return settings("db")(_hidden_databases(config_option(checked)))
 
 
-def names_many(db: Path | None, databases: tuple[str, ...]) -> bool:
+def with_files(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add --db, --databases and --config to a command, which gets `store` with no sources."""
+
+    @wraps(command)
+    def checked(db: Path | None, databases: tuple[str, ...], **others: Any) -> Any:
+        if _names_many(db, databases):
+            return command(store=Stores(Globs(databases), ()), **others)
+        if db is None:
+            raise click.UsageError(_NO_DATABASE)
+        return command(store=Store(db), **others)
+
+    return settings("db", "databases")(config_option(checked))
+
+
+def _names_many(db: Path | None, databases: tuple[str, ...]) -> bool:
     """Whether `databases` counts. A flag overrides the environment, and that the file."""
     if db is None or not databases:
         return bool(databases)
@@ -272,7 +286,7 @@ def with_store(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(command)
     def gathered(**given: Any) -> Any:
-        if names_many(given["db"], given["databases"]):
+        if _names_many(given["db"], given["databases"]):
             raise _for_one_database()
         store = _store(*(given.pop(name) for name in (*STORE, "databases")))
         return command(store=store, **given)
@@ -302,7 +316,7 @@ def _store(
     if db is None and not databases and (state is None or preset or follow or configured):
         raise click.UsageError(_NO_DATABASE)
     mappings = _mappings(configured, preset, follow)
-    if names_many(db, databases):
+    if _names_many(db, databases):
         if state or any(mapping.mode == "follow" for mapping in mappings or ()):
             raise ConfigError(
                 "follow mode and its state file need a relay of their own for each database, so"

@@ -1,32 +1,49 @@
 """`relay init` and `relay schema`."""
 
-from pathlib import Path
 from typing import Any
 
 import click
 
 from relay.cli.command import command, emit
-from relay.cli.output import hint, say
-from relay.cli.settings import with_db
+from relay.cli.databases import Databases
+from relay.cli.output import say
+from relay.cli.settings import with_files
 from relay.db.files import initialise
 from relay.db.mend import Mended, mend
-from relay.db.names import second_name
 from relay.db.schema import FORMAT_VERSION, schema_sql, statements
+from relay.outbox.store import Store, Stores
 from relay.text import counted
 
 
-@command("init --db app.db")
-@with_db
-def init(db: Path) -> None:
+@command("init --db app.db", "init --databases 'tenants/*.db'")
+@with_files
+def init(store: Store | Stores) -> None:
     """Create a database, or add the relay's tables to one.
 
     It turns on WAL, mends tables that a migration tool has altered, and is safe to run again.
+    With --databases it creates no file.
     """
-    mended: Mended = initialise(db, mend)
-    if warning := second_name(db):
-        hint(f"relay: warning: {warning}")
-    result = {"mended": list(map(str, mended.drifts)), "resent": mended.resent}
-    emit({"db": str(db), "format_version": FORMAT_VERSION, **result}, _print_init)
+    databases = Databases(store)
+
+    def prepare(_name: str, one: Store) -> dict[str, Any]:
+        mended: Mended = initialise(one.db, mend)
+        databases.warn(one)
+        result = {"mended": list(map(str, mended.drifts)), "resent": mended.resent}
+        return {"db": str(one.db), "format_version": FORMAT_VERSION, **result}
+
+    done = databases.visit("Prepare", prepare)
+    if not databases.are_many:
+        emit(done[""], _print_init)
+        return
+    done = dict(sorted(done.items(), key=lambda each: not each[1]["mended"]))
+
+    def tell() -> None:
+        for each in done.values():
+            if each["mended"]:
+                _print_init(each)
+        say(f"The relay's tables (format {FORMAT_VERSION}) are{databases.within(len(done))}.")
+
+    databases.report({"format_version": FORMAT_VERSION}, tell, done)
 
 
 def _print_init(done: dict[str, Any]) -> None:

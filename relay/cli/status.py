@@ -7,34 +7,101 @@ from typing import Any
 import click
 
 from relay.cli.command import command, emit, is_set
+from relay.cli.databases import Databases, print_worst
 from relay.cli.given import commands_for
 from relay.cli.output import print_fields, print_table, say
-from relay.cli.settings import open_store, with_store
+from relay.cli.settings import with_stores
 from relay.db.transaction import snapshot
 from relay.monitor import remedies
 from relay.monitor.overview import Overview, overview
-from relay.outbox.store import Store
+from relay.monitor.troubles import OF_THE_PROCESS, Finding, gravest_first, gravity
+from relay.outbox.store import Store, Stores
 from relay.outbox.view import STATUSES
 from relay.text import counted, span
 
 _AGE = "oldest_pending_age_seconds"
+_SUMMED = (*STATUSES, "failing", "delayed", "held_keys", "active", "paused")
+_ONLY_OLDEST = "Only the oldest rows were read; --exact reads them all."
 
 
-@command("status --db app.db", "status --db app.db --json --quick")
-@with_store
+@command(
+    "status --db app.db", "status --db app.db --json --quick", "status --databases 'tenants/*.db'"
+)
+@with_stores
 @click.option(
     "--exact/--quick",
     default=None,
     help="Read every row, or give bounds on a large table. Only --json is exact by default.",
 )
-def status(store: Store, exact: bool | None) -> None:
+def status(store: Store | Stores, exact: bool | None) -> None:
     """Count the rows, and say what is not moving."""
-    conn, sources = open_store(store)
     # A program that does not know of `bounds` would take a bound for a count.
-    exact = is_set("--json") if exact is None else exact
-    with snapshot(conn):
-        found = overview(conn, sources, commands_for(store), exact=exact)
-    emit(found.report, lambda _: _print(found))
+    reads_all = is_set("--json") if exact is None else exact
+    databases, commands = Databases(store), commands_for(store)
+
+    def look(_name: str, one: Store) -> Overview:
+        with one.connect() as (conn, sources), snapshot(conn):
+            databases.warn(one)
+            return overview(conn, sources, commands.on(one), exact=reads_all)
+
+    found = databases.visit("Look", look)
+    if databases.are_many:
+        _report_many(databases, found)
+    else:
+        emit(found[""].report, lambda _: _print(found[""]))
+
+
+def _report_many(databases: Databases, found: dict[str, Overview]) -> None:
+    own = {name: [f for f in each.verdict if _is_its_own(f)] for name, each in found.items()}
+    troubled = [name for name in found if own[name]]
+    troubled.sort(key=lambda name: gravity(own[name], found[name].state))
+    reports = {name: found[name].report for name in (*troubled, *found)}
+    total = _sum(list(reports.values()))
+    total["in_trouble"] = len(troubled) + databases.failures
+    # What is said of the daemon is said once, and not for each database.
+    shared = {f.headline: f for each in found.values() for f in each.verdict if _is_shared(f)}
+
+    def tell() -> None:
+        print_worst(troubled, lambda name: _print_trouble(name, found[name], own[name]))
+        _print_totals(total, len(found) + databases.failures)
+        for finding in gravest_first(shared.values()):
+            say()
+            say(f"{finding.headline}. {finding.detail}")
+            _print_steps(map(asdict, finding.steps))
+
+    databases.report(total, tell, reports)
+
+
+def _is_shared(finding: Finding) -> bool:
+    return finding.tone != "good" and finding.kind in (None, *OF_THE_PROCESS)
+
+
+def _is_its_own(finding: Finding) -> bool:
+    return finding.tone != "good" and not _is_shared(finding)
+
+
+def _sum(reports: list[dict[str, Any]]) -> dict[str, Any]:
+    total: dict[str, Any] = {name: sum(r[name] for r in reports) for name in _SUMMED}
+    total[_AGE] = max((report[_AGE] for report in reports), default=0.0)
+    total["bounds"] = {name: bound for r in reports for name, bound in r["bounds"].items()}
+    return total
+
+
+def _print_trouble(name: str, found: Overview, findings: list[Finding]) -> None:
+    for finding in findings:
+        say(f"{name}: {finding.headline}. {finding.detail}")
+        _print_steps(map(asdict, finding.steps))
+    for row in found.report["problems"][:1]:
+        say(f"  Row {row['id']}: {row['last_error']}")
+
+
+def _print_totals(total: dict[str, Any], count: int) -> None:
+    states = {"in trouble": "in_trouble", "with a relay": "active", "paused": "paused"}
+    details = ", ".join(f"{total[name]:,} {words}" for words, name in states.items())
+    print_fields({"databases": f"{count:,} ({details})", **_counts(total)})
+    if total["bounds"]:
+        say()
+        say(_ONLY_OLDEST)
 
 
 def _print(found: Overview) -> None:
@@ -54,25 +121,27 @@ def _print(found: Overview) -> None:
         _print_steps(map(asdict, remedies.for_row(row, found.state, found.commands)))
 
 
-def _print_counts(found: Overview, several: bool) -> None:
-    report = found.report
-    state = "running" if report["active"] else "not running"
+def _counts(report: dict[str, Any]) -> dict[str, str | None]:
     details = [f"{_count(report, name)} {name}" for name in ("failing", "delayed") if report[name]]
     if report[_AGE]:
         details.append(f"oldest due for {span(report[_AGE])}")
-    print_fields(
-        {
-            "relay": f"{state}, paused until `relay resume`" if report["paused"] else state,
-            "pending": f"{report['pending']:,}" + (f" ({', '.join(details)})" if details else ""),
-            **{name: _count(report, name) for name in ("published", "dead", "discarded")},
-            "held keys": _count(report, "held_keys") if report["held_keys"] else None,
-        }
-    )
+    return {
+        "pending": f"{report['pending']:,}" + (f" ({', '.join(details)})" if details else ""),
+        **{name: _count(report, name) for name in ("published", "dead", "discarded")},
+        "held keys": _count(report, "held_keys") if report["held_keys"] else None,
+    }
+
+
+def _print_counts(found: Overview, several: bool) -> None:
+    report = found.report
+    state = "running" if report["active"] else "not running"
+    state += ", paused until `relay resume`" * report["paused"]
+    print_fields({"relay": state, **_counts(report)})
     if several:
         say()
         rows = [[t["name"], *(_count(t, name) for name in STATUSES)] for t in report["sources"]]
         print_table(["source", *STATUSES], rows)
-    lines = ["Only the oldest rows were read; --exact reads them all."] if report["bounds"] else []
+    lines = [_ONLY_OLDEST] if report["bounds"] else []
     lines += [
         f"The application may delete rows of {totals['name']} up to id {through}."
         for totals in report["sources"]

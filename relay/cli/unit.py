@@ -16,16 +16,17 @@ from relay.broker.options import parse_servers
 from relay.cli import unit_file
 from relay.cli.command import command
 from relay.cli.output import hint
-from relay.cli.settings import ALL, STORE, settings, with_db
+from relay.cli.settings import ALL, STORE, settings, with_files
 from relay.cli.values import WORKER
 from relay.db.files import user_name
 from relay.errors import ConfigError
+from relay.outbox.store import Store, Stores
 
 _SECRET_FILES = ("password_file", "token_file", "creds", "nkey", "tls_key")
 _PASSED_ON = (
     *(name for name in STORE if name != "db"),
     *("nats", "tls_ca", "tls_cert", "stream", "subjects", "replicas", "listen"),
-    "drain_timeout",
+    *("subject_template", "drain_timeout"),
 )
 _PASSED_TO_WORKER = ("listen", "drain_timeout", "no_broker")
 _COMMAND_LINE = click.core.ParameterSource.COMMANDLINE
@@ -37,29 +38,37 @@ _GIVEN_HERE = (_COMMAND_LINE, click.core.ParameterSource.ENVIRONMENT)
     "unit --db /var/lib/shop/app.db --worker shop.jobs:worker",
     as_json=False,
 )
-@with_db
+@with_files
 @click.option("--user", metavar="NAME", help="The system user. By default, the database's owner.")
 @click.option("--nats-user", metavar="NAME", help="The NATS user.")
 @click.option(
     "--worker", type=WORKER, help="Print the unit of this worker, to start in this folder."
 )
 @settings(*dict.fromkeys((*_PASSED_ON, *_SECRET_FILES, *_PASSED_TO_WORKER)))
-def unit(db: Path, user: str | None, worker: str | None, **given: Any) -> None:
+def unit(store: Store | Stores, user: str | None, worker: str | None, **given: Any) -> None:
     """Print a systemd unit for this installation.
 
     systemd loads the secret files that a flag or --config names, so they can belong to root.
     Settings that have no flag here belong in --config.
     """
     config = click.get_current_context().meta.get("relay.config_path")
-    where = [
-        "--db",
-        os.path.abspath(db),
-        *(["--config", os.path.abspath(config)] if config else []),
-    ]
+    if isinstance(store, Stores):
+        if worker or given["follow"] or given["state"]:
+            raise ConfigError("a worker and follow mode are for one database; give --db FILE")
+        where = [word for pattern in store.globs.patterns for word in ("--databases", pattern)]
+        folders = [root.resolve() for root in store.globs.roots]
+        # The application owns its databases, and most often their folder too.
+        db = next(iter(store.globs.scan().databases.values()), folders[0])
+    else:
+        if given["subject_template"] and not worker:
+            raise ConfigError("--subject-template needs --databases, which gives each its name")
+        db, folders = store.db, [store.db.resolve().parent]
+        where = ["--db", os.path.abspath(db)]
+    where += ["--config", os.path.abspath(config)] if config else []
     service = unit_file.Service(
         user=_service_user(db, user),
         command=[*_program(), *(["worker", worker] if worker else ["run"]), *where],
-        folders=[db.resolve().parent],
+        folders=folders,
         secrets={},
         read=_both_ends(sys.executable, __file__, config),
         drain_timeout_s=given["drain_timeout"],
@@ -68,7 +77,7 @@ def unit(db: Path, user: str | None, worker: str | None, **given: Any) -> None:
     click.echo(unit_file.render(service), nl=False)
     if not worker and (left_out := _left_out(given["nats_user"])):
         hint(f"Left out of the unit: {', '.join(left_out)}. Put those settings in --config.")
-    if not os.path.exists(db):
+    if isinstance(store, Store) and not os.path.exists(db):
         hint(f"{db} does not exist yet; create it with `relay init` before you start the service.")
     for path in filter(_is_missing, (*service.folders, *service.secrets.values())):
         hint(f"{path} does not exist; systemd cannot start the service without it.")
@@ -135,7 +144,7 @@ def _is_missing(path: Path) -> bool:
 
 def _left_out(nats_user: str | None) -> list[str]:
     """The environment's settings that the service will not have. A value may be a secret."""
-    carried = {"db", *_PASSED_ON, *_SECRET_FILES, *(["user"] if nats_user else [])}
+    carried = {"db", "databases", *_PASSED_ON, *_SECRET_FILES, *(["user"] if nats_user else [])}
     variables = (f"RELAY_{name.upper()}" for name in ALL if name not in carried)
     return sorted(variable for variable in variables if os.environ.get(variable))
 

@@ -15,12 +15,12 @@ from relay.cli.output import hint
 from relay.cli.settings import settings, with_db
 from relay.cli.values import ADDRESS, WORKER
 from relay.daemon.worker import WorkerProcess, WorkerSettings, forward_logging
-from relay.db.lock import ActiveLock
 from relay.db.names import refuse_if_open_under_another, second_name
 from relay.errors import ConfigError
 from relay.executions.workers.connections import Opener
 from relay.executions.workers.definition import Worker, plan_of
 from relay.executions.workers.no_broker import Housekeeper
+from relay.outbox.store import Store
 
 
 @command("worker shop.jobs:worker --db app.db", as_json=False)
@@ -51,7 +51,7 @@ def worker(
     if given["no_broker"]:
         from relay.daemon.tenant import HOLDS
 
-        housekeeper = Housekeeper(ActiveLock(db), given["retention"], HOLDS)
+        housekeeper = Housekeeper(Store(db).is_served, given["retention"], HOLDS)
     chosen = WorkerSettings(given["drain_timeout"], until_idle, listen, housekeeper)
     WorkerProcess(plan, opener, chosen).run()
 

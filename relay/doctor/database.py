@@ -67,7 +67,7 @@ def check_schema(conn: apsw.Connection) -> Iterator[Finding]:
 def check_rows(conn: apsw.Connection, store: Store, sources: list[Outbox]) -> Iterator[Finding]:
     if is_paused(conn):
         yield Finding("warn", "relay", "sending is paused", "run `relay resume`")
-    elif not store.lock().is_held():
+    elif not store.is_served():
         yield Finding("warn", "relay", "no relay is running", "start `relay run`")
     else:
         yield Finding("ok", "relay", "one is running")

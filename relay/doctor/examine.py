@@ -18,17 +18,22 @@ from relay.outbox.view import View
 _LAST_SENT_ROWS = 10_000
 
 
-async def examine(
-    store: Store, broker: BrokerOptions, stream: str | None, core: bool
-) -> list[Finding]:
+def examine_database(store: Store, needs: Needs, *, among_many: bool) -> list[Finding]:
+    """It adds to `needs` what the database asks of the broker."""
     findings: list[Finding] = []
-    needs = Needs(core, {stream} if stream else set())
     try:
         with store.connect() as (conn, sources):
             findings += [*check_files(store), *check_schema(conn)]
             findings += check_rows(conn, store, sources)
-            needs.waiting, needs.channels = list(waiting_rows(conn, sources)), channels(conn)
-            needs.sent = {subject for source in sources for subject in _last_sent(conn, source)}
+            needs.waiting += waiting_rows(conn, sources)
+            if not among_many:
+                needs.channels += channels(conn)
+            elif channels(conn):
+                detail = "it has channels, which do not work with databases"
+                findings.append(
+                    Finding("fail", "channel", detail, "serve it with `relay run --db`")
+                )
+            needs.sent |= {subject for source in sources for subject in _last_sent(conn, source)}
             needs.streams |= set(streams.known(conn))
     except OpenUnderAnotherName:
         raise
@@ -36,6 +41,11 @@ async def examine(
         findings.append(Finding("fail", "rows", f"cannot be read: {error}", "run `relay init`"))
     except RelayError as error:
         findings.append(failure("database", error))
+    return findings
+
+
+async def examine_broker(broker: BrokerOptions, needs: Needs) -> list[Finding]:
+    findings: list[Finding] = []
     try:
         async with Dialer(broker).connect() as link:
             async for finding in check_broker(link, needs):

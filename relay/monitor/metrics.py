@@ -8,15 +8,23 @@ from prometheus_client import core
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from relay.counters import LATENCY_BUCKETS_S, Histogram
-from relay.monitor.snapshot import Snapshot
+from relay.monitor.fleet import Case, kinds
+from relay.monitor.snapshot import Fleet, Snapshot, Standing
 from relay.monitor.troubles import Finding, Kind
 from relay.outbox.row import Reason
+from relay.text import printable
 from relay.version import __version__
 
+#: How many of many databases have series of their own.
+_MOST_LABELLED = 10
 
-def metrics(snapshot: Snapshot, verdict: list[Finding]) -> Iterator[Metric]:
-    health, counters, database = snapshot.health, snapshot.counters, snapshot.database
+
+def metrics(
+    snapshot: Snapshot, verdict: list[Finding], cases: Sequence[Case] = ()
+) -> Iterator[Metric]:
+    health, counters, database = snapshot.health, snapshot.counters, snapshot.total
     events, total = counters.events, database.total
+    is_blocked = bool(health.cannot_write or health.drift or database.cannot_write)
     for name, meaning, event in (
         ("messages_published", "Rows acknowledged and marked.", "published"),
         ("duplicate_messages", "Rows whose id the stream already had.", "duplicates"),
@@ -35,13 +43,14 @@ def metrics(snapshot: Snapshot, verdict: list[Finding]) -> Iterator[Metric]:
         ("oldest_pending_age_seconds", "Of the first due row.", total.oldest_pending_age_s),
         ("broker_connected", "1 while connected.", health.connected_to is not None),
         ("active", "1 on the active relay, 0 on a standby.", health.active),
-        ("paused", "1 after `relay pause`.", health.paused),
-        ("database_blocked", "1 while it is unusable.", bool(health.cannot_write or health.drift)),
+        ("paused", "1 after `relay pause`.", health.paused or total.paused),
+        ("database_blocked", "1 while it is unusable.", is_blocked),
         ("write_lock_longest_seconds", "Since the start.", counters.longest_write_lock_s),
         ("stream_losses", "Losses by a stream, until `relay reconcile`.", len(database.losses)),
     ):
         yield GaugeMetricFamily(f"relay_{name}", meaning, float(value))
-    found = [([kind], sum(finding.kind is kind for finding in verdict)) for kind in Kind]
+    counts = kinds(verdict, cases)
+    found = [([kind], counts[kind]) for kind in Kind]
     yield _labelled(GaugeMetricFamily, "troubles", "As on the status page.", ["kind"], found)
     latency = counters.latency.merged(LATENCY_BUCKETS_S)
     yield _histogram("publish_latency", "From a row's due time to its ack.", latency)
@@ -68,6 +77,28 @@ def metrics(snapshot: Snapshot, verdict: list[Finding]) -> Iterator[Metric]:
     ):
         channels = [([channel.name], getattr(channel, field)) for channel in database.channels]
         yield _labelled(GaugeMetricFamily, f"channel_{name}", meaning, ["channel"], channels)
+    if snapshot.fleet is not None:
+        yield from _of_fleet(snapshot.fleet, cases)
+
+
+def _of_fleet(fleet: Fleet, cases: Sequence[Case]) -> Iterator[Metric]:
+    states = [([standing], fleet.counts[standing]) for standing in Standing]
+    yield _labelled(GaugeMetricFamily, "databases", "That match the patterns.", ["state"], states)
+    yield GaugeMetricFamily("relay_databases_in_trouble", "As on the status page.", len(cases))
+    # Two refused files may have one name, and Prometheus takes no series twice.
+    worst = {printable(case.member.name): case for case in cases[:_MOST_LABELLED]}
+    found = {(name, str(f.kind)): 1 for name, case in worst.items() for f in case.findings}
+    labels = ["database", "kind"]
+    yield _labelled(GaugeMetricFamily, "database_trouble", "Of the worst.", labels, found.items())
+    for name, field in (
+        ("pending_messages", "pending"),
+        ("dead_messages", "dead"),
+        ("oldest_pending_age_seconds", "oldest_pending_age_s"),
+    ):
+        values = [
+            ([n], getattr(c.state.total, field)) for n, c in worst.items() if not c.member.error
+        ]
+        yield _labelled(GaugeMetricFamily, f"database_{name}", "Of the worst.", labels[:1], values)
 
 
 def _labelled(

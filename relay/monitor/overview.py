@@ -18,7 +18,7 @@ from relay.executions.queries import counts
 from relay.monitor import troubles
 from relay.monitor.commands import Commands
 from relay.monitor.snapshot import DatabaseState
-from relay.monitor.status_file import Status, StatusFile
+from relay.monitor.status_file import Status, ask_daemon
 from relay.monitor.stuck import count_held, find_stuck
 from relay.monitor.troubles import Finding
 from relay.outbox import streams
@@ -39,6 +39,7 @@ SELECT coalesce((SELECT max(id) FROM relay_deliveries) - (SELECT min(id) FROM re
 class Overview:
     state: DatabaseState
     commands: Commands
+    verdict: list[Finding]
     #: What `--json` prints.
     report: dict[str, Any]
 
@@ -47,8 +48,7 @@ def overview(
     conn: apsw.Connection, sources: list[Outbox], commands: Commands, *, exact: bool
 ) -> Overview:
     store, at_ms = commands.store, now_ms()
-    active = store.lock().is_held()
-    daemon = StatusFile(store).read() if active else None
+    active, daemon = ask_daemon(store)
     oldest = [None if exact else Oldest(conn, source, QUICK_ROWS) for source in sources]
     each = {s.name: totals(conn, s, at_ms, o) for s, o in zip(sources, oldest, strict=True)}
     views: list[View] = [o or s for s, o in zip(sources, oldest, strict=True)]
@@ -63,9 +63,12 @@ def overview(
     altered = drift.problem(conn)
     if daemon:
         process = list(troubles.of_process(replace(daemon.health, drift=altered), commands))
+        if daemon.error and not altered:
+            process.append(troubles.of_failure(daemon.error, commands))
     else:
         process = [troubles.of_drift(altered, commands)] if altered else []
         process.append(_silent(state, active))
+    verdict = troubles.verdict(process, state, commands)
     tables = [_table(conn, source, each[source.name]) for source in sources]
     followed = [t["may_delete_through_id"] for t in tables if "may_delete_through_id" in t]
     report = {
@@ -76,7 +79,7 @@ def overview(
         "active": active,
         "paused": state.total.paused,
         "schema_drift": altered,
-        "verdict": list(map(asdict, troubles.verdict(process, state, commands))),
+        "verdict": list(map(asdict, verdict)),
         "problems": _problems(state),
         "stream_losses": [asdict(loss) for loss in state.losses],
         "channels": [
@@ -86,7 +89,7 @@ def overview(
         "sources": tables,
         "captures": list(map(asdict, state.captures)),
     }
-    return Overview(state, commands, report)
+    return Overview(state, commands, verdict, report)
 
 
 def _state(

@@ -12,10 +12,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCol
 from prometheus_client.core import Metric
 from prometheus_client.exposition import generate_latest
 
+from relay.db.globs import Globs
 from relay.errors import ConfigError, RelayError
 from relay.jobs import Job
 from relay.logs import log
-from relay.monitor import troubles
+from relay.monitor import fleet, troubles
 from relay.monitor.commands import Commands
 from relay.monitor.http import HttpServer, Response
 from relay.monitor.metrics import metrics
@@ -23,13 +24,14 @@ from relay.monitor.page.document import respond_with
 from relay.monitor.page.facts import Facts
 from relay.monitor.page.history import SAMPLE_EVERY_S, History
 from relay.monitor.snapshot import Snapshot
-from relay.monitor.status_file import Status, StatusFile
+from relay.monitor.status_file import FleetStatusFiles, Status, StatusFile
 
 DEFAULT_LISTEN = ("127.0.0.1", 8322)
 
 _BIND_EVERY_S = 0.5
 _WATCHED_FOR_S = 10.0
 _STATUS_EVERY_S = 0.5
+_FLEET_SHARE = 0.005
 
 
 @dataclass(eq=False)
@@ -43,7 +45,8 @@ class Monitor:
 
     def __post_init__(self) -> None:
         self._history = History()
-        self._status_file = StatusFile(self._commands.store)
+        store, patterns = self._commands.store, self._commands.databases
+        self._status_file = FleetStatusFiles(Globs(patterns)) if patterns else StatusFile(store)
         self._has_written = self._closed = False
         self._viewed_at_s = -inf
         self._http: HttpServer | None = None
@@ -51,7 +54,9 @@ class Monitor:
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
         self.jobs = [Job(self.try_to_bind, _BIND_EVERY_S), Job(self._sample, SAMPLE_EVERY_S)]
-        self.jobs.append(Job(self._write_status, _STATUS_EVERY_S))
+        self.jobs.append(
+            Job(self._write_status, _STATUS_EVERY_S, share=_FLEET_SHARE if patterns else 1)
+        )
 
     def is_watched(self) -> bool:
         """Whether somebody has the page open."""
@@ -59,7 +64,7 @@ class Monitor:
 
     def collect(self) -> Iterator[Metric]:
         now = self._snapshot()
-        return metrics(now, self._judge(now))
+        return metrics(now, *self._judge(now))
 
     def bind_at_start(self, *, active: bool) -> None:
         try:
@@ -100,21 +105,21 @@ class Monitor:
 
     def _page(self) -> Response:
         self._viewed_at_s, now = time.monotonic(), self._snapshot()
-        parts = now.health, now.counters, now.database
-        return respond_with(
-            Facts(*parts, self._judge(now), self._commands, self._servers, self._history)
-        )
+        verdict, cases = self._judge(now)
+        parts = now.health, now.counters, now.total, verdict, self._commands, self._servers
+        return respond_with(Facts(*parts, self._history, cases, fleet=now.fleet))
 
-    def _judge(self, now: Snapshot) -> list[troubles.Finding]:
-        process = troubles.of_process(now.health, self._commands)
-        return troubles.verdict(process, now.database, self._commands)
+    def _judge(self, now: Snapshot) -> tuple[list[troubles.Finding], list[fleet.Case]]:
+        commands = self._commands
+        process = troubles.of_process(now.health, commands)
+        if now.fleet is None:
+            return troubles.verdict(process, now.database, commands), []
+        cases = fleet.cases(now.fleet, now.health, commands)
+        return fleet.verdict(process, now.fleet, cases, commands), cases
 
     async def _write_status(self) -> None:
-        if self._commands.databases:
-            return
-        now, commands = self._snapshot(), self._commands
-        status = Status(now.health, now.database, commands.config_flags, commands.broker_flags)
-        if now.health.active and not self._closed and self._status_file.is_due(status):
+        status = Status.of(self._snapshot(), self._commands)
+        if status.health.active and not self._closed and self._status_file.is_due(status):
             self._has_written = True
             await asyncio.to_thread(self._status_file.write, status)
 
@@ -127,4 +132,4 @@ class Monitor:
 
     async def _sample(self) -> None:
         now = self._snapshot()
-        self._history.sample(time.monotonic(), now.counters, now.database.total.pending)
+        self._history.sample(time.monotonic(), now.counters, now.pending)

@@ -135,7 +135,7 @@ class Fleet:
     members: Sequence[Member] = ()
 
     @cached_property
-    def counts(self) -> Mapping[Standing, int]:
+    def counts(self) -> Counter[Standing]:
         return Counter(member.standing for member in self.members)
 
     @cached_property
@@ -145,15 +145,16 @@ class Fleet:
     @cached_property
     def summed(self) -> DatabaseState:
         """The totals, and the worst of an age, as if it were one database."""
-        nothing = SourceState()
+        busy = [t for t in (s.total for s in self.states) if t.pending or t.dead or t.paused]
         lanes: dict[str, Counter[State]] = defaultdict(Counter)
         for state in self.states:
             for lane, counts in state.lanes.items():
                 lanes[lane].update(counts)
         return DatabaseState(
-            sources={"all": sum((s.total for s in self.states if s.total != nothing), nothing)},
+            sources={"all": sum(busy, SourceState())},
             losses=[loss for state in self.states for loss in state.losses],
             lanes=lanes,
+            cannot_write=next((s.cannot_write for s in self.states if s.cannot_write), None),
             flowing=any(state.flowing for state in self.states),
         )
 
@@ -166,3 +167,13 @@ class Snapshot:
     database: DatabaseState
     #: With many databases. `health` then tells only of the process and the broker.
     fleet: Fleet | None = field(default=None, kw_only=True)
+
+    @property
+    def total(self) -> DatabaseState:
+        return self.database if self.fleet is None else self.fleet.summed
+
+    @property
+    def pending(self) -> int:
+        """Quicker than `total`."""
+        states = [self.database] if self.fleet is None else self.fleet.states
+        return sum(state.total.pending for state in states)

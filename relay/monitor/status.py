@@ -41,7 +41,7 @@ def _held_by(conn: apsw.Connection, store: Store, source: Outbox, row: RowReport
     if hold is None or hold.kind == "backlog" or (hold.row and not hold.row["attempts"]):
         if is_paused(conn):
             hold = Hold("paused")
-        elif not store.lock().is_held():
+        elif not store.is_served():
             hold = Hold("no_relay")
     hold = hold or Hold("next")
     other = hold.row or row

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from math import inf
 from typing import Literal
 
 from relay.executions.model import State
@@ -24,6 +25,7 @@ class Kind(StrEnum):
     STALLED = "stalled"
     BROKER_UNREACHABLE = "broker_unreachable"
     STREAM_NOT_CREATED = "stream_not_created"
+    DATABASE_FAILED = "database_failed"
     DATABASE_BLOCKED = "database_blocked"
     TABLES_ALTERED = "tables_altered"
     SOURCE_STOPPED = "source_stopped"
@@ -41,6 +43,10 @@ class Kind(StrEnum):
     EXECUTIONS_FAILED = "executions_failed"
 
 
+#: These are the same for every database of a daemon.
+OF_THE_PROCESS = (Kind.STALLED, Kind.BROKER_UNREACHABLE, Kind.STREAM_NOT_CREATED)
+
+
 @dataclass(frozen=True)
 class Finding:
     tone: Tone
@@ -53,11 +59,33 @@ class Finding:
 
 def verdict(process: Iterable[Finding], state: DatabaseState, commands: Commands) -> list[Finding]:
     """All that is wrong, gravest first, or else the one thing to say of a sound relay."""
-    if found := [*process, *of_database(state, commands)]:
-        return sorted(found, key=lambda finding: _GRAVEST_FIRST.index(finding.tone))
+    return gravest_first([*process, *of_database(state, commands)]) or [of_sound(state)]
+
+
+def gravest_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: _GRAVEST_FIRST.index(finding.tone))
+
+
+def gravity(findings: Sequence[Finding], state: DatabaseState) -> tuple[int, bool, float, int]:
+    """Sorts databases in trouble, worst first. The findings are gravest first."""
+    worst, total = findings[0], state.total
+    is_served, due_at_ms = worst.kind is not Kind.DATABASE_FAILED, total.oldest_due_at_ms or inf
+    return _GRAVEST_FIRST.index(worst.tone), is_served, due_at_ms, -total.dead
+
+
+def of_sound(state: DatabaseState) -> Finding:
     if state.flowing or state.total.oldest_pending_age_s:
-        return [Finding("good", "Messages are flowing", "Nothing is dead, held or failing.")]
-    return [Finding("good", "Up to date", "Everything that is due has been published.")]
+        return Finding("good", "Messages are flowing", "Nothing is dead, held or failing.")
+    return Finding("good", "Up to date", "Everything that is due has been published.")
+
+
+def of_failure(cause: str, commands: Commands) -> Finding:
+    """For one of many databases, which the daemon cannot serve."""
+    if "relay init" in cause:
+        step = Step("Prepare it:", shell("relay", "init", "--db", commands.store.home))
+    else:
+        step = Step("Check it:", commands.connected("doctor"))
+    return Finding("bad", "It is not served", _sentence(cause), [step], Kind.DATABASE_FAILED)
 
 
 def of_process(health: Health, commands: Commands) -> Iterator[Finding]:
@@ -93,6 +121,23 @@ def of_database(state: DatabaseState, commands: Commands) -> Iterator[Finding]:
     """It needs nothing of the process, so it serves for any number of databases."""
     for part in (_stoppages, _rows, _captures, _channels, _executions):
         yield from part(state, commands)
+
+
+def is_suspect(state: DatabaseState) -> bool:
+    """A quick test, which is False only where `of_database` would find nothing."""
+    total = state.total
+    return bool(
+        total.pending
+        or total.dead
+        or total.paused
+        or state.cannot_write
+        or state.losses
+        or state.stuck
+        or state.channels
+        or any(table.problem or table.state == "stopped" for table in state.captures)
+        or any(source.stopped for source in state.sources.values())
+        or any(counts[State.FAILED] for counts in state.lanes.values())
+    )
 
 
 def _stoppages(state: DatabaseState, commands: Commands) -> Iterator[Finding]:

@@ -20,6 +20,7 @@ from relay.db.files import (
 from relay.db.globs import Globs
 from relay.db.lock import ActiveLock
 from relay.db.names import OpenUnderAnotherName, second_name
+from relay.db.presence import find_post
 from relay.db.schema import add_missing, format_version, migrate, stand_in_for_missing
 from relay.errors import ConfigError
 from relay.outbox.foreign import functions, registry
@@ -88,6 +89,10 @@ class Store:
 
     def lock(self) -> ActiveLock:
         return ActiveLock(self.db if self._writes_db else self.home)
+
+    def is_served(self) -> bool:
+        """Whether a relay is active on it, or has closed it only for being idle."""
+        return self.lock().is_held() or find_post(self.db) is not None
 
     def check(self) -> None:
         """Raise if these files cannot be served. It changes nothing."""

@@ -1,11 +1,10 @@
 """With no broker there is no relay, so a worker sees to events, frames and retention itself."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from relay import clock
 from relay.db.handle import Connection, Handle, handle
-from relay.db.lock import ActiveLock
 from relay.db.steps import Plan, fitting, run_steps
 from relay.executions import retention
 from relay.executions.rows import places
@@ -48,16 +47,16 @@ _FORGET_WAITS = "DELETE FROM relay_outbox_waits WHERE id IN ({ids})"
 
 class Housekeeper:
     def __init__(
-        self, lock: ActiveLock, retention_s: float | None, holds: Mapping[str, str]
+        self, is_served: Callable[[], bool], retention_s: float | None, holds: Mapping[str, str]
     ) -> None:
-        self._lock = lock
+        self._is_served = is_served
         self._retention_s = retention_s
         self._holds = holds
         self._relay_is_active = Alarm("--no-broker is ignored", "--no-broker applies again")
 
     def tidy(self, conn: Connection) -> None:
         """Discard the pending events and frames, and remove what is older than retention."""
-        if self._lock.is_held():
+        if self._is_served():
             self._relay_is_active.report("a relay is active on this database, and sends its rows")
             return
         self._relay_is_active.end()

@@ -1,8 +1,10 @@
 """What one rendering of the page shows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from relay.monitor.commands import Commands
+from relay.monitor.fleet import Case
 from relay.monitor.page.history import History
 from relay.monitor.snapshot import Snapshot
 from relay.monitor.troubles import Finding
@@ -15,3 +17,9 @@ class Facts(Snapshot):
     #: The brokers' URLs, without credentials.
     servers: list[str]
     history: History
+    #: With many databases, those in trouble. `database` then has the totals.
+    cases: Sequence[Case] = ()
+
+    @property
+    def served(self) -> str:
+        return ", ".join(self.commands.databases) or str(self.commands.store.db)

@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 
+from relay.monitor.page import databases
 from relay.monitor.page.facts import Facts
 from relay.monitor.page.html import Markup, join, tag
 from relay.monitor.page.plot import plot
@@ -14,7 +15,9 @@ _NOW_S = 10
 
 
 def body(facts: Facts) -> Markup:
-    parts = [_plots(facts), tables(facts)] if facts.health.active else []
+    parts: list[Markup | None] = [_plots(facts), tables(facts)] if facts.health.active else []
+    if facts.fleet is not None:
+        parts = [databases.in_trouble(facts), databases.by_state(facts.fleet), *parts]
     shown_at = f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC"
     footer = tag("footer", f"relay {__version__} · as of {shown_at} · ", _link("metrics"))
     return join(_header(facts), _banner(facts.verdict), *parts, footer)
@@ -26,7 +29,7 @@ def _link(route: str) -> Markup:
 
 def _header(facts: Facts) -> Markup:
     broker = facts.health.connected_to or facts.servers[0]
-    return tag("header", tag("b", "relay"), tag("span", facts.commands.store.db, " → ", broker))
+    return tag("header", tag("b", "relay"), tag("span", facts.served, " → ", broker))
 
 
 def _banner(verdict: list[Finding]) -> Markup:

@@ -42,7 +42,7 @@ def _stuck_rows(facts: Facts) -> Markup | None:
     if facts.database.total.dead > statuses.count("dead") or statuses.count("pending") >= MOST_ROWS:
         command = facts.commands.relay("list", "--status", "dead", "--status", "pending")
         note = join("These are the oldest. For the others:", _command(command))
-    return _table(
+    return table(
         "stuck", "Dead and failing rows", ["Row", "Subject", "Cause", "Repair"], rows, note
     )
 
@@ -58,7 +58,7 @@ def _held_rows(facts: Facts) -> Markup | None:
         for s in facts.database.stuck
         if (first := s.first_held)
     }
-    return _table("held", "Held rows", ["Row", "Subject", "Cause", "Repair"], rows)
+    return table("held", "Held rows", ["Row", "Subject", "Cause", "Repair"], rows)
 
 
 def _key(row: RowReport) -> str:
@@ -113,11 +113,11 @@ def _captures(facts: Facts) -> Markup | None:
             tag(
                 "td", tag("span.pill.bad", "stopped") if each.state == "stopped" else each.in_words
             ),
-            _count("Waiting", each.waiting),
+            count("Waiting", each.waiting),
         ]
         for each in facts.database.captures
     }
-    return _table("captures", "Captured tables", ["Table", "Subject", "State", "#Waiting"], rows)
+    return table("captures", "Captured tables", ["Table", "Subject", "State", "#Waiting"], rows)
 
 
 def _channels(facts: Facts) -> Markup | None:
@@ -129,13 +129,13 @@ def _channels(facts: Facts) -> Markup | None:
                 "td", channel.name, " ", tag("span.pill.bad", "broken") if channel.problem else None
             ),
             tag("td", channel.stream),
-            _count("Lag", channel.lag, alarming=channel.name in database.behind),
-            _count("Unacknowledged", channel.unacknowledged),
-            _count("Errors", channel.errors, alarming=True),
-            _count("Expired", expired.count if expired else 0, alarming=True),
+            count("Lag", channel.lag, alarming=channel.name in database.behind),
+            count("Unacknowledged", channel.unacknowledged),
+            count("Errors", channel.errors, alarming=True),
+            count("Expired", expired.count if expired else 0, alarming=True),
         ]
     heads = ["Channel", "Stream", "#Lag", "#Unacknowledged", "#Errors", "#Expired"]
-    return _table("channels", "Channels", heads, rows)
+    return table("channels", "Channels", heads, rows)
 
 
 def _failed_executions(facts: Facts) -> Markup | None:
@@ -155,7 +155,7 @@ def _failed_executions(facts: Facts) -> Markup | None:
     total = sum(counts[State.FAILED] for counts in facts.database.lanes.values())
     note = f"These are the latest of {total:,}." if total > len(rows) else None
     heads = ["Execution", "Lane", "Cause", "Repair"]
-    return _table("failed", "Failed executions", heads, rows, note)
+    return table("failed", "Failed executions", heads, rows, note)
 
 
 def _lanes(facts: Facts) -> Markup | None:
@@ -170,7 +170,7 @@ def _lanes(facts: Facts) -> Markup | None:
     rows = {
         lane: [
             tag("td", lane),
-            *(_count(s.capitalize(), lanes[lane][s], alarming=s is State.FAILED) for s in State),
+            *(count(s.capitalize(), lanes[lane][s], alarming=s is State.FAILED) for s in State),
         ]
         for lane in shown
     }
@@ -178,10 +178,10 @@ def _lanes(facts: Facts) -> Markup | None:
         f"Of {len(used):,} lanes, these have the most failures or work." if shown != used else None
     )
     heads = ["Lane", *(f"#{state.capitalize()}" for state in State)]
-    return _table("executions", "Executions", heads, rows, note)
+    return table("executions", "Executions", heads, rows, note)
 
 
-def _table(
+def table(
     id_: str,
     title: str,
     heads: Iterable[str],
@@ -193,12 +193,12 @@ def _table(
         return None
     cells = (tag("th.count" if h.startswith("#") else "th", h.lstrip("#")) for h in heads)
     lines = (tag("tr", *row, data_key=key) for key, row in rows.items())
-    table = tag("table", tag("thead", tag("tr", *cells)), tag("tbody", *lines))
+    grid = tag("table", tag("thead", tag("tr", *cells)), tag("tbody", *lines))
     remark = tag("div.remark", note) if note else None
-    return tag("section.list", tag("h2", title), table, remark, id=id_)
+    return tag("section.list", tag("h2", title), grid, remark, id=id_)
 
 
-def _count(label: str, value: int, *, alarming: bool = False) -> Markup:
+def count(label: str, value: int, *, alarming: bool = False) -> Markup:
     kind = ".zero" if not value else ".alarming" if alarming else ""
     return tag(f"td.count{kind}", f"{value:,}", data_label=label)
 

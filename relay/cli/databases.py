@@ -1,0 +1,149 @@
+"""How a command works on its one database, or on each of many.
+
+A command writes its work for one database, and `visit` does it for all. One of many that fails is
+left out from then on, and the command names it and exits 1 when the rest are done.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, TypeVar
+
+import apsw
+
+from relay.cli.command import emit
+from relay.cli.failures import FAILURES, explain
+from relay.cli.output import hint, progress, say
+from relay.db.files import check_access
+from relay.db.steps import Bar
+from relay.errors import NotFound, RelayError
+from relay.outbox.source import Outbox
+from relay.outbox.store import Store, Stores
+from relay.text import counted
+
+T = TypeVar("T")
+
+#: How many databases a command names for people. JSON has them all.
+_MOST_NAMED = 50
+
+
+class Databases:
+    def __init__(self, store: Store | Stores) -> None:
+        self._store = store
+        self.are_many = isinstance(store, Stores)
+        #: By name. The one database of --db has an empty name.
+        self.paths: dict[str, Path] = {}
+        #: By path, the name and what went wrong.
+        self._errors: dict[Path, tuple[str, str]] = {}
+        self._warned: set[Path] = set()
+        if isinstance(store, Store):
+            self.paths[""] = store.db
+            return
+        found = store.globs.scan()
+        found.require_within_limit()
+        self.paths |= found.databases
+        self._errors |= {each.path: (each.name, each.cause) for each in found.refused}
+        self._errors |= {Path(path): (path, cause) for path, cause in found.unreadable.items()}
+        if not self.paths and not self._errors:
+            raise NotFound(
+                f"no file matches {' or '.join(store.globs.patterns)}; check the pattern"
+            )
+
+    def visit(
+        self, doing: str, work: Callable[[str, Store], T], among: Iterable[str] | None = None
+    ) -> dict[str, T]:
+        """By name, what the work returned for each database where it did not fail."""
+        names = list(self.paths if among is None else among)
+        if isinstance(self._store, Store):
+            return {name: work(name, self._store) for name in names}
+        results = {}
+        with progress(doing, len(names)) as advance:
+            for name in names:
+                path = self.paths[name]
+                try:
+                    # It may have been deleted since the scan, and must not be made again.
+                    check_access(path, writable=False)
+                    results[name] = work(name, self._store.at(path))
+                except FAILURES as error:
+                    self._errors[path] = name, explain(error)
+                advance(1)
+        return results
+
+    def connect(
+        self,
+        doing: str,
+        work: Callable[[str, apsw.Connection, list[Outbox]], T],
+        among: Iterable[str] | None = None,
+        *,
+        to_write: bool = False,
+    ) -> dict[str, T]:
+        """Like `visit`, for work that needs a connection and the sources."""
+
+        def connected(name: str, store: Store) -> T:
+            with store.connect(to_write=to_write) as (conn, sources):
+                self.warn(store)
+                return work(name, conn, sources)
+
+        return self.visit(doing, connected, among)
+
+    def warn(self, store: Store) -> None:
+        for warning in [] if store.db in self._warned else store.warnings():
+            self._warned.add(store.db)
+            hint(f"relay: warning: {warning}")
+
+    def progress(self, doing: str, expected: int | None = None) -> Bar:
+        """For the work within one database. Of many, the bar counts the databases."""
+        return nullcontext(lambda _: None) if self.are_many else progress(doing, expected)
+
+    def within(self, count: int) -> str:
+        """The end of a sentence, such as " in 3 databases"."""
+        return f" in {counted(count, 'database')}" if self.are_many else ""
+
+    def report(
+        self,
+        total: Mapping[str, Any],
+        for_people: str | Callable[[], None],
+        each: Mapping[str, Mapping[str, Any]],
+    ) -> None:
+        """Print the result, and raise if a database failed. `each` has those in trouble first."""
+        listed = [
+            *({"name": n, "db": str(path), "error": why} for path, (n, why) in self._failed()),
+            *({"name": n, "db": str(self.paths[n]), "error": None, **each[n]} for n in each),
+        ]
+
+        def tell(_: object) -> None:
+            self.name_failures(say)
+            say(for_people) if isinstance(for_people, str) else for_people()
+
+        emit({**total, "databases": listed} if self.are_many else total, tell)
+        self.raise_for_failures()
+
+    def name_failures(self, write: Callable[[str], None]) -> None:
+        for path, (name, cause) in self._failed()[:_MOST_NAMED]:
+            write(f"{name or path}: {cause}")
+        if (more := len(self._errors) - _MOST_NAMED) > 0:
+            write(f"{more:,} more failed; `relay status --json` lists every database.")
+        if self._errors:
+            write("")
+
+    @property
+    def failures(self) -> int:
+        return len(self._errors)
+
+    def raise_for_failures(self) -> None:
+        if self._errors:
+            count = counted(len({*self.paths.values(), *self._errors}), "database")
+            raise RelayError(f"{len(self._errors):,} of {count} failed, and the rest are done")
+
+    def _failed(self) -> list[tuple[Path, tuple[str, str]]]:
+        return sorted(self._errors.items(), key=lambda error: error[1])
+
+
+def print_worst(names: Sequence[str], tell_of: Callable[[str], None]) -> None:
+    """A paragraph for each of the first databases in trouble."""
+    for name in names[:_MOST_NAMED]:
+        tell_of(name)
+        say()
+    if (more := len(names) - _MOST_NAMED) > 0:
+        say(f"{more:,} more are in trouble; --json lists every database.")
+        say()

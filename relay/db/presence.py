@@ -1,0 +1,116 @@
+"""How a daemon of many databases shows that it serves one that it has closed.
+
+It holds no lock on such a file. So it holds one on a hidden file in the root folder of each of its
+patterns, and a command looks for that in the folders above the database. The file's first line has
+the patterns, and the rest is the daemon's to fill.
+"""
+
+import fcntl
+import glob
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from relay.db.files import give_to_owner_of
+from relay.db.globs import Globs
+from relay.db.opened import identity
+from relay.errors import InvalidArgument
+
+#: One for each daemon whose patterns start in the folder.
+_SLOTS = [f".daemon{number}-relay.status" for number in range(16)]
+
+
+class Presence:
+    """In one root folder. A failure leaves no file, and stops nothing."""
+
+    def __init__(self, root: Path, globs: Globs) -> None:
+        self._root = root
+        start = os.path.join(glob.escape(str(root)), "")
+        below = [each.removeprefix(start) for each in globs.patterns if each.startswith(start)]
+        self._first_line = json.dumps(below).encode() + b"\n"
+        self._held: tuple[Path, int] | None = None
+
+    def post(self, content: bytes, reserved_bytes: int) -> None:
+        """Space is taken once and then overwritten, so that it can still tell of a full disk."""
+        try:
+            if self._held and not _is_at(*self._held):
+                self.close()
+            is_new = self._held is None
+            if held := self._held or self._take():
+                self._held = held
+                os.pwrite(held[1], (self._first_line + content).ljust(reserved_bytes * is_new), 0)
+        except OSError:
+            self.close()
+
+    def close(self) -> None:
+        if self._held:
+            (path, fd), self._held = self._held, None
+            with suppress(OSError):
+                if _is_at(path, fd):
+                    path.unlink()
+            os.close(fd)
+
+    def _take(self) -> tuple[Path, int] | None:
+        # It names databases, so it is no more readable than their folder.
+        mode = self._root.stat().st_mode & 0o644
+        for path in (self._root / slot for slot in _SLOTS):
+            try:
+                fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, mode)
+            except OSError:
+                continue
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                give_to_owner_of(self._root, path)
+            except OSError:
+                os.close(fd)
+            else:
+                return path, fd
+        return None
+
+
+def _is_at(path: Path, fd: int) -> bool:
+    info = os.fstat(fd)
+    return identity(path) == (info.st_dev, info.st_ino)
+
+
+@dataclass(frozen=True)
+class Post:
+    """The file of a running daemon whose patterns match a database."""
+
+    path: Path
+    #: What that daemon calls the database.
+    name: str
+
+    def content(self) -> bytes:
+        return self.path.read_bytes().partition(b"\n")[2]
+
+
+def find_post(database: Path) -> Post | None:
+    for path in dict.fromkeys((Path(os.path.abspath(database)), database.resolve())):
+        for folder in map(str, path.parents):
+            for file in (f"{folder}/{slot}" for slot in _SLOTS):
+                # Nearly all are missing, and this is the cheapest way to learn it.
+                line = os.access(file, os.R_OK) and _first_line_if_held(file)
+                if line and (globs := _globs(folder, line)) and (name := globs.name_of(path)):
+                    return Post(Path(file), name)
+    return None
+
+
+def _first_line_if_held(path: str) -> bytes | None:
+    with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return file.readline()
+    return None
+
+
+@lru_cache
+def _globs(folder: str, line: bytes) -> Globs | None:
+    try:
+        return Globs(os.path.join(glob.escape(folder), each) for each in json.loads(line))
+    except (ValueError, TypeError, InvalidArgument):
+        return None
