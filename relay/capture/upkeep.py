@@ -6,8 +6,8 @@ from typing import NamedTuple
 import apsw
 from msgspec.structs import replace
 
-from relay.capture import registry, triggers
-from relay.capture.diagnosis import Diagnosis, diagnose, fit, reader
+from relay.capture import groups, registry, triggers
+from relay.capture.diagnosis import Diagnosis, diagnose, fit, has_changes, reader
 from relay.capture.names import fold, subject_of
 from relay.capture.registry import Capture, Definition, Phase
 from relay.capture.shape import Shape, describe
@@ -123,6 +123,17 @@ def repair(conn: apsw.Connection, diagnosis: Diagnosis) -> Capture:
         capture = restarted(capture, Phase.BACKFILL)
     registry.save(conn, capture)
     return capture
+
+
+def has_work(conn: apsw.Connection) -> bool:
+    """Whether a daemon has a repair to make, a step to take or events to settle. It only reads."""
+    found = [diagnose(conn, capture) for capture in registry.captures(conn)]
+    if registry.lost(conn) or any(each.needs_repair for each in found):
+        return True
+    running = [each.capture for each in found if each.rows and not each.capture.error]
+    if any(each.phase is not Phase.LIVE or has_changes(conn, each) for each in running):
+        return True
+    return bool(found and groups.finished(conn))
 
 
 def repair_all(conn: apsw.Connection) -> list[Diagnosis]:

@@ -11,6 +11,8 @@ from relay.broker.options import BrokerOptions
 from relay.cli.command import command, emit
 from relay.cli.given import commands_for
 from relay.cli.settings import DAEMON, settings, with_broker, with_stores
+from relay.daemon.fleet.main import FleetDaemon
+from relay.daemon.fleet.once import run_fleet_once
 from relay.daemon.main import Daemon, run_loop, run_once
 from relay.daemon.settings import Settings, TenantSettings
 from relay.errors import ConfigError, RelayError
@@ -34,10 +36,17 @@ def run(store: Store | Stores, broker: BrokerOptions, once: bool, **given: Any) 
     chosen = daemon_settings(store, broker, given)
     logs.configure(given["log_level"], given["log_format"])
     if not once:
-        run_loop(Daemon(chosen).run())
+        run_loop((FleetDaemon if chosen.databases else Daemon)(chosen).run())
         return
-    published, unsent = run_loop(run_once(chosen))
+    failed: dict[str, str] = {}
+    if chosen.databases:
+        published, unsent, failed = run_loop(run_fleet_once(chosen))
+    else:
+        published, unsent = run_loop(run_once(chosen))
     emit({"published": published, "unsent": unsent}, f"Published {counted(published, 'message')}.")
+    if failed:
+        name, cause = min(failed.items())
+        raise RelayError(f"{counted(len(failed), 'database')} failed, first {name}: {cause}")
     if unsent:
         raise RelayError(f"{counted(unsent, 'row')} could not be sent; `relay status` says why")
 
@@ -66,7 +75,7 @@ def daemon_settings(
         drain_timeout_s=given["drain_timeout"],
         poll_interval_s=given["poll_interval"],
         before_publish=before_publish,
-        budget=Budget() if given.get("databases") else None,
+        budget=Budget() if many else None,
     )
     commands = commands_for(store, (server.url for server in broker.servers))
     return Settings(

@@ -5,11 +5,10 @@ import gc
 import signal
 import sys
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import closing
 from typing import Any, TypeVar
 
-import apsw
 import uvloop
 
 from relay.broker.connection import Connector
@@ -19,7 +18,6 @@ from relay.daemon.settings import Settings
 from relay.daemon.tenant import Tenant
 from relay.db.drift import Drifted
 from relay.db.lock import ActiveLock
-from relay.db.schema_watch import Outdated
 from relay.errors import BrokerError, RelayError
 from relay.jobs import alongside
 from relay.logs import Alarm, log
@@ -55,12 +53,21 @@ async def run_once(settings: Settings) -> tuple[int, int]:
     StatusFile(store).remove()
     connector = Connector(settings.broker, settings.publishing, counters)
     with closing(Tenant(store, lock, settings.tenant, counters)) as tenant:
-        unsent = await tenant.run_once(connector)
+        unsent = await tenant.run_once(connector.connect)
+    require_stream(connector)
+    return counters.events["published"], unsent
+
+
+def require_stream(connector: Connector) -> None:
     if cause := connector.cannot_create.cause:
         raise BrokerError(
             f"cannot create the stream: {cause}; check --stream, --subjects and --replicas"
         )
-    return counters.events["published"], unsent
+
+
+def stop_on_signals(stop: Callable[[], None]) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop)
 
 
 class Daemon:
@@ -77,8 +84,7 @@ class Daemon:
 
     async def run(self) -> None:
         store, monitor = self._settings.store, self._monitor
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self.stop)
+        stop_on_signals(self.stop)
         store.check()
         with closing(store.lock()) as lock, closing(monitor):
             self._active = lock.acquire()
@@ -144,8 +150,8 @@ class Daemon:
             systemd.notify("READY=1")
             try:
                 await self._tenant.run(self._connector, self._stop)
-            except (Outdated, apsw.SQLError, apsw.ConstraintError) as error:
-                if not isinstance(error, Outdated) and not self._tenant.has_seen_ddl():
+            except Exception as error:
+                if not self._tenant.must_reopen(error):
                     raise
                 log.info("opening the database again", cause=str(error).partition(";")[0])
                 return False

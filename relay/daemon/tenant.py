@@ -1,10 +1,14 @@
 """One database that a relay serves: its lock, connections, pipelines and jobs."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import Executor
+from contextlib import AbstractAsyncContextManager, ExitStack, closing, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
+
+import apsw
 
 from relay.broker.connection import Broker, Connector, Outage
 from relay.broker.link import LinkLost
@@ -13,10 +17,11 @@ from relay.channels.feature import Channels
 from relay.clock import now_ms
 from relay.counters import Counters
 from relay.daemon.settings import TenantSettings
-from relay.db.commits import CommitWatcher
+from relay.db.commits import CommitWatcher, Hints, OwnHints
 from relay.db.database import Database
 from relay.db.files import sync_wal
 from relay.db.lock import ActiveLock
+from relay.db.schema_watch import Outdated
 from relay.errors import ConfigError
 from relay.executions.feature import Executions
 from relay.jobs import Job, alongside
@@ -47,6 +52,18 @@ HOLDS = {
 _CHECK_FILES_EVERY_S = 1.0
 
 
+@dataclass(frozen=True)
+class Lodging:
+    """For a tenant that is one of many: what it shares, and what was kept while it was closed."""
+
+    pool: Executor
+    era: Callable[[apsw.Connection], Era]
+    hints: Hints
+    live_position: int | None
+    #: The sequence of each stream that has gone back.
+    survived: Mapping[str, int]
+
+
 class Tenant:
     """An error ends its `run`, and touches no other tenant."""
 
@@ -57,19 +74,25 @@ class Tenant:
         settings: TenantSettings,
         counters: Counters,
         is_watched: Callable[[], bool] = lambda: False,
+        lodging: Lodging | None = None,
     ) -> None:
         """It takes over a lock that has been acquired, and frees it when it is closed."""
         self._store = store
         self._settings = settings
+        self._lodging = lodging
         self._connected_to: str | None = None
         with ExitStack() as stack:
             stack.enter_context(closing(lock))
             store.prepare(serving=True)
             database = stack.enter_context(
-                closing(Database(store.open, store.open_files, counters))
+                closing(
+                    Database(
+                        store.open, store.open_files, counters, lodging.pool if lodging else None
+                    )
+                )
             )
             self._database = database
-            eras.enter(database.conn, Era())
+            eras.enter(database.conn, lodging.era(database.conn) if lodging else Era())
             envelope = settings.envelope.of(database.conn)
             sources = store.sources(database.conn)
             database.refit = lambda: [source.refit(database.conn) for source in sources]
@@ -78,8 +101,9 @@ class Tenant:
             for warning in store.warnings():
                 log.warning("the database has another name", cause=warning)
             retention = Retention(settings.retention_s, HOLDS)
-            self._losses = LossWatch(database, self._flush)
-            self._executions = Executions(database, retention, envelope, None)
+            self._losses = LossWatch(database, self._flush, lodging.survived if lodging else {})
+            live_position = lodging.live_position if lodging else None
+            self._executions = Executions(database, retention, envelope, live_position)
             self._channels = Channels(database)
             self._survey = Survey(database, self.state)
             self._captures = Captures(database, settings.policy.dead_holds_key)
@@ -106,8 +130,26 @@ class Tenant:
     def close(self) -> None:
         self._resources.close()
 
-    def has_seen_ddl(self) -> bool:
-        return self._database.schema.has_seen_ddl()
+    @property
+    def database(self) -> Database:
+        return self._database
+
+    @property
+    def is_connected(self) -> bool:
+        return self._connected_to is not None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._database.is_busy or any(each.is_busy for each in self._supervisors)
+
+    @property
+    def live_position(self) -> int:
+        return self._executions.live_position
+
+    def must_reopen(self, error: Exception) -> bool:
+        """Whether what ended its `run` came of a migration, and is no fault."""
+        may_be_ddl = isinstance(error, apsw.SQLError | apsw.ConstraintError)
+        return isinstance(error, Outdated) or (may_be_ddl and self._database.schema.has_seen_ddl())
 
     def state(self) -> DatabaseState:
         """Any thread may ask: each part is replaced whole, and never changed."""
@@ -141,14 +183,19 @@ class Tenant:
                     await asyncio.sleep(0.005)
                 if any(supervisor.in_flight for supervisor in self._supervisors):
                     log.warning("stopped before the broker had answered; some rows may repeat")
+            # Another database may be waiting for the place of one that is locked.
+            if self._lodging and self._database.cannot_write.cause:
+                deadline = 0
             # Even past the deadline, a moment to write down the acks at hand saves repeating them.
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(max(deadline, clock() + 1)):
                     await self._flush()
+                    if self._lodging and isinstance(broker := connector.latest, Broker):
+                        await self._losses.before_close(broker.catalog)
         if unrecorded := sum(each.recorder.unrecorded for each in self._supervisors):
             log.warning("stopped with outcomes unwritten; those rows will repeat", rows=unrecorded)
 
-    async def run_once(self, connector: Connector) -> int:
+    async def run_once(self, connect: Callable[[], AbstractAsyncContextManager[Broker]]) -> int:
         """Try each row that is due now. Returns how many of those are not published."""
         async with alongside(*self._groundwork()):
             for feature in self._features:
@@ -159,7 +206,7 @@ class Tenant:
             found = {each: conn.execute(each.source.top).get for each in self._supervisors}
             tops = {each: START if top is None else top for each, top in found.items()}
             try:
-                async with connector.connect() as broker:
+                async with connect() as broker:
                     await self._send_once(broker, tops)
             except LinkLost as lost:
                 await self._flush()
@@ -177,7 +224,8 @@ class Tenant:
 
     def _groundwork(self) -> list[Coroutine[Any, Any, object]]:
         database = self._database
-        watcher = CommitWatcher(database, self._store.databases, self._settings.poll_interval_s)
+        hints = self._lodging.hints if self._lodging else OwnHints(self._store.databases)
+        watcher = CommitWatcher(database, hints, self._settings.poll_interval_s)
         guard = Job(database.check_files, _CHECK_FILES_EVERY_S)
         return [watcher.run(), guard.run(), *(each.run() for each in self._supervisors)]
 

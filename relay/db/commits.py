@@ -2,8 +2,9 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from relay.db.changes import BLIND_POLL_S, FOLLOW_UPS_S, WalHints
 from relay.db.database import Database
@@ -20,30 +21,104 @@ _NAP_S = 0.00005
 _NAPS_FOR_S = 0.002
 
 
+class Hints(Protocol):
+    """Word that a WAL has been written."""
+
+    #: Whether other databases use the loop, which then must not nap.
+    is_shared: bool
+
+    def open(self) -> bool:
+        """False if none will come."""
+
+    def close(self) -> None: ...
+
+    def listen(self, listener: Callable[[], None] | None) -> None:
+        """None stops it. A hint that comes meanwhile is kept for the next listener."""
+
+
+class OwnHints:
+    """From an inotify instance of its own."""
+
+    is_shared = False
+
+    def __init__(self, paths: list[Path]) -> None:
+        self._paths = paths
+        self._wals: WalHints | None = None
+
+    def open(self) -> bool:
+        try:
+            self._wals = WalHints(*self._paths)
+        except OSError as error:
+            log.warning("no file events, so polling", cause=str(error), every_s=BLIND_POLL_S)
+        return self._wals is not None
+
+    def close(self) -> None:
+        if self._wals:
+            self.listen(None)
+            self._wals.close()
+
+    def listen(self, listener: Callable[[], None] | None) -> None:
+        wals = self._wals
+        assert wals is not None
+        if listener is None:
+            asyncio.get_running_loop().remove_reader(wals.fd)
+        else:
+            asyncio.get_running_loop().add_reader(wals.fd, _clear_and_call, wals, listener)
+
+
+def _clear_and_call(wals: WalHints, listener: Callable[[], None]) -> None:
+    wals.clear()
+    listener()
+
+
+class SharedHints:
+    """Passed on by whoever watches many databases."""
+
+    is_shared = True
+
+    def __init__(self, *, is_fed: bool) -> None:
+        self._is_fed = is_fed
+        self._listener: Callable[[], None] | None = None
+        self._is_kept = False
+
+    def open(self) -> bool:
+        return self._is_fed
+
+    def close(self) -> None:
+        self._listener = None
+
+    def listen(self, listener: Callable[[], None] | None) -> None:
+        self._listener = listener
+        if listener and self._is_kept:
+            asyncio.get_running_loop().call_soon(self.fire)
+
+    def fire(self) -> None:
+        self._is_kept = self._listener is None
+        if self._listener:
+            self._listener()
+
+
 class CommitWatcher:
     """Fires the database's `commits` signal."""
 
-    def __init__(self, database: Database, paths: list[Path], poll_s: float) -> None:
+    def __init__(self, database: Database, hints: Hints, poll_s: float) -> None:
         self._conn = conn = database.conn
         self._commits = database.commits
-        self._paths = paths
+        self._hints = hints
         self._poll_s = poll_s
         self._pragmas = [f"PRAGMA {schema}.data_version" for schema in conn.db_names()]
         self._versions: list[int] = []
         self._loop = asyncio.get_running_loop()
-        self._hints: WalHints | None = None
         self._follow_up: asyncio.Handle | None = None
         self._naps_until_s = 0.0
         self._credit = float(_WAKE_BURST)
         self._credit_at_s = time.monotonic()
 
     async def run(self) -> NoReturn:
-        try:
-            self._hints = WalHints(*self._paths)
-            self._listen()
-        except OSError as error:
+        if self._hints.open():
+            self._hints.listen(self._on_hint)
+        else:
             self._poll_s = min(self._poll_s, BLIND_POLL_S)
-            log.warning("no file events, so polling", cause=str(error), every_s=self._poll_s)
         try:
             while True:
                 self._look()
@@ -51,32 +126,23 @@ class CommitWatcher:
         finally:
             if self._follow_up is not None:
                 self._follow_up.cancel()
-            if self._hints is not None:
-                self._loop.remove_reader(self._hints.fd)
-                self._hints.close()
-
-    def _listen(self) -> None:
-        assert self._hints is not None
-        self._loop.add_reader(self._hints.fd, self._on_hint)
+            self._hints.close()
 
     def _on_hint(self) -> None:
-        assert self._hints is not None
-        self._hints.clear()
         if self._follow_up is not None:
             self._follow_up.cancel()
-        if time.monotonic() > self._naps_until_s + _NAPS_FOR_S:
+        if not self._hints.is_shared and time.monotonic() > self._naps_until_s + _NAPS_FOR_S:
             self._naps_until_s = time.monotonic() + _NAPS_FOR_S
         self._follow(0)
 
     def _follow(self, step: int) -> None:
-        assert self._hints is not None
         if has_changed := self._look():
             self._naps_until_s = 0.0
         if not has_changed and time.monotonic() < self._naps_until_s:
             time.sleep(_NAP_S)
             self._follow_up = self._loop.call_soon(self._follow, 0)
         elif has_changed and not self._spend_credit():
-            self._loop.remove_reader(self._hints.fd)
+            self._hints.listen(None)
             self._follow_up = self._loop.call_later(_REST_S, self._resume)
         elif step < len(FOLLOW_UPS_S):
             self._follow_up = self._loop.call_later(FOLLOW_UPS_S[step], self._follow, step + 1)
@@ -84,7 +150,7 @@ class CommitWatcher:
     def _resume(self) -> None:
         # Only time spent listening in vain earns credit.
         self._credit_at_s = time.monotonic()
-        self._listen()
+        self._hints.listen(self._on_hint)
         self._follow_up = self._loop.call_later(FOLLOW_UPS_S[0], self._follow, 1)
 
     def _spend_credit(self) -> bool:

@@ -7,7 +7,7 @@ wait to get it back each time.
 import asyncio
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from itertools import count, islice
 from pathlib import Path
@@ -18,6 +18,7 @@ import apsw
 from relay.backoff import Backoff
 from relay.counters import Counters
 from relay.db.files import FileGuard
+from relay.db.pool import Lane
 from relay.db.schema import is_emptied, refill
 from relay.db.schema_watch import SchemaWatch
 from relay.db.steps import Plan, rest_s
@@ -32,6 +33,10 @@ Work = Callable[[apsw.Connection], T]
 # transactions of an application that writes flat out.
 _BUSY_PAUSE_S = 0.0005
 _BUSY_PATIENCE_S = 1.0
+# A thread that is shared does the rest of its waiting on the loop.
+_SHARED_BUSY_PATIENCE_S = 0.002
+_LONGEST_BUSY_REST_S = 0.25
+_SHARED_CACHE_KIB = 256
 _AFTER_DISK_ERROR = Backoff(first_s=0.25, cap_s=1.0)
 # SQLite's own automatic checkpoint, made by hand so that it is not timed as holding the lock.
 _CHECKPOINT_AT_PAGES = 1000
@@ -39,9 +44,16 @@ _CHECKPOINT_AT_PAGES = 1000
 
 class Database:
     def __init__(
-        self, connect: Callable[[], apsw.Connection], files: list[Path], counters: Counters
+        self,
+        connect: Callable[[], apsw.Connection],
+        files: list[Path],
+        counters: Counters,
+        pool: Executor | None = None,
     ) -> None:
-        """The files must stay in place for as long as it is open."""
+        """The files must stay in place for as long as it is open.
+
+        Given a pool that it shares, it has no threads of its own, and must be `emptied` to close.
+        """
         self.counters = counters
         #: Fires after commits, the daemon's own included, while a `CommitWatcher` runs.
         self.commits = Signal()
@@ -49,6 +61,7 @@ class Database:
         #: Has the sources fit their SQL to their tables. Its value changes with any DDL.
         self.refit: Callable[[], object] = lambda: None
         self._busy_since_s = 0.0
+        self._busy_patience_s = _SHARED_BUSY_PATIENCE_S if pool else _BUSY_PATIENCE_S
         self._wal_pages = 0
         with ExitStack() as stack:
             #: For reads on the loop that take a millisecond or so. End each before awaiting.
@@ -56,19 +69,34 @@ class Database:
             self.schema = SchemaWatch(self.conn)
             self._reading = stack.enter_context(closing(connect()))
             self._writing = stack.enter_context(closing(connect()))
-            self._reader = stack.enter_context(ThreadPoolExecutor(1, "reader"))
-            self._writer = stack.enter_context(ThreadPoolExecutor(1, "writer"))
+            self._reader = Lane(pool or stack.enter_context(ThreadPoolExecutor(1, "reader")))
+            self._writer = Lane(pool or stack.enter_context(ThreadPoolExecutor(1, "writer")))
             self._writing.set_busy_handler(self._wait_for_lock)
             # An UPDATE of many rows keeps a statement journal, which need not touch the disk. And
             # there may be no temporary folder.
             for each in self.conn, self._reading, self._writing:
                 each.pragma("temp_store", "MEMORY")
+                if pool:
+                    each.pragma("cache_size", -_SHARED_CACHE_KIB)
             self._writing.set_wal_hook(self._on_commit)
             self._guard = FileGuard(*files)
             self._resources = stack.pop_all()
 
     def close(self) -> None:
         self._resources.close()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._reader.is_busy or self._writer.is_busy
+
+    async def emptied(self) -> None:
+        """Return when no thread is using a connection."""
+        await self._reader.emptied()
+        await self._writer.emptied()
+
+    async def beside_writes(self, work: Work[T]) -> T:
+        """Run `work` on the connection that writes, in a thread and in no transaction."""
+        return await self._writer.run(work, self._writing)
 
     async def check_files(self) -> None:
         """Raise if a file has been deleted or replaced, or the relay's tables altered."""
@@ -86,11 +114,19 @@ class Database:
 
         It may run more than once. The application waits while it does, so keep it to milliseconds.
         """
+        began_s = time.monotonic()
         for failures in count(1):
             try:
                 result = await self._run(self._writer, self._write, work)
             except apsw.BusyError:
-                cause = "another connection is holding the write lock"
+                cause, waited_s = (
+                    "another connection is holding the write lock",
+                    time.monotonic() - began_s,
+                )
+                if self._busy_patience_s < _BUSY_PATIENCE_S:
+                    await asyncio.sleep(min(_LONGEST_BUSY_REST_S, waited_s / 10))
+                    if waited_s < _BUSY_PATIENCE_S:
+                        continue
             except (apsw.FullError, apsw.IOError, apsw.CantOpenError) as error:
                 cause = f"{error}; free some space, or check the disk"
                 await asyncio.sleep(_AFTER_DISK_ERROR.delay_s(failures))
@@ -111,14 +147,12 @@ class Database:
                 self.counters.events[event] += changed
             await asyncio.sleep(rest_s(started_s))
 
-    async def _run(
-        self, thread: ThreadPoolExecutor, way: Callable[[Work[T]], T], work: Work[T]
-    ) -> T:
+    async def _run(self, lane: Lane, way: Callable[[Work[T]], T], work: Work[T]) -> T:
         """SQL that fails while the application alters its tables is tried again."""
         while True:
             version = self.refit()
             try:
-                return await asyncio.get_running_loop().run_in_executor(thread, way, work)
+                return await lane.run(way, work)
             except apsw.SQLError:
                 if self.refit() == version:
                     raise
@@ -151,4 +185,4 @@ class Database:
             self._busy_since_s = time.monotonic()
         waited_s = time.monotonic() - self._busy_since_s
         time.sleep(max(_BUSY_PAUSE_S, waited_s / 50))
-        return waited_s < _BUSY_PATIENCE_S
+        return waited_s < self._busy_patience_s

@@ -19,6 +19,7 @@ from relay.db.connect import connect
 from relay.db.drift import Drifted
 from relay.db.handle import handle
 from relay.db.opened import identity, open_by_its_one_name
+from relay.db.patience import busy_timeout_ms
 from relay.db.schema import format_version, migrate, require_utf8
 from relay.errors import ConfigError, DatabaseError
 
@@ -115,7 +116,7 @@ def open_in_any_mode(path: Path, *, writable: bool) -> apsw.Connection:
     flags = apsw.SQLITE_OPEN_READWRITE if writable else apsw.SQLITE_OPEN_READONLY
     try:
         conn = open_by_its_one_name(path, flags)
-        conn.set_busy_timeout(BUSY_TIMEOUT_MS)
+        conn.set_busy_timeout(busy_timeout_ms(BUSY_TIMEOUT_MS))
         conn.execute("SELECT count(*) FROM sqlite_master").fetchall()
     except (apsw.NotADBError, apsw.CorruptError):
         raise ConfigError(

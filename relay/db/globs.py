@@ -205,6 +205,10 @@ def _faults(
             yield (name, paths[0]), f"the name of {paths[0]} {flaw}; rename it"
 
 
+def is_fit_name(name: str) -> bool:
+    return _flaw(name) is None
+
+
 def _flaw(name: str) -> str | None:
     try:
         size = len(name.encode())

@@ -3,9 +3,11 @@
 import fcntl
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from relay.db.files import beside, give_to_owner_of
+from relay.db.opened import identity
 from relay.errors import ConfigError
 
 
@@ -25,11 +27,11 @@ class ActiveLock:
                 f"cannot open the lock file {self.path}: {error.strerror};"
                 " run as a user who may write the database's folder"
             ) from None
-        if self._database.exists():
+        with suppress(FileNotFoundError):
             give_to_owner_of(self._database, self.path)
         # `is_held` takes the lock for an instant, which must not pass for another relay.
         for _ in range(3):
-            if _try_lock(fd, fcntl.LOCK_EX):
+            if _try_lock(fd, fcntl.LOCK_EX) and _is_at(fd, self.path):
                 self._fd = fd
                 return True
             time.sleep(0.002)
@@ -41,6 +43,12 @@ class ActiveLock:
             os.close(self._fd)
             self._fd = None
 
+    def remove(self) -> None:
+        """Delete the lock file of a database that is gone, unless a relay holds it."""
+        with suppress(OSError), open(self.path, "rb") as file:
+            if _try_lock(file.fileno(), fcntl.LOCK_EX) and _is_at(file.fileno(), self.path):
+                self.path.unlink()
+
     def is_held(self) -> bool:
         """Whether some relay is active."""
         try:
@@ -51,6 +59,12 @@ class ActiveLock:
             return not _try_lock(fd, fcntl.LOCK_SH)
         finally:
             os.close(fd)
+
+
+def _is_at(fd: int, path: Path) -> bool:
+    """A lock on a file that has been removed keeps nobody out."""
+    info = os.fstat(fd)
+    return identity(path) == (info.st_dev, info.st_ino)
 
 
 def _try_lock(fd: int, kind: int) -> bool:

@@ -14,6 +14,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from relay.db.patience import is_patient
 from relay.errors import ConfigError
 
 #: Linux's `struct flock`: type, whence, start, length and pid.
@@ -33,10 +34,11 @@ def refuse_if_open_under_another(path: Path) -> None:
     """Call it only while this process has no connection to the file, whose locks it would drop."""
     if sys.platform != "linux":
         return
-    for _ in range(_LOOKS):
+    for look in range(_LOOKS if is_patient.get() else 1):
+        if look:
+            time.sleep(_BETWEEN_LOOKS_S)
         if not _is_locked_without_shm(path):
             return
-        time.sleep(_BETWEEN_LOOKS_S)
     raise OpenUnderAnotherName(
         f"another process has {path} open under another name, or with a -shm file that is gone,"
         " and two logs would lose commits and corrupt it; use the same path as the application,"
@@ -52,6 +54,11 @@ def second_name(path: Path) -> str | None:
     if os.fsencode(path.resolve()) in _mount_points():
         return f"{path} is mounted without its folder, {risk}; mount the folder instead"
     return None
+
+
+def is_open_elsewhere(fd: int) -> bool:
+    """Whether another process has a connection to this database. False where none can tell."""
+    return sys.platform == "linux" and _lock_on(fd) != fcntl.F_UNLCK
 
 
 def _is_locked_without_shm(path: Path) -> bool:

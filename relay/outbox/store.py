@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import apsw
 
-from relay.db.drift import require_sound
+from relay.db.drift import Drifted, require_sound
 from relay.db.files import (
     BUSY_TIMEOUT_MS,
     beside,
@@ -20,6 +20,7 @@ from relay.db.files import (
 from relay.db.globs import Globs
 from relay.db.lock import ActiveLock
 from relay.db.names import OpenUnderAnotherName, second_name
+from relay.db.patience import busy_timeout_ms
 from relay.db.presence import find_post
 from relay.db.schema import add_missing, format_version, migrate, stand_in_for_missing
 from relay.errors import ConfigError
@@ -54,8 +55,7 @@ class Store:
             return cls(db)
         with closing(conn):
             stand_in_for_missing(conn)
-            mappings = [known.mapping for known in registry.served(conn)]
-            return cls(db, None, tuple(m for m in mappings if conn.table_exists("main", m.table)))
+            return cls(db, None, _last_mappings(conn))
 
     @classmethod
     def of_state(cls, state: Path, db: Path | None) -> "Store":
@@ -107,7 +107,11 @@ class Store:
 
     def prepare(self, *, serving: bool) -> None:
         """Add what the file lacks. Only the relay that serves a table may replace its mapping."""
-        if self._awaits_tables():
+        if serving and not self.state and self._awaits_tables():
+            # The application's file is never created, even if it has just been deleted.
+            with closing(open_database(self.db)) as conn:
+                migrate(conn)
+        elif self._awaits_tables():
             initialise(self.home)
         with closing(self.open()) as conn:
             require_sound(conn)
@@ -124,7 +128,7 @@ class Store:
             conn = apsw.Connection(
                 ":memory:", flags=apsw.SQLITE_OPEN_READWRITE | apsw.SQLITE_OPEN_URI
             )
-            conn.set_busy_timeout(BUSY_TIMEOUT_MS)
+            conn.set_busy_timeout(busy_timeout_ms(BUSY_TIMEOUT_MS))
             migrate(conn)
         else:
             conn = open_outbox(self.home)
@@ -192,3 +196,25 @@ class Stores:
         return (
             Store.as_last_run(path) if self.mappings is None else Store(path, None, self.mappings)
         )
+
+    def open(self, path: Path) -> tuple[apsw.Connection, Store]:
+        """As `at` and `Store.open`, but it opens a file that has the relay's tables only once."""
+        try:
+            conn = open_outbox(path)
+        except Drifted:
+            if not self.mappings:
+                raise
+            store = self.at(path)
+            return store.open(), store
+        with ExitStack() as stack:
+            stack.enter_context(closing(conn))
+            stand_in_for_missing(conn)
+            functions.register(conn)
+            mappings = _last_mappings(conn) if self.mappings is None else self.mappings
+            stack.pop_all()
+        return conn, Store(path, None, mappings)
+
+
+def _last_mappings(conn: apsw.Connection) -> tuple[Mapping, ...]:
+    mappings = [known.mapping for known in registry.served(conn)]
+    return tuple(each for each in mappings if conn.table_exists("main", each.table))

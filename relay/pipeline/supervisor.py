@@ -79,6 +79,10 @@ class Supervisor:
     def in_flight(self) -> int:
         return 0 if self._pipeline is None else self._pipeline.in_flight
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.in_flight or self.recorder.unrecorded)
+
     async def run(self) -> None:
         async with alongside(self.recorder.run()):
             await Job(self._count, _COUNT_EVERY_S, share=_COUNT_SHARE).run()

@@ -5,13 +5,13 @@ themselves. Only a suspicion makes it ask the broker anything.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
 import apsw
 
-from relay.broker.catalog import Catalog
+from relay.broker.catalog import Catalog, Stream
 from relay.broker.connection import Broker
 from relay.clock import now_ms
 from relay.db.database import Database
@@ -30,11 +30,17 @@ _SETTLE_S = 1.5
 
 
 class LossWatch(Feature):
-    def __init__(self, database: Database, flush: Callable[[], Awaitable[None]]) -> None:
-        """`flush` returns when the tables have every outcome so far."""
+    def __init__(
+        self, database: Database, flush: Callable[[], Awaitable[None]], survived: Mapping[str, int]
+    ) -> None:
+        """`flush` returns when the tables have every outcome so far.
+
+        `survived` has the sequence of each stream that went back while the database was closed.
+        """
         self._database = database
         self._flush = flush
         self._acks = AckHistory({})
+        self._survived = survived
         #: Those that no `relay reconcile` has dealt with.
         self.losses = streams.losses(database.conn)
 
@@ -42,9 +48,11 @@ class LossWatch(Feature):
         """Look before the first publish, whose ack could hide that a stream has gone backwards."""
         await self._flush()
         self._acks = AckHistory(streams.known(self._database.conn))
+        self._acks.survived.update(self._survived)
         if not broker.publishing.core:
             await broker.catalog.listed.since(0)
             await self._check(broker)
+        self._survived = {}
 
     async def run_connected(self, broker: Broker) -> None:
         if not broker.publishing.core:
@@ -54,6 +62,10 @@ class LossWatch(Feature):
         if not broker.publishing.core:
             await broker.catalog.refresh()
             await self._check(broker)
+
+    async def before_close(self, catalog: Catalog) -> None:
+        """A short turn may see no listing after its first ack, so the one before has to do."""
+        await self._identify(catalog, lambda stream: not self._acks.began_before(stream))
 
     def on_published(self, conn: apsw.Connection, source: Source, acks: list[Ack]) -> None:
         streams.record_acks(conn, self._acks.add(conn, source.name, acks))
@@ -72,7 +84,7 @@ class LossWatch(Feature):
             for name in sorted(known.keys() & {loss.stream for loss in suspected}):
                 if loss := self._loss(broker, name, known[name]):
                     await self._record(loss, known[name], catalog)
-        await self._identify(catalog)
+        await self._identify(catalog, self._acks.began_in)
         self.losses = streams.losses(conn)
 
     def _loss(self, broker: Broker, name: str, known: Known) -> Loss | None:
@@ -103,11 +115,11 @@ class LossWatch(Feature):
 
         await self._database.write(write)
 
-    async def _identify(self, catalog: Catalog) -> None:
+    async def _identify(self, catalog: Catalog, gave_ack: Callable[[Stream], bool]) -> None:
         """Remember which stream of that name it was that gave this database its first ack."""
         for name, known in streams.known(self._database.conn).items():
             stream = catalog.streams.get(name)
-            if stream and known.created is None and self._acks.began_in(stream):
+            if stream and known.created is None and gave_ack(stream):
                 record = partial(streams.record_created, stream=name, created=stream.created)
                 await self._database.write(record)
 

@@ -1,0 +1,1 @@
+"""Many databases in one process. Each is closed, unless it has work."""

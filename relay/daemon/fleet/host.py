@@ -1,0 +1,208 @@
+"""What the databases of one process share, and the two ways in which it opens one."""
+
+import resource
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import apsw
+
+from relay.broker.connection import Broker, Connector
+from relay.clock import now_ms
+from relay.counters import Counters
+from relay.daemon.fleet.gate import Gate
+from relay.daemon.fleet.probe import Findings, Tried, probe, refuse_channels
+from relay.daemon.settings import Settings
+from relay.daemon.tenant import Lodging, Tenant
+from relay.db.commits import Hints
+from relay.db.custody import Custody
+from relay.db.drift import require_sound
+from relay.db.lock import ActiveLock
+from relay.db.names import OpenUnderAnotherName
+from relay.db.opened import Identity, identity
+from relay.db.pool import in_thread
+from relay.db.stamps import Stamp, birthmark, stamp
+from relay.db.transaction import snapshot
+from relay.errors import ConfigError, DatabaseError, RelayError
+from relay.outbox import eras
+from relay.outbox.eras import Era
+from relay.recovery.lows import Lows
+
+# Three connections with a WAL each, the -shm file, the lock and the `Custody`.
+_DESCRIPTORS_EACH = 9
+#: For the probes, the broker and HTTP.
+_DESCRIPTORS_SPARE = 88
+_MOST_OPEN = 128
+_THREADS = 6
+_PROBES_AT_ONCE = 2
+
+#: What a moment's bad timing beside the application can raise.
+PASSING = (apsw.BusyError, apsw.ProtocolError, OpenUnderAnotherName)
+
+
+class Taken(DatabaseError):
+    def __init__(self) -> None:
+        super().__init__("another relay is active on it; stop that one, or leave it to that one")
+
+
+class Gone(DatabaseError):
+    def __init__(self) -> None:
+        super().__init__("it was deleted or renamed")
+
+
+@dataclass(frozen=True, slots=True)
+class Look:
+    findings: Findings
+    #: From before the reading, so that any later write changes it.
+    stamp: Stamp
+    #: False if a commit may have been under way, whose writes to the WAL were over.
+    is_final: bool
+    #: Nothing that was found happened later.
+    by_ms: float
+
+
+class Host:
+    def __init__(self, settings: Settings) -> None:
+        assert settings.databases is not None
+        self.stores = settings.databases
+        self.settings = settings.tenant
+        self.counters = Counters()
+        self.connector = Connector(settings.broker, settings.publishing, self.counters)
+        self.lows = Lows()
+        self.probes, self.places = Gate(_PROBES_AT_ONCE), Gate(_places())
+        self.pool = ThreadPoolExecutor(_THREADS, "databases")
+        self.is_watched: Callable[[], bool] = lambda: False
+        self._template = settings.subject_template
+        #: The files that are open. One that is renamed must be closed under its old name first.
+        self._open: dict[Identity, object] = {}
+        #: By identity, the first database that was seen with it.
+        self._holders: dict[str, Path] = {}
+
+    def close(self) -> None:
+        self.pool.shutdown()
+
+    @property
+    def broker(self) -> Broker | None:
+        return latest if isinstance(latest := self.connector.latest, Broker) else None
+
+    async def look(self, path: Path, tried: Tried | None = None) -> Look:
+        return await in_thread(self.pool, self._look, path, tried)
+
+    @asynccontextmanager
+    async def tenant(
+        self,
+        name: str,
+        path: Path,
+        hints: Hints,
+        live_position: int | None,
+        survived: Mapping[str, int],
+    ) -> AsyncIterator[tuple[Tenant, Custody]]:
+        """Do not cancel the task while this opens or closes."""
+        era = partial(self._era, name, path)
+        lodging = Lodging(self.pool, era, hints, live_position, survived)
+        tenant, custody, resources = await in_thread(self.pool, self._lodge, path, lodging)
+        try:
+            yield tenant, custody
+        finally:
+            await tenant.database.emptied()
+            await in_thread(self.pool, resources.close)
+
+    def forget(self, path: Path) -> None:
+        """Leave nothing of a database that is gone."""
+        if not path.exists():
+            ActiveLock(path).remove()
+
+    def _look(self, path: Path, tried: Tried | None) -> Look:
+        with self._holding(path) as (_, custody):
+            if (before := stamp(custody.real_path)) is None:
+                raise Gone
+            conn, store = self.stores.open(path)
+            with closing(conn):
+                custody.connected()
+                try:
+                    require_sound(conn)
+                    is_final = _await_commit(conn)
+                    with snapshot(conn):
+                        findings = probe(conn, store.sources(conn), self.settings, tried)
+                        if prefix := eras.current(conn).prefix:
+                            self._holders.setdefault(prefix, path)
+                finally:
+                    custody.hand_back(conn)
+            # No other relay has written since the stamp, so it dates all the acks.
+            by_ms = now_ms() if before.is_fresh else min(now_ms(), before.written_ns / 1e6 + 1000)
+            return Look(findings, before, is_final, by_ms)
+
+    def _lodge(self, path: Path, lodging: Lodging) -> tuple[Tenant, Custody, ExitStack]:
+        with ExitStack() as stack:
+            lock, custody = stack.enter_context(self._holding(path))
+            conn, store = self.stores.open(path)
+            # While this one is open, the others need not make the WAL anew.
+            with closing(conn):
+                custody.connected()
+                refuse_channels(conn)
+                tenant = Tenant(store, lock, self.settings, self.counters, self.is_watched, lodging)
+            stack.enter_context(closing(tenant))
+            stack.callback(custody.hand_back, tenant.database.conn)
+            return tenant, custody, stack.pop_all()
+
+    @contextmanager
+    def _holding(self, path: Path) -> Iterator[tuple[ActiveLock, Custody]]:
+        if (file := identity(path)) is None:
+            raise Gone
+        if self._open.setdefault(file, token := object()) is not token:
+            raise apsw.BusyError("it is still open under another name")
+        try:
+            with closing(ActiveLock(path)) as lock:
+                if not lock.acquire():
+                    raise Taken
+                with closing(Custody(path)) as custody:
+                    yield lock, custody
+        finally:
+            del self._open[file]
+
+    def _era(self, name: str, path: Path, conn: apsw.Connection) -> Era:
+        mark = birthmark(path)
+
+        def claim(prefix: str) -> bool:
+            # A file system's snapshot has even the birthmarks of its files.
+            holder = self._holders.setdefault(prefix, path)
+            if identity(holder) not in (None, identity(path)) and birthmark(holder) == mark:
+                return False
+            self._holders[prefix] = path
+            return True
+
+        return eras.identified(conn, Era("", name, self._template, mark), claim)
+
+
+def explain(error: Exception) -> str:
+    """The cause and the remedy, for whatever one database has raised."""
+    if isinstance(error, RelayError):
+        return str(error)
+    if isinstance(error, apsw.BusyError):
+        return f"{error}; end the transaction or the process that is holding it"
+    if isinstance(error, apsw.CorruptError | apsw.NotADBError):
+        return f"{error}; restore it from a backup"
+    if isinstance(error, apsw.Error | OSError):
+        return f"{error}; check the file, its permissions and the disk's free space"
+    return f"{type(error).__name__}: {error}; this is a bug in the relay, so please report it"
+
+
+def _await_commit(conn: apsw.Connection) -> bool:
+    """A commit shows only after its last write. Having the lock proves that none is in between."""
+    try:
+        conn.execute("BEGIN IMMEDIATE; ROLLBACK")
+    except apsw.BusyError:
+        return False
+    return True
+
+
+def _places() -> int:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit == resource.RLIM_INFINITY:
+        return _MOST_OPEN
+    if (places := (limit - _DESCRIPTORS_SPARE) // _DESCRIPTORS_EACH) < 1:
+        raise ConfigError(f"a limit of {limit} open files is too low; raise it to 1024 or more")
+    return min(_MOST_OPEN, places)

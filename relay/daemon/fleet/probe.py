@@ -1,0 +1,157 @@
+"""What one connection can tell of a database in a millisecond: is there work, and when is more."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+
+import apsw
+
+from relay.capture import report as captured
+from relay.capture import upkeep
+from relay.channels.registry import channels
+from relay.clock import now_ms
+from relay.daemon.settings import TenantSettings
+from relay.daemon.tenant import HOLDS
+from relay.db.handle import handle
+from relay.errors import ConfigError
+from relay.executions import retention, timers
+from relay.executions.frames.live import newest_position
+from relay.executions.queries import counts
+from relay.monitor.snapshot import DatabaseState
+from relay.monitor.stuck import count_held, find_stuck
+from relay.outbox import repair, streams
+from relay.outbox.foreign import registry
+from relay.outbox.selection import Selection
+from relay.outbox.source import Expiry, Outbox
+from relay.outbox.streams import Known
+from relay.outbox.totals import QUICK_ROWS, Oldest, totals
+from relay.pipeline.supervisor import SourceState
+
+#: A closed database's finished rows outlast their retention by up to this share of it.
+_PRUNE_LATE = 0.1
+_NOTHING = SourceState()
+
+_HAS_HISTORY = """
+SELECT EXISTS (SELECT 1 FROM relay_outbox) OR EXISTS (SELECT 1 FROM relay_source_rows)
+    OR EXISTS (SELECT 1 FROM relay_executions) OR EXISTS (SELECT 1 FROM relay_frame_logs)
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Tried:
+    """A turn that published nothing, although rows were due: they are held, or they fail."""
+
+    rows: object
+    at_ms: int
+
+
+@dataclass(frozen=True, slots=True)
+class Findings:
+    #: None where there is nothing to count.
+    state: DatabaseState | None
+    #: Tells these due rows from others. None if no row is due, or sending is paused.
+    rows: object
+    #: Whether a turn could send any of them that the one that was `Tried` could not.
+    can_send: bool
+    #: Whether there is work that needs no broker.
+    has_chores: bool
+    #: When time alone will bring work.
+    next_ms: float
+    known: Mapping[str, Known]
+    live_position: int
+
+
+def refuse_channels(conn: apsw.Connection) -> None:
+    if found := channels(conn):
+        raise ConfigError(
+            f"it has the channel {found[0].name}, and channels need a relay of their own for each"
+            " database; serve it with `relay run --db`, or remove the channel"
+        )
+
+
+def probe(
+    conn: apsw.Connection, sources: Sequence[Outbox], settings: TenantSettings, tried: Tried | None
+) -> Findings:
+    """Call it in one snapshot."""
+    refuse_channels(conn)
+    at_ms = now_ms()
+    epoch, paused = conn.execute("SELECT max(epoch), max(paused) FROM relay_meta").get
+    states, times = {}, [math.inf]
+    for source in sources:
+        backlog = source.backlog(conn, at_ms)
+        delayed, first_ms = source.delayed(conn, now_ms=at_ms) if backlog.pending else (0, math.inf)
+        states[source.name] = SourceState(
+            **vars(backlog), delayed=delayed, paused=bool(paused), stopped=source.stopped
+        )
+        times.append(math.inf if paused else first_ms)
+    rows, can_send = None, False
+    if not paused and any(each.pending > each.delayed for each in states.values()):
+        rows = hash((epoch, *states.values(), *(conn.execute(s.top).get for s in sources)))
+        retry_ms = _next_retry_ms(conn, sources, tried.at_ms) if tried and tried.rows == rows else 0
+        can_send = retry_ms <= at_ms
+        times.append(math.inf if can_send else retry_ms)
+    timer_ms = timers.next_sweep_ms(handle(conn), at_ms)
+    chores_ms = min(
+        math.inf if timer_ms is None else timer_ms,
+        _next_prune_ms(conn, sources, settings.retention_s, at_ms),
+    )
+    has_chores = (
+        chores_ms <= at_ms
+        or upkeep.has_work(conn)
+        or any(not s.is_continuous(conn) and registry.has(conn, s.name) for s in sources)
+    )
+    state = _state(conn, sources, states, settings, in_detail=not can_send)
+    next_ms = min(*times, chores_ms if chores_ms > at_ms else math.inf)
+    known = streams.known(conn)
+    return Findings(state, rows, can_send, has_chores, next_ms, known, newest_position(conn))
+
+
+def _next_retry_ms(conn: apsw.Connection, sources: Sequence[Outbox], after_ms: int) -> float:
+    """A row whose time had come before the last turn is held by another."""
+    sql = "SELECT min(retry_at_ms) FROM ({}) WHERE retry_at_ms > ? AND retry_at_ms < 9e999"
+    parts = (part for source in sources for part in source.pending)
+    found = (conn.execute(sql.replace("{}", part), (after_ms,)).get for part in parts)
+    return min(filter(None, found), default=math.inf)
+
+
+def _next_prune_ms(
+    conn: apsw.Connection, sources: Sequence[Outbox], retention_s: float | None, at_ms: int
+) -> float:
+    if retention_s is None or not conn.execute(_HAS_HISTORY).get:
+        return math.inf
+    expiry = Expiry(at_ms - round(retention_s * 1000), HOLDS)
+    plans = retention.prune(conn, expiry), repair.prune(conn, expiry, sources, Selection())
+    if any(chain.from_iterable(plans)):
+        return at_ms
+    return at_ms + max(1.0, retention_s * _PRUNE_LATE) * 1000
+
+
+def _state(
+    conn: apsw.Connection,
+    sources: Sequence[Outbox],
+    states: dict[str, SourceState],
+    settings: TenantSettings,
+    *,
+    in_detail: bool,
+) -> DatabaseState | None:
+    """`in_detail` says why rows are stuck, for a database that no tenant is about to look at."""
+    losses, lanes, tables = streams.losses(conn), counts(conn), captured.states(conn)
+    if not (losses or lanes or tables) and all(each == _NOTHING for each in states.values()):
+        return None
+    at_ms, holds_key, stuck, held = now_ms(), settings.policy.dead_holds_key, [], 0
+    for source in sources if in_detail else ():
+        if (each := states[source.name]).dead or each.pending > each.delayed:
+            stuck += find_stuck(conn, source, at_ms, dead_holds_key=holds_key)
+            held += count_held(conn, source, at_ms) if holds_key else 0
+            found = totals(conn, source, at_ms, Oldest(conn, source, QUICK_ROWS))
+            states[source.name] = replace(each, held_keys=found.counts["held_keys"])
+    return DatabaseState(
+        sources=states,
+        stuck=stuck,
+        losses=losses,
+        lanes=lanes,
+        captures=tables,
+        dead_holds_key=holds_key,
+        held=held,
+    )

@@ -1,0 +1,64 @@
+"""Telling from outside, without opening it, whether a database has changed or is another file."""
+
+import ctypes
+import os
+import struct
+import time
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+# File times count in ticks, which on some file systems are whole seconds.
+_TICK_NS = 2 * 10**9
+
+_AT_FDCWD = -100
+_STATX_BTIME = 0x800
+#: Of Linux's `struct statx`: which fields are filled in, and the time of birth.
+_STATX = struct.Struct("I76xqI164x")
+
+
+class Stamp(NamedTuple):
+    inode: int
+    size: int
+    wal_size: int
+    written_ns: int
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether another write could still leave it the same."""
+        return abs(time.time_ns() - self.written_ns) < _TICK_NS
+
+
+def stamp(real_path: str) -> Stamp | None:
+    """None if the file cannot be reached. An empty WAL, which a mere reader makes, is none."""
+    try:
+        # The WAL comes first, because a checkpoint moves its commits into the file.
+        try:
+            wal = os.stat(f"{real_path}-wal")
+            wal_size, wal_ns = wal.st_size, wal.st_mtime_ns if wal.st_size else 0
+        except FileNotFoundError:
+            wal_size = wal_ns = 0
+        file = os.stat(real_path)
+    except OSError:
+        return None
+    return Stamp(file.st_ino, file.st_size, wal_size, max(file.st_mtime_ns, wal_ns))
+
+
+def birthmark(path: Path) -> str:
+    """What a rename keeps and a copy does not. An inode alone is soon given to another file."""
+    info = path.stat()
+    return f"{info.st_ino}:{getattr(info, 'st_birthtime', None) or _born(path)}"
+
+
+def _born(path: Path) -> str:
+    """Empty where the system does not say. Python has no call for it on Linux."""
+    found = ctypes.create_string_buffer(_STATX.size)
+    if _statx() is None or _statx()(_AT_FDCWD, os.fsencode(path), 0, _STATX_BTIME, found):
+        return ""
+    filled, seconds, nanoseconds = _STATX.unpack(found.raw)
+    return f"{seconds}.{nanoseconds:09d}" if filled & _STATX_BTIME else ""
+
+
+@cache
+def _statx() -> Any:
+    return getattr(ctypes.CDLL(None), "statx", None)
