@@ -1,0 +1,19 @@
+import pytest
+
+from tests.fleet.helpers import STREAM
+from tests.support.tenants import Tenants
+
+
+@pytest.fixture
+def tenants(tmp_path):
+    return Tenants(tmp_path / "tenants")
+
+
+@pytest.fixture
+def flags(tenants, new_server):
+    return ("--databases", tenants.pattern, "--nats", new_server.url, *STREAM)
+
+
+@pytest.fixture
+def serve(flags, start_relay):
+    return lambda *more, **options: start_relay(*flags, *more, **options).ready()
