@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import apsw
 
-from relay.cli.command import emit
+from relay.cli.command import emit, is_dry_run
 from relay.cli.failures import FAILURES, explain
 from relay.cli.output import hint, progress, say
 from relay.db.files import check_access
@@ -86,6 +86,11 @@ class Databases:
 
         return self.visit(doing, connected, among)
 
+    @property
+    def prepares_first(self) -> bool:
+        """Whether to read with `to_write`. Of many, only those that will change are prepared."""
+        return not is_dry_run() and not self.are_many
+
     def warn(self, store: Store) -> None:
         for warning in [] if store.db in self._warned else store.warnings():
             self._warned.add(store.db)
@@ -108,7 +113,11 @@ class Databases:
         """Print the result, and raise if a database failed. `each` has those in trouble first."""
         listed = [
             *({"name": n, "db": str(path), "error": why} for path, (n, why) in self._failed()),
-            *({"name": n, "db": str(self.paths[n]), "error": None, **each[n]} for n in each),
+            *(
+                {"name": name, "db": str(self.paths[name]), "error": None, **result}
+                for name, result in each.items()
+                if self.paths[name] not in self._errors
+            ),
         ]
 
         def tell(_: object) -> None:
@@ -139,11 +148,13 @@ class Databases:
         return sorted(self._errors.items(), key=lambda error: error[1])
 
 
-def print_worst(names: Sequence[str], tell_of: Callable[[str], None]) -> None:
-    """A paragraph for each of the first databases in trouble."""
-    for name in names[:_MOST_NAMED]:
+def print_worst(names: Sequence[str], tell_of: Callable[[str], None], spaced: bool = True) -> None:
+    """A paragraph, or else a line, for each of the first databases in trouble."""
+    for number, name in enumerate(names[:_MOST_NAMED]):
+        if spaced and number:
+            say()
         tell_of(name)
-        say()
     if (more := len(names) - _MOST_NAMED) > 0:
         say(f"{more:,} more are in trouble; --json lists every database.")
+    if names:
         say()

@@ -150,8 +150,7 @@ def _count(
     databases: Databases, count: Callable[[apsw.Connection, list[Outbox]], int]
 ) -> dict[str, int]:
     """By name, for the databases that have any such rows."""
-    # Of many, only those that will change are made ready for it.
-    to_write = not is_dry_run() and not databases.are_many
+    to_write = databases.prepares_first
     counts = databases.connect("Count", lambda _, *opened: count(*opened), to_write=to_write)
     return {name: count for name, count in counts.items() if count}
 

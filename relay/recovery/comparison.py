@@ -1,10 +1,11 @@
 """Telling the published rows that a stream has lost from those that it removed on purpose.
 
 Both sides are copied to a temporary database, so memory stays flat and no read of the application's
-database lasts across a network wait.
+database lasts across a network wait. It holds the rows of any number of databases, each under its
+name in `db`, so that a stream is read once for them all.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -21,17 +22,19 @@ _PAGE = 5000
 _STEP_ROWS = 200
 
 _SCRATCH = """
-CREATE TABLE ours (source, id, message_id, stream, subject, seq, at_ms, batched, verdict);
+CREATE TABLE ours (db, source, id, message_id, stream, subject, seq, at_ms, batched, verdict);
 CREATE TABLE theirs (seq INTEGER PRIMARY KEY, message_id, at_ms);
-CREATE TABLE unselected (stream, seq, message_id);
-CREATE TABLE losses (stream, kind, survived_seq, noticed_at_ms);
+CREATE TABLE unselected (db, stream, seq, message_id);
+CREATE TABLE losses (db, stream, kind, survived_seq, noticed_at_ms);
+CREATE INDEX losses_by_db ON losses (db);
 """
 
 _INDEXES = """
-CREATE INDEX IF NOT EXISTS ours_by_seq ON ours (stream, seq, message_id);
-CREATE INDEX IF NOT EXISTS unselected_by_seq ON unselected (stream, seq, message_id);
-CREATE INDEX IF NOT EXISTS theirs_by_id ON theirs (message_id);
+CREATE INDEX IF NOT EXISTS ours_by_seq ON ours (db, stream, seq, message_id);
+CREATE INDEX IF NOT EXISTS unselected_by_seq ON unselected (db, stream, seq, message_id);
 """
+
+_INDEX_THEIRS = "CREATE INDEX IF NOT EXISTS theirs_by_id ON theirs (message_id)"
 
 _PUBLISHED = """
 id, CAST({sent_id} AS BLOB), stream, CAST(subject AS TEXT), coalesce(stream_seq, batch_seq),
@@ -47,24 +50,31 @@ UPDATE ours SET verdict = CASE
     WHEN message_id IN (SELECT message_id FROM theirs) THEN 'present'
     WHEN at_ms < :expired_before_ms THEN 'removed'
     WHEN at_ms < :created_at_ms OR seq > :last_seq OR :never_removed_any THEN 'lost'
-    WHEN EXISTS (SELECT 1 FROM losses WHERE losses.stream = ours.stream
+    WHEN EXISTS (SELECT 1 FROM losses WHERE losses.db = :db AND losses.stream = :stream
                  AND ours.seq > survived_seq AND ours.at_ms <= noticed_at_ms
                  AND (kind = 'rolled_back' OR ours.at_ms <= :created_at_ms)) THEN 'lost'
     WHEN EXISTS (
         SELECT 1 FROM theirs WHERE theirs.seq = ours.seq
         AND (NOT ours.batched OR theirs.at_ms + :clock_offset_ms > ours.at_ms)
-        AND NOT EXISTS (SELECT 1 FROM ours AS fellow WHERE fellow.stream = ours.stream
+        AND NOT EXISTS (SELECT 1 FROM ours AS fellow
+                        WHERE fellow.db = :db AND fellow.stream = :stream
                         AND fellow.seq = theirs.seq AND fellow.message_id = theirs.message_id)
-        AND NOT EXISTS (SELECT 1 FROM unselected AS fellow WHERE fellow.stream = ours.stream
+        AND NOT EXISTS (SELECT 1 FROM unselected AS fellow
+                        WHERE fellow.db = :db AND fellow.stream = :stream
                         AND fellow.seq = theirs.seq AND fellow.message_id = theirs.message_id))
         THEN 'lost'
     ELSE 'removed' END
-WHERE stream = :stream
+WHERE db = :db AND stream = :stream
 """
+
+VERDICTS = ("present", "removed", "lost", "no_stream")
 
 
 @dataclass(frozen=True)
 class StreamFacts:
+    """As one database sees the stream."""
+
+    db: str
     stream: str
     #: Added to a time of the broker's, it gives the earliest that it can be by the relay's clock.
     clock_offset_ms: float
@@ -77,67 +87,70 @@ class StreamFacts:
 
 
 class Comparison:
-    def __init__(self, losses: list[Loss]) -> None:
+    def __init__(self) -> None:
         self._scratch = apsw.Connection("")
         self._scratch.execute(_SCRATCH)
-        self._scratch.executemany(
-            "INSERT INTO losses VALUES (?, ?, ?, ?)",
-            [(loss.stream, loss.kind, loss.survived_seq, loss.noticed_at_ms) for loss in losses],
-        )
 
     def close(self) -> None:
         self._scratch.close()
 
+    def add_losses(self, db: str, losses: list[Loss]) -> None:
+        self._scratch.executemany(
+            "INSERT INTO losses VALUES (?, ?, ?, ?, ?)",
+            [(db, s.stream, s.kind, s.survived_seq, s.noticed_at_ms) for s in losses],
+        )
+
     def add_published(
-        self, conn: apsw.Connection, source: View, selection: Selection
+        self, db: str, conn: apsw.Connection, source: View, selection: Selection
     ) -> Iterator[int]:
         """Yields how many rows each step read. Do it before looking at any stream."""
-        insert = "INSERT INTO ours VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL)"
+        insert = "INSERT INTO ours VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)"
         for rows in _pages(conn, source, selection, _PUBLISHED):
             with self._scratch:
-                self._scratch.executemany(insert, [(source.name, *row) for row in rows])
+                self._scratch.executemany(insert, [(db, source.name, *row) for row in rows])
             yield len(rows)
         if not selection.is_everything:
             batched = Selection(["published"], condition="batch_seq IS NOT NULL")
             for rows in _pages(conn, source, batched, _BATCHED):
                 with self._scratch:
                     self._scratch.executemany(
-                        "INSERT INTO unselected VALUES (?, ?, ?)", [row[1:] for row in rows]
+                        "INSERT INTO unselected VALUES (?, ?, ?, ?)", [(db, *r[1:]) for r in rows]
                     )
                 yield 0
 
-    def streams(self) -> list[str]:
-        return [name for (name,) in self._scratch.execute("SELECT DISTINCT stream FROM ours")]
+    def streams(self, db: str) -> list[str]:
+        self._scratch.execute(_INDEXES)
+        sql = "SELECT DISTINCT stream FROM ours WHERE db = ?"
+        return [name for (name,) in self._scratch.execute(sql, (db,))]
 
-    def reroute(self, gone: str, stream_for: Callable[[str], str | None]) -> None:
+    def reroute(self, db: str, gone: str, stream_for: Callable[[str], str | None]) -> None:
         """Expect the rows of a stream that is gone in whichever one now takes their subjects."""
         self._scratch.create_scalar_function("stream_for", lambda *s: stream_for(str(s[0])), 1)
         self._scratch.execute(
             "UPDATE ours SET stream = coalesce(stream_for(subject), stream), seq = 9e18"
-            " WHERE stream = ?",
-            (gone,),
+            " WHERE db = ? AND stream = ?",
+            (db, gone),
         )
 
     def add_stored(self, page: Page) -> None:
         with self._scratch:
             self._scratch.executemany("INSERT INTO theirs VALUES (?, ?, ?)", page)
 
-    def judge(self, facts: StreamFacts) -> None:
-        """Give each row of the stream its verdict, once all that it stores has been added."""
-        self._scratch.execute(_INDEXES)
-        self._scratch.execute(_JUDGE, vars(facts))
+    def judge(self, views: Iterable[StreamFacts]) -> None:
+        """Give each row of one stream its verdict, once all that it stores has been added."""
+        self._scratch.execute(_INDEX_THEIRS)
+        self._scratch.executemany(_JUDGE, map(vars, views))
         self._scratch.execute("DELETE FROM theirs")
 
-    def verdicts(self) -> dict[str, int]:
+    def verdicts(self, db: str) -> dict[str, int]:
         """How many rows are present, removed, lost, and without a stream to compare with."""
-        sql = "SELECT coalesce(verdict, 'no_stream'), count(*) FROM ours GROUP BY 1"
-        none = dict.fromkeys(("present", "removed", "lost", "no_stream"), 0)
-        return none | dict(self._scratch.execute(sql))
+        sql = "SELECT coalesce(verdict, 'no_stream'), count(*) FROM ours WHERE db = ? GROUP BY 1"
+        return dict.fromkeys(VERDICTS, 0) | dict(self._scratch.execute(sql, (db,)))
 
-    def lost(self, source: View) -> Iterator[list[int]]:
+    def lost(self, db: str, source: View) -> Iterator[list[int]]:
         """Oldest first, in groups for one short write each."""
-        sql = "SELECT id FROM ours WHERE verdict = 'lost' AND source = ? ORDER BY id"
-        ids = (id_ for (id_,) in self._scratch.execute(sql, (source.name,)))
+        sql = "SELECT id FROM ours WHERE db = ? AND verdict = 'lost' AND source = ? ORDER BY id"
+        ids = (id_ for (id_,) in self._scratch.execute(sql, (db, source.name)))
         while step := list(islice(ids, _STEP_ROWS)):
             yield step
 
