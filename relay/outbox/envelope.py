@@ -14,7 +14,7 @@ from relay.errors import InvalidMessage
 from relay.outbox import eras
 from relay.outbox.eras import Era
 from relay.outbox.row import Row, over_max_payload
-from relay.outbox.subjects import check_subject
+from relay.outbox.subjects import RESEND_PREFIX, check_subject
 from relay.outbox.wire import KEY_HEADER
 
 DATABASE_HEADER = "Relay-Database"
@@ -27,6 +27,13 @@ _OWN_KEY_LINE, _OWN_DATABASE_LINE = (
     for name in (KEY_HEADER, DATABASE_HEADER)
 )
 _id = attrgetter("id")
+
+# A resend has no key of its own, so that it neither waits for other rows nor holds them.
+_ORIGINAL_KEY = """
+SELECT CAST(o.key AS BLOB) FROM main.relay_outbox AS resend
+CROSS JOIN main.relay_deliveries AS d ON d.id = resend.resend_of
+CROSS JOIN main.relay_outbox AS o ON o.id = d.outbox_id WHERE resend.id = ?
+"""
 
 
 @dataclass(frozen=True)
@@ -48,14 +55,14 @@ class Envelope:
         """Those that every message has."""
         return {} if self.era.name is None else {DATABASE_HEADER: quote(self.era.name, safe="")}
 
-    def wrap(self, rows: list[Row], max_payload: int) -> None:
+    def wrap(self, conn: apsw.Connection, rows: list[Row], max_payload: int) -> None:
         """A row that no longer fits gets a problem."""
         if not (self.key_header or self.kept_prefixes):
             return
         if not (rows := [row for row in rows if not row.problem]):
             return
         if self.key_header:
-            _add_keys(rows)
+            _add_keys(conn, rows)
         if self.kept_prefixes:
             self._identify(rows, self.kept_prefixes(min(map(_id, rows)), max(map(_id, rows))))
         if self.era.subject_template:
@@ -92,11 +99,14 @@ class Envelope:
                 row.problem = f"{problem} (with the subject template applied)"
 
 
-def _add_keys(rows: list[Row]) -> None:
+def _add_keys(conn: apsw.Connection, rows: list[Row]) -> None:
     for row in rows:
         headers = row.headers and _OWN_KEY_LINE.sub(b"", row.headers)
-        if row.key:
-            headers += _key_line(row.key)
+        key = row.key
+        if not key and row.subject.startswith(RESEND_PREFIX):
+            key = conn.execute(_ORIGINAL_KEY, (row.id,)).get
+        if key:
+            headers += _key_line(key)
         row.size += len(headers) - len(row.headers)
         row.headers = headers
 

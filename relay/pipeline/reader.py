@@ -128,7 +128,7 @@ class Reader:
 
     def _complete(self, rows: list[Row], which: str, values: dict[str, Any]) -> list[Row]:
         """Add what is not in the rows themselves."""
-        self._envelope.wrap(rows, self._max_payload)
+        self._envelope.wrap(self._conn, rows, self._max_payload)
         if self._source.waits:
             sql = f"SELECT id, CAST(key AS BLOB) FROM ({self._source.waits}) WHERE id {which}"
             if waits := dict(self._conn.execute(sql, values)):
