@@ -479,6 +479,16 @@ CREATE TABLE IF NOT EXISTS relay_channel_cursors (
     placed_seq     INTEGER
 ) WITHOUT ROWID;
 
+-- For a channel that gets messages which were published before it took their subjects.
+CREATE TABLE IF NOT EXISTS relay_channel_backlogs (
+    channel        TEXT PRIMARY KEY,
+    -- The stream's last sequence when the channel's patterns were last edited.
+    last_seq       INTEGER NOT NULL DEFAULT 0,
+    -- Up to this event, those of such messages that failed have been given deliveries.
+    events_created TEXT,
+    events_seq     INTEGER NOT NULL DEFAULT 0
+) WITHOUT ROWID;
+
 -- The ledger: one row for each published message and each channel that it matches.
 CREATE TABLE IF NOT EXISTS relay_deliveries (
     id            INTEGER PRIMARY KEY AUTOINCREMENT,

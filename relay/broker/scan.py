@@ -5,7 +5,7 @@ import base64
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from relay.broker.catalog import Stream, unix_ms
 from relay.broker.link import Link, NoAnswer
@@ -20,6 +20,14 @@ _ID_LINE = re.compile(rb"\r\n%b: *([^\r]*)" % MESSAGE_ID_HEADER.encode())
 #: A sequence, its message id or an empty one, and when it was stored, in the server's Unix ms.
 Stored = tuple[int, bytes, float]
 Page = list[Stored]
+
+
+class Message(NamedTuple):
+    seq: int
+    subject: str
+    headers: dict[str, str]
+    body: bytes
+    at_ms: float
 
 
 async def message_ids(link: Link, stream: Stream) -> AsyncIterator[Page]:
@@ -55,6 +63,16 @@ async def stored_ids(link: Link, stream: str, seqs: Sequence[int]) -> dict[int, 
             if outcome is not None:
                 found[outcome[0]] = outcome[1].decode(errors="replace")
     return found
+
+
+async def stored_message(link: Link, stream: str, seq: int) -> Message | None:
+    if not (reply := await link.api_if_found(f"STREAM.MSG.GET.{stream}", {"seq": seq})):
+        return None
+    message = reply["message"]
+    lines = base64.b64decode(message.get("hdrs", "")).decode(errors="replace").split("\r\n")[1:]
+    headers = {name: value.strip() for name, _, value in (x.partition(":") for x in lines if x)}
+    body = base64.b64decode(message.get("data", ""))
+    return Message(seq, message["subject"], headers, body, unix_ms(message["time"]))
 
 
 async def _consume(reader: StreamReader, stream: Stream) -> AsyncGenerator[Page, None]:

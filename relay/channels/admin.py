@@ -17,6 +17,7 @@ from relay.channels.deliveries import count_created, count_errors
 from relay.channels.inspection import Inspection, inspect_stream
 from relay.channels.model import Channel, Spec
 from relay.clock import now_ms
+from relay.db.schema import add_missing
 from relay.db.steps import run_steps, until_done
 from relay.errors import IllegalTransition
 
@@ -54,9 +55,12 @@ def _check_same(known: Channel, spec: Spec) -> None:
     for name, value in had.items():
         if value != asked[name]:
             shown = ", ".join(value) if isinstance(value, tuple) else value
+            remedy = "change them with `relay channel edit`"
+            if name == "stream" or value is True:
+                remedy = "`relay channel remove` it first"
             raise IllegalTransition(
                 f"channel {spec.name} exists with other settings ({name}: {shown});"
-                " give the same ones, or `relay channel remove` it first"
+                f" give the same ones, or {remedy}"
             )
 
 
@@ -101,4 +105,5 @@ async def withdraw(broker: BrokerOptions, known: Channel, force: bool) -> bool:
 
 def forget(conn: apsw.Connection, name: str) -> None:
     """Close the channel's unsettled deliveries, and take it out of this database."""
+    add_missing(conn)
     sum(run_steps(conn, until_done(partial(registry.remove_step, name=name))))

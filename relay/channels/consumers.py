@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
@@ -64,6 +65,17 @@ class Consumer(msgspec.Struct):
             return f"the filters {', '.join(filters)}"
         return None
 
+    def as_spec(self, spec: Spec) -> Spec:
+        """That channel, with the settings that this consumer has."""
+        config, redo = self.config, spec.redo_subject
+        return replace(
+            spec,
+            patterns=tuple(sorted(set(config.filters) - {redo})),
+            max_deliver=config.max_deliver,
+            ack_wait_ms=config.ack_wait // 10**6,
+            resends=redo in config.filters,
+        )
+
     def differs_from(self, spec: Spec) -> str | None:
         config = self.config
         if config.max_deliver != spec.max_deliver:
@@ -84,15 +96,21 @@ def expiry_of_consumers(stream: Stream) -> str | None:
 
 
 def consumer_config(spec: Spec, from_start: bool) -> dict[str, Any]:
-    filters = spec.filters
     return {
         "durable_name": spec.name,
         "description": f"relay channel {secrets.token_hex(8)}",
         "deliver_policy": "all" if from_start else "new",
         "ack_policy": "explicit",
+        "sample_freq": "100%",
+        **editable_config(spec),
+    }
+
+
+def editable_config(spec: Spec) -> dict[str, Any]:
+    filters = spec.filters
+    return {
         "ack_wait": spec.ack_wait_ms * 10**6,
         "max_deliver": spec.max_deliver,
-        "sample_freq": "100%",
         **({"filter_subjects": filters} if len(filters) > 1 else {"filter_subject": filters[0]}),
     }
 

@@ -67,6 +67,8 @@ class Inspection:
                 else f"its consumer is gone; {again}"
             )
         if unfit := consumer.unfit_for(channel):
+            if self.has_own(channel) and not consumer.unfit_for(consumer.as_spec(channel)):
+                return f"its consumer has {unfit}; run `relay channel edit` to take those over"
             return f"its consumer has {unfit}; delete the consumer, and {again}"
         if self.events is None:
             return f"stream {events_stream(channel.stream)} is gone; {again}"

@@ -30,6 +30,7 @@ class Why(StrEnum):
     LOST = "the broker lost the message or the consumer"
     NOT_RESENT = "its resend is dead or was discarded"
     REMOVED = "the channel was removed"
+    UNWANTED = "the channel no longer takes its subject"
     BY_HAND = "by an operator"
 
 

@@ -14,7 +14,13 @@ from typing import Any
 from relay.broker.catalog import Stream, stream_info
 from relay.broker.link import ApiError, Link
 from relay.broker.stream_reader import TOO_MANY_CONSUMERS, NoRoomForConsumer
-from relay.channels.consumers import Consumer, consumer_config, consumer_info, expiry_of_consumers
+from relay.channels.consumers import (
+    Consumer,
+    consumer_config,
+    consumer_info,
+    editable_config,
+    expiry_of_consumers,
+)
 from relay.channels.events import MAX_STREAM_BYTES, events_config, events_stream
 from relay.channels.model import Channel, Spec
 from relay.channels.patterns import fit
@@ -45,7 +51,7 @@ async def fitted(link: Link, spec: Spec) -> Spec:
         raise InvalidArgument(
             f"a stream with channels has a name of at most {MAX_STREAM_BYTES} bytes; use a shorter"
         )
-    stream = await _require_stream(link, spec.stream)
+    stream = await require_stream(link, spec.stream)
     spec = replace(spec, patterns=fit(spec.patterns, spec.stream, stream.config.subjects))
     if link.version < _FIRST_WITH_SEVERAL_FILTERS and len(spec.filters) > 1:
         raise _too_old(link, "several patterns need", "give one --filter")
@@ -68,7 +74,7 @@ async def providing(
     """Make whatever is missing, and take it away again if that or the block fails."""
     consumer = await consumer_info(link, spec.stream, spec.name)
     _check_same(consumer, spec)
-    stream, events_name = await _require_stream(link, spec.stream), events_stream(spec.stream)
+    stream, events_name = await require_stream(link, spec.stream), events_stream(spec.stream)
     async with AsyncExitStack() as undo:
         # The events are captured before there is a consumer to cause any.
         if await stream_info(link, events_name) is None:
@@ -89,22 +95,49 @@ async def providing(
         if (consumer := await consumer_info(link, spec.stream, spec.name)) is None:
             raise BrokerError(f"consumer {spec.name} was deleted meanwhile; try again")
         _check_same(consumer, spec)
-        events = await _require_stream(link, events_name)
-        stream = await _require_stream(link, spec.stream)
+        events = await require_stream(link, events_name)
+        stream = await require_stream(link, spec.stream)
         yield Provided(consumer, events, stream.state.last_seq, expiry_of_consumers(stream))
         undo.pop_all()
 
 
-async def require_consumer(link: Link, channel: Channel) -> None:
+async def require_consumer(link: Link, channel: Channel) -> Consumer:
     """Raise unless this broker has the very consumer that the database tracks."""
     consumer = await consumer_info(link, channel.stream, channel.name)
     if consumer is None or consumer.identity != channel.consumer:
         has = "no" if consumer is None else "another"
         raise NotFound(
             f"this broker has {has} consumer {channel.name} on stream {channel.stream}; give the"
-            " channel's broker with --nats or, if its consumer is gone, use --local to change this"
-            " database alone"
+            " channel's broker with --nats or, if its consumer is gone, run `relay channel add`"
+            " again, or `relay channel remove --local` to change this database alone"
         )
+    return consumer
+
+
+async def update(link: Link, spec: Spec) -> None:
+    """Give the channel's consumer these settings, and leave it its others."""
+    config = (await link.api(f"CONSUMER.INFO.{spec.stream}.{spec.name}"))["config"]
+    # nats-server 2.9 accepts both. It ignores a new limit, and may deliver nothing to a new filter.
+    had = (config.get("filter_subject"),), config.get("max_deliver")
+    if link.version < _FIRST_WITH_SEVERAL_FILTERS and had != (spec.filters, spec.max_deliver):
+        what = "a change of filters or of --max-deliver needs"
+        raise _too_old(link, what, "remove the channel and add it again")
+    config = {name: value for name, value in config.items() if not name.startswith("filter_")}
+    request = {"stream_name": spec.stream, "config": config | editable_config(spec)}
+    if link.version >= _FIRST_WITH_SEVERAL_FILTERS:
+        request["action"] = "update"
+    async with AsyncExitStack() as undo:
+        if spec.resends and not (await require_stream(link, spec.stream)).takes(spec.redo_subject):
+            await _set_redo_subject(link, spec, True)
+            undo.push_async_callback(_quietly, _set_redo_subject, link, spec, False)
+        try:
+            await link.api(f"CONSUMER.CREATE.{spec.stream}.{spec.name}", request)
+        except ApiError as error:
+            raise BrokerError(
+                f"the broker will not change consumer {spec.name}: {error};"
+                " give other settings, or remove the channel and add it again"
+            ) from None
+        undo.pop_all()
 
 
 async def other_users(link: Link, channel: Channel) -> int:
@@ -138,7 +171,7 @@ def _check_same(consumer: Consumer | None, spec: Spec) -> None:
         )
 
 
-async def _require_stream(link: Link, name: str) -> Stream:
+async def require_stream(link: Link, name: str) -> Stream:
     if stream := await stream_info(link, name):
         return stream
     raise NotFound(

@@ -58,7 +58,7 @@ def begin_step(conn: apsw.Connection, channel: Channel, events: tuple[str, int])
     """Track a consumer that is new to this database, from that place in the stream of events."""
     if not sweeping.void_step(conn, channel.name, 0, None):
         return False
-    _save(conn, channel)
+    save(conn, channel)
     conn.execute(_START_CURSOR, (channel.stream, *events))
     announce_change(conn)
     return True
@@ -69,7 +69,7 @@ def renumber_step(conn: apsw.Connection, old: Channel, new: Channel, until_ms: i
     if find(conn, old.name) != old:
         return True
     if done := sweeping.void_step(conn, new.name, new.survived_seq, until_ms):
-        _save(conn, new)
+        save(conn, new)
     return done
 
 
@@ -79,9 +79,10 @@ def remove_step(conn: apsw.Connection, name: str) -> bool:
     if len(ids) == sweeping.STEP_ROWS:
         return False
     conn.execute(_DELETE, (name,))
+    conn.execute("DELETE FROM relay_channel_backlogs WHERE channel = ?", (name,))
     announce_change(conn)
     return True
 
 
-def _save(conn: apsw.Connection, channel: Channel) -> None:
+def save(conn: apsw.Connection, channel: Channel) -> None:
     conn.execute(_SAVE, {**asdict(channel), "patterns": json.dumps(channel.patterns)})

@@ -10,6 +10,7 @@ from relay.broker.catalog import Stream
 from relay.broker.link import Link
 from relay.broker.stream_reader import StreamReader
 from relay.channels import ledger, registry
+from relay.channels.backlog import Backlog
 from relay.channels.cursor import START, Cursor, Trail
 from relay.channels.events import events_in
 from relay.channels.inspection import Inspection, inspect_stream
@@ -40,6 +41,7 @@ class Tracker:
         self._events_created: str | None = None
         self._trail = Trail(START)
         self._prover = Prover(database, link, stream)
+        self._backlog = Backlog(database, link)
         self.sweeper = Sweeper(database, link, stream)
         self.caught_up = False
 
@@ -117,7 +119,9 @@ class Tracker:
             if through == after:
                 # Either the last events were deleted by hand, or a replica has yet to get them.
                 return state.messages <= state.last_seq - state.first_seq
-            page = Page(events_in(said), seen.channels, seen.replaced_ms)
+            told = events_in(said)
+            await self._backlog.adopt_failures(said, told, seen)
+            page = Page(told, seen.channels, seen.replaced_ms)
             examine = partial(page.examine, stream=self._stream)
             has_ours, passed_seq, placed_seq = await self._database.read(examine)
             # A higher sequence than the stream has is from before it was made again.

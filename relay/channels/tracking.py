@@ -15,7 +15,7 @@ from relay.clock import now_ms
 from relay.outbox.row import Ack
 from relay.outbox.subjects import matches
 
-_EXECUTION_ID = """
+EXECUTION_ID = """
 CASE WHEN o.key GLOB 'execution:*' AND o.subject GLOB 'executions.*' THEN substr(o.key, 11)
      WHEN o.key GLOB 'frames:*' AND o.subject GLOB 'frames.*'
      THEN substr(o.key, 8, length(rtrim(o.key, '0123456789')) - 8) END
@@ -31,7 +31,7 @@ WITH routes AS MATERIALIZED (
 )
 INSERT INTO main.relay_deliveries (outbox_id, message_id, channel, pattern, execution_id,
                                    stream_seq, event_at_ms, created_at_ms, updated_at_ms)
-SELECT o.id, CAST(o.message_id AS TEXT), r.channel, r.pattern, {_EXECUTION_ID},
+SELECT o.id, CAST(o.message_id AS TEXT), r.channel, r.pattern, {EXECUTION_ID},
        o.stream_seq, CAST(o.created_at_ms AS INTEGER), :now_ms, :now_ms
 FROM json_each(:ids) AS sent CROSS JOIN main.relay_outbox AS o CROSS JOIN routes AS r
 WHERE o.id = sent.value AND o.status = 'published' AND o.stream = :stream

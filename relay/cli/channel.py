@@ -8,7 +8,7 @@ import apsw
 import click
 
 from relay.broker.options import BrokerOptions
-from relay.channels import admin, registry
+from relay.channels import admin, editing, registry
 from relay.channels.deliveries import count_created, count_errors
 from relay.channels.model import DEFAULT_MAX_DELIVER, Spec, check_name
 from relay.cli.command import bulk_options, command, emit, go_ahead, group, is_dry_run
@@ -36,7 +36,7 @@ _NAME = Parsed("name", check_name)
 
 @group("channel add billing --db app.db --stream ORDERS --filter 'orders.>'")
 def channel() -> None:
-    """Add, list and remove the services whose deliveries are tracked."""
+    """Add, edit, list and remove the services whose deliveries are tracked."""
 
 
 @command(
@@ -49,7 +49,7 @@ def channel() -> None:
 @click.option("--filter", "filters", type=PATTERNS, multiple=True, required=True, help=_FILTER)
 @click.option("--max-deliver", **number(_MAX_DELIVER, 10**6, default=DEFAULT_MAX_DELIVER))
 @click.option("--ack-wait", **setting(_ACK_WAIT, duration(least_s=0.1), default="30s"))
-@click.option("--from-start", is_flag=True, help="Also deliver, untracked, what the stream holds.")
+@click.option("--from-start", is_flag=True, help="Also deliver what the stream holds already.")
 @click.option("--no-resend", is_flag=True, help="Do without retry and redo, as 2.9 servers must.")
 @click.option("--events-mib", **number(_EVENTS_MIB, 2**30, default=1024))
 @with_broker
@@ -70,11 +70,10 @@ def add(
     It is safe to repeat, and then puts back whatever the broker has lost. Run it for each database
     that publishes to the stream.
     """
-    if ack_wait > _LONGEST_ACK_WAIT_S:
-        raise click.UsageError("--ack-wait is more than the most, 365d")
+    ack_wait_ms = _ack_wait_ms(ack_wait)
     _refuse_follower()
     conn, _ = open_store(Store(db))
-    spec = Spec(name, stream, sum(filters, ()), max_deliver, round(ack_wait * 1000), not no_resend)
+    spec = Spec(name, stream, sum(filters, ()), max_deliver, ack_wait_ms, not no_resend)
     adding = admin.add(conn, broker, spec, from_start, events_mib * 2**20)
     added, changed, warning = asyncio.run(adding)
     if warning:
@@ -82,6 +81,54 @@ def add(
     state = "added" if changed else "is already there"
     words = f"Channel {name} {state}: {', '.join(added.patterns)} on stream {stream}."
     emit({**admin.settings_of(added), "added": changed}, words)
+
+
+@command("channel edit billing --db app.db --max-deliver 10 --ack-wait 2m", group=channel)
+@click.argument("name", type=_NAME)
+@with_conn
+@click.option("--filter", "filters", type=PATTERNS, multiple=True, help=_FILTER)
+@click.option("--max-deliver", **number(_MAX_DELIVER, 10**6))
+@click.option("--ack-wait", **setting(_ACK_WAIT, duration(least_s=0.1)))
+@click.option("--resend", is_flag=True, help="Allow retry and redo, after --no-resend.")
+@with_broker
+def edit(
+    name: str,
+    conn: apsw.Connection,
+    broker: BrokerOptions,
+    filters: tuple[tuple[str, ...], ...],
+    max_deliver: int | None,
+    ack_wait: float | None,
+    resend: bool,
+) -> None:
+    """Change a channel, and keep its place in the stream.
+
+    --filter replaces all its patterns. A setting that is left out stays as the broker has it, so
+    with no option this takes over an edit that was made for another database.
+    """
+    given = {
+        "patterns": sum(filters, ()),
+        "max_deliver": max_deliver,
+        "ack_wait_ms": ack_wait and _ack_wait_ms(ack_wait),
+        "resends": resend,
+    }
+    changes = {field: value for field, value in given.items() if value}
+    done = asyncio.run(editing.edit(conn, broker, registry.require(conn, name), changes))
+    spec, others = done.spec, done.other_databases
+    if changes and done.changed and others:
+        hint(f"Other databases that use it: {others}. Run `relay channel edit {name}` for each.")
+    words = (
+        f"Channel {name} {'changed' if done.changed else 'is unchanged'}:"
+        f" {', '.join(spec.patterns)} on stream {spec.stream}, --max-deliver {spec.max_deliver},"
+        f" --ack-wait {spec.ack_wait_ms / 1000:g}s. Deliveries closed: {done.closed:,}."
+    )
+    result = {"changed": done.changed, "closed": done.closed, "other_databases": others}
+    emit({**admin.settings_of(spec), **result}, words)
+
+
+def _ack_wait_ms(seconds: float) -> int:
+    if seconds > _LONGEST_ACK_WAIT_S:
+        raise click.UsageError("--ack-wait is more than the most, 365d")
+    return round(seconds * 1000)
 
 
 def _refuse_follower() -> None:

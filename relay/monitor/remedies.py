@@ -65,6 +65,9 @@ def _is_good_subject(subject: str, cause: str) -> bool:
 
 def for_broken(channel: ChannelState, commands: Commands) -> list[Step]:
     spec = channel.spec
+    if "relay channel edit" in (channel.problem or ""):
+        edit = commands.connected("channel edit", *positional(channel.name))
+        return [Step("Take them over:", edit)]
     if spec is None or "relay channel add" not in (channel.problem or ""):
         return [Step("Check the broker:", commands.connected("doctor"))]
     flags = ["--stream", spec.stream, *(word for p in spec.patterns for word in ("--filter", p))]

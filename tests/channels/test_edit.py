@@ -1,0 +1,98 @@
+"""`relay channel edit`."""
+
+import json
+
+import pytest
+
+from tests.channels.helpers import STREAM, answer, broker_state, consumer, serve, take
+from tests.channels.test_backlog import exhaust
+from tests.support.processes import cli_json
+from tests.support.waiting import until
+
+
+def edit(site, *options):
+    return json.loads(site.channel("edit", "billing", *options, "--json").stdout)
+
+
+def ids(messages):
+    return [message.headers["Nats-Msg-Id"] for message in messages]
+
+
+@pytest.mark.slow
+def test_the_service_goes_on_where_it_was(make_site, server, client):
+    client.add_stream(STREAM, ["orders.>"])
+    site = make_site("shop", server.url)
+    site.add("billing", "--no-resend", patterns="orders.created")
+    site.start()
+    site.send("done", "held", "next")
+    serve(client, "billing", 1)
+    held = take(client, "billing", 1)
+    assert edit(site, "--ack-wait", "2m")["changed"]
+    assert not edit(site, "--ack-wait", "2m")["changed"]
+    wanted = {"ack_wait": 120 * 10**9, "max_deliver": 21, "filter_subject": "orders.created"}
+    if server.version < (2, 10):
+        assert "2.10" in site.channel("edit", "billing", "--max-deliver", 3, expect=1).stderr
+        assert "2.10" in site.channel("edit", "billing", "--filter", "orders.*", expect=1).stderr
+    else:
+        edit(site, "--max-deliver", 3, "--filter", "orders.*")
+        wanted |= {"max_deliver": 3, "filter_subject": "orders.*"}
+    assert wanted.items() <= consumer(client, "billing")["config"].items()
+    assert site.channels()["billing"]["max_deliver"] == wanted["max_deliver"]
+    site.send("later")
+    assert ids(serve(client, "billing", 2)) == ["next", "later"]
+    answer(client, held)
+    site.reaches(dict.fromkeys(["done", "held", "next", "later"], "acked"))
+
+
+def test_a_subject_that_goes_is_closed_and_one_that_comes_has_its_failures_shown(site, broker):
+    site.add("billing", patterns="orders.created,orders.sent")
+    site.start()
+    for name in ("created", "paid", "sent"):
+        site.send(name, subject=f"orders.{name}")
+    site.reaches({"created": "created", "sent": "created"})
+    assert edit(site, "--filter", "orders.paid,orders.sent")["closed"] == 1
+    assert ids(serve(broker, "billing", 2, "+TERM")) == ["paid", "sent"]
+    site.reaches({"created": "closed", "paid": "error", "sent": "error"})
+
+
+def test_a_new_limit_of_deliveries_takes_effect(site, broker):
+    site.add("billing")
+    edit(site, "--max-deliver", 1)
+    site.start()
+    site.send("a")
+    exhaust(broker, 1)
+    site.reaches({"a": "error"})
+
+
+def test_resends_can_be_turned_on(site, broker):
+    site.add("billing", "--no-resend")
+    site.start()
+    site.send("a")
+    serve(broker, "billing", 1, "+TERM")
+    site.reaches({"a": "error"})
+    edit(site, "--resend")
+    site.delivery("redo", "--yes")
+    serve(broker, "billing", 1)
+    site.reaches({"a": "acked"})
+
+
+@pytest.mark.slow
+def test_another_database_is_told_to_take_the_edit_over(site, other_site, broker):
+    for each in site, other_site:
+        each.add("billing")
+    other_site.start()
+    assert "for each" in site.channel("edit", "billing", "--filter", "orders.paid").stderr
+    until(lambda: "relay channel edit" in str(cli_json("status", "--db", other_site.db)["verdict"]))
+    assert edit(other_site)["patterns"] == ["orders.paid"]
+    assert other_site.channels()["billing"]["problem"] is None
+
+
+def test_a_refused_edit_changes_nothing(site, broker):
+    assert "no channel" in site.channel("edit", "billing", expect=1).stderr
+    site.add("billing")
+    before = broker_state(broker), site.channels()
+    assert "outside" in site.channel("edit", "billing", "--filter", "x.y", expect=1).stderr
+    assert (broker_state(broker), site.channels()) == before
+    broker.api(f"CONSUMER.DELETE.{STREAM}.billing")
+    assert "has no consumer" in site.channel("edit", "billing", "--ack-wait", 5, expect=1).stderr
+    assert "error" in consumer(broker, "billing")
