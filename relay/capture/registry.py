@@ -8,6 +8,7 @@ import apsw
 from msgspec import DecodeError, Struct, json
 
 from relay.capture.names import fold
+from relay.db.handle import Handle
 
 _ALL = "SELECT id, definition, phase, backfilled, backfill_total, doubt, error FROM relay_captures"
 _SAVE = "REPLACE INTO main.relay_captures VALUES (?, ?, ?, ?, ?, ?, ?)"
@@ -129,6 +130,13 @@ def holds(conn: apsw.Connection, capture: Capture) -> bool:
 def set_doubt(conn: apsw.Connection, subject: str, doubt: str) -> None:
     sql = "UPDATE main.relay_captures SET doubt = ? WHERE definition ->> 'subject' = ?"
     conn.execute(sql, (doubt, subject))
+
+
+def reset_all(db: Handle) -> None:
+    """Have each table sent again, after a `t`. It runs on the application's own connection."""
+    if db.execute("SELECT 1 FROM main.sqlite_master WHERE name = 'relay_captures'"):
+        sql = "UPDATE main.relay_captures SET phase = ?, backfilled = 0, backfill_total = NULL"
+        db.execute(sql, (Phase.RESET.value,))
 
 
 def forget(conn: apsw.Connection, capture: Capture) -> None:

@@ -3,6 +3,7 @@
 Its one row may be missing, because a test suite's cleaner empties every table.
 """
 
+from collections.abc import Collection
 from contextlib import closing
 
 import apsw
@@ -34,7 +35,7 @@ def is_paused(conn: apsw.Connection) -> bool:
     return bool(conn.execute("SELECT paused FROM relay_meta").get)
 
 
-def empty_tables(db: Handle) -> None:
+def empty_tables(db: Handle, keep: Collection[str] = ()) -> None:
     """Delete all but the rows that a new database has, in the caller's transaction.
 
     No outbox id is used again, so a daemon may be running.
@@ -43,7 +44,7 @@ def empty_tables(db: Handle) -> None:
         ours = {name for (name,) in new.execute(_TABLES)}
         empty = {name for name in ours if not new.execute(f"SELECT count(*) FROM {name}").get}
     present = {name for (name,) in db.execute(_TABLES)}
-    for table in sorted(empty & present):
+    for table in sorted((empty & present) - set(keep)):
         db.execute(f"DELETE FROM {table}")
     if "relay_meta" in present:
         announce_change(db)

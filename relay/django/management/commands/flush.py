@@ -8,6 +8,7 @@ from typing import Any
 from django.core.management.commands import flush
 from django.db import connections
 
+from relay.capture.registry import reset_all
 from relay.db.transaction import transaction
 from relay.django.databases import has_outbox
 from relay.outbox.control import empty_tables
@@ -22,7 +23,9 @@ class Command(flush.Command):  # type: ignore[misc]
             with transaction(connection) as db:
                 # The models go first, because a trigger on their tables may add messages.
                 flush_models(statements)
-                empty_tables(db)
+                # What is captured belongs to the schema. The events that go may be unsent.
+                empty_tables(db, keep=["relay_captures"])
+                reset_all(db)
 
         # Django calls this once the user has confirmed.
         if has_outbox(connection.alias):
