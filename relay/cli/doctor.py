@@ -4,6 +4,7 @@ import asyncio
 import sys
 from collections.abc import Iterable
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from relay.broker.options import BrokerOptions
@@ -25,9 +26,7 @@ from relay.text import counted
 def doctor(store: Store | Stores, broker: BrokerOptions, stream: str | None, core: bool) -> None:
     """Check the database, the broker and the streams. Exits 1 if a check fails."""
     databases, needs = Databases(store), Needs(core, {stream} if stream else set())
-    found = databases.visit(
-        "Check", lambda _, one: examine_database(one, needs, among_many=databases.are_many)
-    )
+    found = databases.visit("Check", partial(examine_database, needs=needs))
     shared = asyncio.run(examine_broker(broker, needs))
     every = [finding for findings in (*found.values(), shared) for finding in findings]
     if databases.are_many:
@@ -42,8 +41,9 @@ def _report_many(
     databases: Databases, found: dict[str, list[Finding]], shared: list[Finding], ok: bool
 ) -> None:
     faults = {name: [f for f in findings if f.level != "ok"] for name, findings in found.items()}
-    # A finding that every database has, such as that no relay is running, is said once.
-    common = [f for f in next(iter(faults.values()), []) if all(f in fs for fs in faults.values())]
+    read = [faults[name] for name in found if any(f.check == "relay" for f in found[name])]
+    # What all that could be read have, such as that no relay is running, is said once.
+    common = [f for f in read[0] if all(f in others for others in read)] if len(read) > 1 else []
     own = {name: [f for f in faults[name] if f not in common] for name in faults}
     names = sorted(found, key=lambda name: (_passes(found[name]), not own[name]))
     sound = sum(not findings for findings in own.values())
@@ -55,8 +55,8 @@ def _report_many(
     def tell() -> None:
         print_worst([name for name in names if own[name]], tell_of)
         count = counted(len(found) + databases.failures, "database")
-        detail = f"{sound:,} of {count} had no {'other ' * bool(common)}finding"
-        each = [replace(f, detail=f"in every database: {f.detail}") for f in common]
+        detail = f"{sound:,} of {count} passed their {'other' if common else 'own'} checks"
+        each = [replace(f, detail=f"in {len(read):,} databases: {f.detail}") for f in common]
         _print([*each, *[Finding("ok", "databases", detail)] * bool(sound), *shared])
 
     databases.report({**_result(shared), "ok": ok}, tell, {n: _result(found[n]) for n in names})

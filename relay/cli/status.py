@@ -1,7 +1,8 @@
 """`relay status`."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import click
@@ -13,6 +14,7 @@ from relay.cli.output import print_fields, print_table, say
 from relay.cli.settings import with_stores
 from relay.db.transaction import snapshot
 from relay.monitor import remedies
+from relay.monitor.fleet import steps_for_all
 from relay.monitor.overview import Overview, overview
 from relay.monitor.troubles import OF_THE_PROCESS, Finding, gravest_first, gravity
 from relay.outbox.store import Store, Stores
@@ -46,38 +48,49 @@ def status(store: Store | Stores, exact: bool | None) -> None:
 
     found = databases.visit("Look", look)
     if databases.are_many:
-        _report_many(databases, found)
+        _report_many(databases, found, commands.databases)
     else:
         emit(found[""].report, lambda _: _print(found[""]))
 
 
-def _report_many(databases: Databases, found: dict[str, Overview]) -> None:
-    own = {name: [f for f in each.verdict if _is_its_own(f)] for name, each in found.items()}
-    troubled = [name for name in found if own[name]]
-    troubled.sort(key=lambda name: gravity(own[name], found[name].state))
+def _report_many(databases: Databases, found: dict[str, Overview], patterns: Sequence[str]) -> None:
+    shared, own = _apart({name: each.verdict for name, each in found.items()})
+    troubled = sorted(own, key=lambda name: gravity(own[name], found[name].state))
     reports = {name: found[name].report for name in (*troubled, *found)}
     total = _sum(list(reports.values()))
     total["in_trouble"] = len(troubled) + databases.failures
-    # What is said of the daemon is said once, and not for each database.
-    shared = {f.headline: f for each in found.values() for f in each.verdict if _is_shared(f)}
 
     def tell() -> None:
         print_worst(troubled, lambda name: _print_trouble(name, found[name], own[name]))
         _print_totals(total, len(found) + databases.failures)
-        for finding in gravest_first(shared.values()):
+        for finding in shared:
             say()
             say(f"{finding.headline}. {finding.detail}")
             _print_steps(map(asdict, finding.steps))
+        if troubled:
+            # They have the daemon's own options.
+            commands = replace(found[troubled[0]].commands, databases=patterns)
+            counts = Counter(finding.kind for findings in own.values() for finding in findings)
+            if steps := steps_for_all(counts, commands):
+                say()
+                _print_steps(map(asdict, steps))
 
     databases.report(total, tell, reports)
 
 
-def _is_shared(finding: Finding) -> bool:
-    return finding.tone != "good" and finding.kind in (None, *OF_THE_PROCESS)
-
-
-def _is_its_own(finding: Finding) -> bool:
-    return finding.tone != "good" and not _is_shared(finding)
+def _apart(verdicts: dict[str, list[Finding]]) -> tuple[list[Finding], dict[str, list[Finding]]]:
+    """What is said once, of the daemon, and by name what is wrong with single databases."""
+    faults = [(name, f) for name in verdicts for f in verdicts[name] if f.tone != "good"]
+    # A finding with no kind says that no relay answers, which may be so for only some of them.
+    unanswered = Counter(f.headline for _, f in faults if f.kind is None)
+    shared: dict[str, Finding] = {}
+    own: dict[str, list[Finding]] = {}
+    for name, finding in faults:
+        if finding.kind in OF_THE_PROCESS or unanswered[finding.headline] == len(verdicts):
+            shared[finding.headline] = finding
+        else:
+            own.setdefault(name, []).append(finding)
+    return gravest_first(shared.values()), own
 
 
 def _sum(reports: list[dict[str, Any]]) -> dict[str, Any]:

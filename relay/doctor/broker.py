@@ -1,7 +1,7 @@
 """Checks of the broker, its streams and the channels."""
 
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from relay.broker.catalog import Catalog, Stream
@@ -86,6 +86,7 @@ async def _check_streams(link: Link, catalog: Catalog, needs: Needs) -> AsyncIte
     create = "create one, as with `relay run --stream NAME --subjects PATTERN`"
     for subject, rows in homeless.most_common(_MOST_NAMED):
         detail = f"no stream takes {subject}, which has {counted(rows, 'pending row')}"
+        detail += _within(item for item in needs.waiting if item.subject == subject)
         yield Finding("fail", "subjects", detail, create)
     if len(homeless) > _MOST_NAMED:
         yield Finding("fail", "subjects", f"nor {len(homeless) - _MOST_NAMED:,} more", create)
@@ -105,6 +106,13 @@ async def _check_streams(link: Link, catalog: Catalog, needs: Needs) -> AsyncIte
             risks = [*_risks(stream), *await unwanted_subjects(link, stream, subjects)]
             for finding in risks or [Finding("ok", "stream", f"{name} keeps what it acknowledges")]:
                 yield finding
+
+
+def _within(waiting: Iterable[Waiting]) -> str:
+    """Such as " in acme, zeta". Nothing for the one database of --db."""
+    names = list(dict.fromkeys(item.database for item in waiting if item.database))
+    more = f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
+    return f" in {', '.join(names[:_MOST_NAMED])}{more}" if names else ""
 
 
 def _risks(stream: Stream) -> Iterator[Finding]:
@@ -132,7 +140,8 @@ def _check_sizes(link: Link, catalog: Catalog, waiting: list[Waiting]) -> Findin
             limits[f"the max_msg_size of {stream.name}"] = stream.config.max_msg_size
         for name, limit in limits.items():
             if item.largest_bytes >= limit:
-                detail = f"a row on {item.subject} has {item.largest_bytes:,} bytes, over {name}"
+                row = f"a row on {item.subject}{_within([item])}"
+                detail = f"{row} has {item.largest_bytes:,} bytes, over {name}"
                 return Finding(
                     "fail", "sizes", f"{detail} ({limit:,})", "raise it, or shrink the row"
                 )

@@ -34,6 +34,8 @@ class Waiting:
     subject: str
     rows: int
     largest_bytes: int
+    #: Its name, among many.
+    database: str
 
 
 def check_files(store: Store) -> Iterator[Finding]:
@@ -94,7 +96,7 @@ def check_rows(conn: apsw.Connection, store: Store, sources: list[Outbox]) -> It
         yield Finding("fail", "stream", f"{loss.stream} has lost messages", "run `relay reconcile`")
 
 
-def waiting_rows(conn: apsw.Connection, sources: list[Outbox]) -> Iterator[Waiting]:
+def waiting_rows(conn: apsw.Connection, sources: list[Outbox], name: str) -> Iterator[Waiting]:
     era = eras.current(conn)
     for part in (part for source in sources for part in source.pending):
         for subject, rows, largest in list(conn.execute(_PENDING_SUBJECTS.replace("{part}", part))):
@@ -102,4 +104,4 @@ def waiting_rows(conn: apsw.Connection, sources: list[Outbox]) -> Iterator[Waiti
                 text = check_subject(subject.decode(errors="surrogateescape"), resend=True)
             except InvalidMessage:
                 continue
-            yield Waiting(era.subject(text), rows, largest)
+            yield Waiting(era.subject(text), rows, largest, name)

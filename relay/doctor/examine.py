@@ -18,18 +18,18 @@ from relay.outbox.view import View
 _LAST_SENT_ROWS = 10_000
 
 
-def examine_database(store: Store, needs: Needs, *, among_many: bool) -> list[Finding]:
-    """It adds to `needs` what the database asks of the broker."""
+def examine_database(name: str, store: Store, needs: Needs) -> list[Finding]:
+    """It adds to `needs` what the database asks of the broker. Only one of many has a name."""
     findings: list[Finding] = []
     try:
         with store.connect() as (conn, sources):
             findings += [*check_files(store), *check_schema(conn)]
             findings += check_rows(conn, store, sources)
-            needs.waiting += waiting_rows(conn, sources)
-            if not among_many:
+            needs.waiting += waiting_rows(conn, sources, name)
+            if not name:
                 needs.channels += channels(conn)
             elif channels(conn):
-                detail = "it has channels, which do not work with databases"
+                detail = "it has channels, which need a relay of their own"
                 findings.append(
                     Finding("fail", "channel", detail, "serve it with `relay run --db`")
                 )

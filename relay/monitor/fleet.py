@@ -55,6 +55,19 @@ def kinds(process: Iterable[Finding], found: Iterable[Case]) -> Counter[Kind | N
     return Counter(f.kind for findings in (process, *(c.findings for c in found)) for f in findings)
 
 
+def steps_for_all(counts: Counter[Kind | None], commands: Commands) -> list[Step]:
+    """For the troubles that several databases have, and that one command mends."""
+    mends = (
+        (Kind.STREAM_LOSS, "Resend what is lost from", commands.connected("reconcile")),
+        (Kind.PAUSED, "Send again from", commands.relay("resume")),
+    )
+    return [
+        Step(f"{advice} {counts[kind]:,} databases:", command)
+        for kind, advice, command in mends
+        if counts[kind] > 1
+    ]
+
+
 def verdict(
     process: Iterable[Finding], fleet: Fleet, found: Sequence[Case], commands: Commands
 ) -> list[Finding]:
@@ -63,6 +76,7 @@ def verdict(
         headline = f"{len(found):,} of {counted(count, 'database')} in trouble"
         others = "The others are not held up. " * (len(found) < count)
         steps = [Step("Look at them all:", commands.relay("status"))]
+        steps += steps_for_all(kinds((), found), commands)
         detail = f"{others}The worst come first below."
         findings.append(Finding(found[0].findings[0].tone, headline, detail, steps))
     elif not count:

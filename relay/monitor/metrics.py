@@ -1,5 +1,6 @@
 """A snapshot as Prometheus metrics."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 
@@ -67,7 +68,10 @@ def metrics(
         ("waiting_changes", "Noted, and not yet in the outbox.", "waiting"),
         ("backfill_remaining_rows", "An estimate.", "backfill_remaining"),
     ):
-        tables = [([each.table], getattr(each, field)) for each in database.captures]
+        sums: Counter[str] = Counter()
+        for table in (table for state in snapshot.states for table in state.captures):
+            sums[table.table] += getattr(table, field)
+        tables = [([table], value) for table, value in sums.items()]
         yield _labelled(GaugeMetricFamily, f"capture_{name}", meaning, ["table"], tables)
     for name, meaning, field in (
         ("lag_messages", "Not yet handed to the service.", "lag"),

@@ -30,8 +30,9 @@ DEFAULT_LISTEN = ("127.0.0.1", 8322)
 
 _BIND_EVERY_S = 0.5
 _WATCHED_FOR_S = 10.0
-_STATUS_EVERY_S = 0.5
-_FLEET_SHARE = 0.005
+_STATUS_EVERY_S, _STATUS_AT_LEAST_EVERY_S = 0.5, 5.0
+#: Of a core, for gathering the status of thousands of databases.
+_STATUS_SHARE = 0.005
 
 
 @dataclass(eq=False)
@@ -54,9 +55,7 @@ class Monitor:
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
         self.jobs = [Job(self.try_to_bind, _BIND_EVERY_S), Job(self._sample, SAMPLE_EVERY_S)]
-        self.jobs.append(
-            Job(self._write_status, _STATUS_EVERY_S, share=_FLEET_SHARE if patterns else 1)
-        )
+        self.jobs.append(Job(self._write_status))
 
     def is_watched(self) -> bool:
         """Whether somebody has the page open."""
@@ -117,11 +116,15 @@ class Monitor:
         cases = fleet.cases(now.fleet, now.health, commands)
         return fleet.verdict(process, now.fleet, cases, commands), cases
 
-    async def _write_status(self) -> None:
+    async def _write_status(self) -> float:
+        """Returns the seconds until the next time. A busy machine does not lengthen them."""
+        began_s = time.thread_time()
         status = Status.of(self._snapshot(), self._commands)
+        rest_s = (time.thread_time() - began_s) / _STATUS_SHARE
         if status.health.active and not self._closed and self._status_file.is_due(status):
             self._has_written = True
             await asyncio.to_thread(self._status_file.write, status)
+        return min(_STATUS_AT_LEAST_EVERY_S, max(_STATUS_EVERY_S, rest_s))
 
     def _metrics(self) -> Response:
         return Response(200, generate_latest(self._registry), CONTENT_TYPE_LATEST)

@@ -173,7 +173,10 @@ class Snapshot:
         return self.database if self.fleet is None else self.fleet.summed
 
     @property
+    def states(self) -> Sequence[DatabaseState]:
+        return [self.database] if self.fleet is None else self.fleet.states
+
+    @property
     def pending(self) -> int:
         """Quicker than `total`."""
-        states = [self.database] if self.fleet is None else self.fleet.states
-        return sum(state.total.pending for state in states)
+        return sum(state.total.pending for state in self.states)

@@ -1,0 +1,253 @@
+"""The operator's commands with --databases, and with --db beside the daemon."""
+
+import os
+import pty
+import shlex
+import subprocess
+from contextlib import suppress
+
+import pytest
+
+from tests.fleet.helpers import STREAM, await_closed, await_count, stored
+from tests.support.processes import RELAY, cli, cli_json, environment
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def every(tenants):
+    return ("--databases", tenants.pattern)
+
+
+def names(report):
+    return [each["name"] for each in report["databases"]]
+
+
+def add_dead(tenants, name):
+    tenants.add(name)
+    tenants.send(name, "dead", status="dead", attempts=1, last_error="it was too large")
+
+
+def add_junk(tenants, name="junk"):
+    tenants.path(name).write_text("no database" * 50)
+
+
+def printed(output, verb):
+    """The arguments of the one suggested command with that verb and --databases."""
+    [line] = [line for line in output.splitlines() if f"  relay {verb} --databases" in line]
+    return shlex.split(line)[1:]
+
+
+def test_status_adds_up_and_puts_the_worst_first(tenants, every):
+    tenants.add("a", "1", "2")
+    add_dead(tenants, "m")
+    add_junk(tenants, "z")
+    report = cli_json("status", *every, expect=1)
+    assert names(report) == ["z", "m", "a"]
+    assert (report["pending"], report["dead"], report["in_trouble"]) == (2, 1, 2)
+    assert "not a SQLite database" in report["databases"][0]["error"]
+    text = cli("status", *every, expect=1).stdout
+    assert text.index("z: ") < text.index("m: Some messages are stuck") < text.index("databases  3")
+    assert text.count("No relay is running") == 1
+
+
+def test_status_names_the_only_database_that_has_no_relay(tenants, every, new_server, start_relay):
+    tenants.add("forgotten", "1")
+    start_relay("--db", tenants.add("served"), "--nats", new_server.url).ready()
+    until(lambda: cli_json("status", *every)["in_trouble"] == 1)
+    assert "forgotten: No relay is running" in cli("status", *every).stdout
+
+
+@pytest.mark.parametrize(
+    "command", ["status", "init", "list", "retry", "prune --older-than 0s", "pause", "resume"]
+)
+def test_a_bad_file_is_named_and_left_as_it_is(tenants, every, command):
+    add_junk(tenants)
+    tenants.add("sound")
+    done = cli(*command.split(), *every, expect=1)
+    assert f"junk: {tenants.path('junk')} is not a SQLite database" in done.stdout + done.stderr
+    assert "1 of 2 databases failed" in done.stderr
+    assert tenants.path("junk").read_text() == "no database" * 50
+
+
+def test_a_pattern_that_matches_nothing_is_an_error(tenants, every):
+    assert "no file matches" in cli("init", *every, expect=1).stderr
+    assert list(tenants.folder.iterdir()) == []
+
+
+def test_a_command_for_one_database_says_so(every):
+    assert "--db" in cli("discard", *every, "--id", "1", expect=78).stderr
+
+
+def test_init_prepares_each_file_past_one_that_fails(tenants, every):
+    add_junk(tenants, "a")
+    tenants.path("b").touch()
+    assert [each["error"] for each in cli_json("init", *every, expect=1)["databases"]][1] is None
+    assert tenants.send("b", "1") == 1
+
+
+def test_list_has_one_limit_and_shows_databases_with_stuck_rows_first(tenants, every):
+    tenants.add("a", "1", "2")
+    add_dead(tenants, "z")
+    tenants.send("a", "3", created_at_ms=2**42)
+
+    def listed(*more):
+        return [(row["database"], row["id"]) for row in cli_json("list", *every, *more)]
+
+    assert listed("--limit", "2") == [("z", 1), ("a", 1)]
+    assert listed("--limit", "2", "--newest") == [("z", 1), ("a", 3)]
+
+
+def test_retry_changes_every_database_but_takes_no_ambiguous_id(tenants, every):
+    tenants.add("a")
+    for name in "bc":
+        add_dead(tenants, name)
+    assert "2 databases have such a row id" in cli("retry", *every, "--id", "1", expect=1).stderr
+    assert cli("retry", *every, "--dry-run").stdout == "Would retry 2 rows in 2 databases.\n"
+    assert [tenants.count(name, "dead") for name in "bc"] == [1, 1]
+    assert cli_json("retry", *every)["retried"] == 2
+    assert [tenants.count(name, "pending") for name in "bc"] == [1, 1]
+
+
+def test_prune_leaves_pending_rows(tenants, every, flags):
+    for name in "ab":
+        tenants.add(name, "old")
+    cli("run", *flags, "--once")
+    tenants.send("b", "new")
+    assert cli("prune", *every, "--older-than", "0s").stdout == "Pruned 2 rows in 2 databases.\n"
+    assert [tenants.count("b", status) for status in ("published", "pending")] == [0, 1]
+
+
+def test_doctor_names_the_database_of_each_finding(tenants, every, new_server, new_client):
+    new_client.add_stream("ORDERS", ["orders.>"])
+    tenants.add("a", "1")
+    add_dead(tenants, "m")
+    options = (*every, "--nats", new_server.url)
+    assert cli("doctor", *options).stdout.count("no relay is running") == 1
+    add_junk(tenants, "z")
+    tenants.send("a", "2", subject="nowhere")
+    report = cli_json("doctor", *options, expect=1)
+    assert [(each["name"], each["ok"]) for each in report["databases"]] == [
+        ("z", False),
+        ("m", True),
+        ("a", True),
+    ]
+    failed = [each["detail"] for each in report["findings"] if each["level"] == "fail"]
+    assert failed == ["no stream takes nowhere, which has 1 pending row in a"]
+
+
+def test_a_terminal_gets_a_progress_bar(tenants, every):
+    for name in "abc":
+        tenants.add(name)
+    ours, theirs = pty.openpty()
+    shown, env = b"", environment(TERM="xterm")
+    with subprocess.Popen([*RELAY, "pause", *every], stdout=theirs, stderr=theirs, env=env):
+        os.close(theirs)
+        with suppress(OSError):
+            while chunk := os.read(ours, 4096):
+                shown += chunk
+    os.close(ours)
+    assert b"3/3" in shown
+    assert b"Paused in 3 databases." in shown
+
+
+def test_reconcile_resends_only_what_each_database_lost(tenants, every, flags, new_client):
+    """Its rows have the same ids and sequences as those that took their place in the stream."""
+    options = flags[:4]
+    tenants.add("lost")
+    tenants.send("lost", "1", message_id="same")
+    cli("run", *flags, "--once")
+    new_client.delete_stream("ORDERS")
+    tenants.add("kept")
+    tenants.send("kept", "2", message_id="same")
+    cli("run", *flags, "--once")
+    add_junk(tenants)
+    dry = cli_json("reconcile", *options, "--dry-run", expect=1)
+    assert (dry["present"], dry["lost"], dry["resent"]) == (1, 1, 0)
+    tenants.delete("junk")
+    report = cli_json("reconcile", *options)
+    assert [(e["name"], e["resent"]) for e in report["databases"]] == [("lost", 1), ("kept", 0)]
+    cli("run", *flags, "--once")
+    assert stored(new_client) == [("kept", "2"), ("lost", "1")]
+    assert cli_json("reconcile", *options)["present"] == 2
+    assert [each["stream_losses"] for each in cli_json("status", *every)["databases"]] == [[], []]
+
+
+def test_reconcile_reads_a_stream_once_for_all(tenants, flags, new_client):
+    for name in "abc":
+        tenants.add(name, "1")
+    cli("run", *flags, "--once")
+    made = new_client.listen("$JS.EVENT.ADVISORY.CONSUMER.CREATED.>")
+    assert cli_json("reconcile", *flags[:4])["present"] == 3
+    until(lambda: made)
+    new_client.info("ORDERS")
+    assert len(made) == 1
+
+
+@pytest.mark.slow
+def test_the_command_that_status_prints_mends_a_lost_stream(tenants, every, serve, new_client):
+    for name in "ab":
+        tenants.add(name, "1")
+    daemon = serve()
+    await_count(new_client, 2)
+    await_closed(daemon, tenants.path("a"), tenants.path("b"))
+    new_client.delete_stream("ORDERS")
+    new_client.add_stream("ORDERS", ["orders.>"])
+    until(lambda: daemon.metric("relay_stream_losses") == 2)
+    cli(*printed(cli("status", *every).stdout, "reconcile"))
+    assert await_count(new_client, 2) == [("a", "1"), ("b", "1")]
+    until(lambda: daemon.metric("relay_databases_in_trouble") == 0)
+
+
+def test_pause_and_resume_reach_the_daemon(tenants, every, serve, new_client):
+    for name in "ab":
+        tenants.add(name)
+    cli("pause", *every)
+    for name in "ab":
+        tenants.send(name, "1")
+    daemon = serve()
+    until(lambda: daemon.metric("relay_troubles", kind="paused") == 2)
+    resume = printed(cli("status", *every).stdout, "resume")
+    cli("resume", "--db", tenants.path("b"))
+    assert await_count(new_client, 1) == [("b", "1")]
+    cli(*resume)
+    assert await_count(new_client, 2) == [("a", "1"), ("b", "1")]
+
+
+def test_a_closed_database_is_known_to_be_served_until_the_daemon_dies(tenants, serve, new_client):
+    add_dead(tenants, "a")
+    one, daemon = ("--db", tenants.path("a")), serve()
+    until(lambda: [each["kind"] for each in cli_json("status", *one)["verdict"]] == ["dead_rows"])
+    await_closed(daemon, tenants.path("a"))
+    assert cli_json("status", *one)["active"]
+    unmatched = tenants.add("b").rename(tenants.folder / "b.sqlite")
+    assert not cli_json("status", "--db", unmatched)["active"]
+    cli("retry", *one)
+    assert await_count(new_client, 1) == [("a", "dead")]
+    daemon.kill()
+    assert not cli_json("status", *one)["active"]
+
+
+def test_status_and_doctor_say_why_the_daemon_refuses_a_file(
+    tenants, every, serve, new_server, new_client
+):
+    new_client.add_stream("ORDERS", ["orders.>"])
+    one, broker = ("--db", tenants.add("a")), ("--nats", new_server.url)
+    cli("channel", "add", "billing", *one, *broker, *STREAM[:2], "--filter", "orders.>")
+    serve()
+    until(lambda: "It is not served. It has the channel billing" in cli("status", *one).stdout)
+    assert "it has channels" in cli("doctor", *every, *broker, expect=1).stdout
+
+
+def test_the_unit_serves_the_patterns_and_may_write_below_them(tenants, tmp_path):
+    tenants.add("a")
+    template = ("--subject-template", "t.{database}.{subject}")
+    patterns = ("--databases", "tenants/*.db", "--databases", "more/*/app.db")
+    unit = cli("unit", *patterns, *template, cwd=tmp_path)
+    values = dict(line.split("=", 1) for line in unit.stdout.splitlines() if "=" in line)
+    assert shlex.split(values["ExecStart"])[-7:] == [
+        *("run", "--databases", tenants.pattern, "--databases", f"{tmp_path}/more/*/app.db"),
+        *template,
+    ]
+    assert values["ReadWritePaths"] == f"{tenants.folder} {tmp_path}/more"
+    assert f"{tmp_path}/more does not exist" in unit.stderr
+    assert "one database" in cli("unit", *patterns, "--worker", "a:b", expect=78).stderr
