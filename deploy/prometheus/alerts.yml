@@ -72,6 +72,19 @@ groups:
           description: The disk is full, the write lock is held, or the tables were altered.
           runbook_url: docs/operations.md#relaydatabaseblocked
 
+      - alert: RelayDatabaseFailed
+        expr: relay_troubles{kind="database_failed"} > 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: The relay cannot serve some of its databases
+          description: >-
+            Databases that are not served: {{ $value }}. The worst:
+            {{- range printf "relay_database_trouble{kind='database_failed',instance=%q}"
+            $labels.instance | query | sortByLabel "database" }} {{ .Labels.database }}{{ end }}
+          runbook_url: docs/operations.md#relaydatabasefailed
+
       - alert: RelaySourceStopped
         expr: relay_troubles{kind=~"source_stopped|capture_stopped"} > 0
         for: 2m

@@ -199,3 +199,28 @@ tests:
               description: The ledger cannot follow billing.
               runbook_url: docs/operations.md#relaychannelbroken
       - {eval_time: 7m, alertname: RelayChannelBroken, exp_alerts: []}
+
+  - name: some of many databases are not served
+    interval: 1m
+    input_series:
+      - series: relay_troubles{job="relay", instance="shop", kind="database_failed"}
+        values: 0 2x2 0
+      - series: relay_database_trouble{instance="shop", kind="database_failed", database="acme"}
+        values: _ 1x2
+      - series: relay_database_trouble{instance="shop", kind="database_failed", database="zeta"}
+        values: _ 1x2
+      - series: relay_database_trouble{instance="shop", kind="dead_rows", database="served"}
+        values: 1x4
+      - series: relay_database_trouble{instance="other", kind="database_failed", database="far"}
+        values: 1x4
+    alert_rule_test:
+      - {eval_time: 2m, alertname: RelayDatabaseFailed, exp_alerts: []}
+      - eval_time: 3m
+        alertname: RelayDatabaseFailed
+        exp_alerts:
+          - exp_labels: {severity: critical, job: relay, instance: shop, kind: database_failed}
+            exp_annotations:
+              summary: The relay cannot serve some of its databases
+              description: "Databases that are not served: 2. The worst: acme zeta"
+              runbook_url: docs/operations.md#relaydatabasefailed
+      - {eval_time: 4m, alertname: RelayDatabaseFailed, exp_alerts: []}

@@ -19,17 +19,20 @@ from tests.deploy.shipped import DEPLOY, replaced
 from tests.support import outbox
 from tests.support.nats_server import ROOT, NatsServer
 from tests.support.processes import Daemon, cli
+from tests.support.tenants import Tenants
 from tests.support.tools import tool
 from tests.support.waiting import free_port, until
 
 FOLDER = DEPLOY / "prometheus"
 RULES = yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"][0]["rules"]
 DASHBOARD = json.loads((DEPLOY / "grafana/relay.json").read_text())
-PANEL_QUERIES = [
+_QUERIES = [
     target["expr"].replace("$instance", ".*").replace("$__rate_interval", "1m")
     for panel in DASHBOARD["panels"]
     for target in panel["targets"]
 ]
+FLEET_QUERIES = [query for query in _QUERIES if re.search(r"relay_database(?!_blocked)", query)]
+PANEL_QUERIES = [query for query in _QUERIES if query not in FLEET_QUERIES]
 
 
 def promtool(*arguments, **options):
@@ -142,3 +145,25 @@ def test_a_running_relay_satisfies_the_linter_the_alerts_and_the_dashboard(watch
     until(lambda: "RelayBrokerDown" in prometheus.alerts())
     watched.daemon.kill()
     until(lambda: prometheus.alerts() == {"RelayDown"})
+
+
+@pytest.mark.slow
+@pytest.mark.needs("prometheus", "promtool")
+def test_a_relay_of_many_databases_satisfies_them_too(tmp_path, new_server, start_relay, cleanup):
+    tenants = Tenants(tmp_path / "tenants")
+    tenants.add("acme")
+    tenants.send("acme", "1", subject="bad subject")
+    tenants.path("junk").write_text("no database" * 50)
+    daemon = start_relay("--databases", tenants.pattern, "--nats", new_server.url).ready()
+    prometheus = cleanup.enter_context(closing(Prometheus(tmp_path, daemon.port)))
+    until(lambda: prometheus.query('relay_databases{state="failed"} == 1'))
+    until(lambda: prometheus.alerts() == {"RelayDatabaseFailed", "RelayDeadRows"})
+    assert promtool("check", "metrics", input=daemon.get("/metrics")[1]) == ""
+    assert len(FLEET_QUERIES) == 3
+    for expression in FLEET_QUERIES:
+        assert prometheus.query(expression), f"nothing to show for {expression}"
+
+    def descriptions():
+        return [alert["annotations"]["description"] for alert in prometheus.get("alerts")["alerts"]]
+
+    until(lambda: "Databases that are not served: 1. The worst: junk" in descriptions())

@@ -94,6 +94,23 @@ def test_a_followed_table(tmp_path, shell, new_client):
     assert json.loads(message.data) == json.loads(code_block(page, "event_id", "json"))
 
 
+def test_many_databases(tmp_path, shell, new_client):
+    page = "docs/many-databases.md"
+    (tmp_path / "tenants").mkdir()
+    shell(code_block(page, "relay init --db "))
+    shell(code_block(page, "--stream ORDERS").strip() + " --once")
+    [message] = new_client.messages("ORDERS")
+    assert message.headers["Relay-Database"] == "acme"
+    shell(code_block(page, "relay status"))
+
+    shell(code_block(page, "relay init --db "))
+    (tmp_path / "relay.toml").write_text(code_block(page, "subject_template"))
+    shell("relay run --config relay.toml --once")
+    assert [each.subject for each in new_client.messages("TENANTS")] == [
+        "tenant.acme.orders.created"
+    ]
+
+
 def missing_from(page, names):
     text = (REFERENCE / page).read_text("utf-8")
     return [name for name in names if f"`{name}`" not in text]
@@ -109,7 +126,9 @@ def test_reference_names_every_setting_command_column_and_mapping_key(conn):
 
 
 def test_reference_names_exactly_the_metrics_that_there_are(db, new_server, start_relay):
-    scrape = start_relay("--db", db, "--nats", new_server.url).ready().get("/metrics")[1]
+    """A relay of many databases has them all."""
+    daemon = start_relay("--databases", db.with_name("*.db"), "--nats", new_server.url)
+    scrape = daemon.ready().get("/metrics")[1]
     page = (REFERENCE / "metrics.md").read_text("utf-8")
     assert set(re.findall(r"`(relay_\w+)", page)) == set(re.findall(r"# TYPE (relay_\w+)", scrape))
     guide = (ROOT / "docs/operations/monitoring.md").read_text("utf-8")
