@@ -41,7 +41,7 @@ class Publisher(ABC):
 
     @property
     def needs_loop(self) -> bool:
-        """Whether the server would idle if the loop did other work. It says when that ends."""
+        """Whether the loop should do no other work for a moment. It says when that ends."""
         return False
 
     @abstractmethod

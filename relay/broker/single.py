@@ -116,6 +116,11 @@ class JetStreamPublisher(_OneByOne):
         return max(0, min(super().room, self._pace.rows - self._in_line))
 
     @property
+    def needs_loop(self) -> bool:
+        # Time that the loop spent on reading would be taken for the stream's.
+        return bool(self.in_flight) and any(each.awaits_verdict for each in self._speeds.values())
+
+    @property
     def _in_line(self) -> int:
         return self.in_flight - len(self._excused)
 

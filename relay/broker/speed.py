@@ -40,12 +40,16 @@ class Speed:
     def is_slow(self) -> bool:
         return time.monotonic() < self._slow_until_s
 
+    @property
+    def awaits_verdict(self) -> bool:
+        return self._asked_at_s is not None and time.monotonic() < self._asked_at_s + _PATIENCE_S
+
     def is_being_timed(self) -> bool:
         """Whether rows should go one by one for a moment, to find out."""
         if self._is_quick or self.is_slow:
             return False
         self._asked_at_s = self._asked_at_s or time.monotonic()
-        return time.monotonic() < self._asked_at_s + _PATIENCE_S
+        return self.awaits_verdict
 
     def observe(self, rows: int, size: int, work_s: float, *, is_batch: bool = False) -> None:
         """The stream stored so many new messages of that size in that time, not atomically."""
