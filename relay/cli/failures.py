@@ -15,6 +15,11 @@ def explain(error: Exception) -> str:
             return "the database stayed locked; end the application's long transaction, and retry"
         case apsw.SQLError():
             return f"a table is not as it was: {error}; run `relay doctor` with the same settings"
+        case apsw.ConstraintError():
+            return (
+                f"a trigger or a constraint refused the relay's write: {error};"
+                " mend or drop any that you have added to a relay_ table"
+            )
         case apsw.Error():
             return f"SQLite failed: {error}; check the disk, and run `relay doctor`"
         case OSError():

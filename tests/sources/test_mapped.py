@@ -303,7 +303,9 @@ def test_only_the_active_relay_changes_the_remembered_sources(
     ]
 
 
-@pytest.mark.parametrize("on_conflict", ["", "ON CONFLICT REPLACE", "ON CONFLICT IGNORE"])
+@pytest.mark.parametrize(
+    "on_conflict", ["", "ON CONFLICT REPLACE", "ON CONFLICT IGNORE", "ON CONFLICT ROLLBACK"]
+)
 def test_row_whose_mark_is_refused_is_reported_and_the_rest_flow(
     conn, config, stream, once, on_conflict
 ):

@@ -14,6 +14,7 @@ from relay.outbox.foreign.base import ForeignSource
 from relay.outbox.foreign.functions import digest
 from relay.outbox.foreign.marks import Marks
 from relay.outbox.foreign.projection import Projection
+from relay.outbox.foreign.refusals import Attempt, attempt
 from relay.outbox.foreign.registry import Change, Registration
 from relay.outbox.foreign.table import literal
 from relay.outbox.foreign.terms import DIGEST_CHARS, Terms
@@ -193,7 +194,8 @@ class MarkedTable(ForeignSource):
         if_unchanged = self._state_writes(acks, failures)
         states: list[tuple[str, Any]] = []
 
-        def mark(conn: apsw.Connection) -> None:
+        def try_marks(this: Attempt) -> None:
+            conn = this.conn
             acked, failed, states[:] = acks, failures, if_unchanged
             if not (are_small and self._marks.are_unchanged(conn, row_ids, tokens)):
                 is_unchanged = self._unchanged(conn, rows)
@@ -202,11 +204,14 @@ class MarkedTable(ForeignSource):
                 states[:] = self._state_writes(acked, failed)
             refused: dict[int, str] = {}
             for layer in layers(failed):
-                refused |= self._marks.failed(conn, layer)
+                refused |= self._marks.failed(this, layer)
             if ids := [row.id for ack in acked for row in ack.rows]:
                 refused = {id_: refused[id_] for id_ in refused if id_ not in ids}
-                refused |= self._marks.published(conn, ids, acked[-1].at_ms)
+                refused |= self._marks.published(this, ids, acked[-1].at_ms)
             states.extend(self._refusal_writes(refused))
+
+        def mark(conn: apsw.Connection) -> None:
+            attempt(conn, try_marks)
 
         def save_state(conn: apsw.Connection) -> None:
             for sql, values in states:
@@ -254,8 +259,13 @@ class MarkedTable(ForeignSource):
         return [*super().warnings(conn), unmarked]
 
     def retry(self, conn: apsw.Connection, ids: list[int]) -> None:
-        super().retry(conn, ids)
-        for id_, reason in self._marks.restate(conn, ids, "{says_dead}", "pending").items():
+        retry = super().retry
+
+        def work(this: Attempt) -> dict[int, str]:
+            retry(conn, ids)
+            return self._marks.restate(this, ids, "{says_dead}", "pending")
+
+        for id_, reason in attempt(conn, work).items():
             raise IllegalTransition(
                 f"table {self._projection.table.name} refuses to have row {id_} pending: {reason};"
                 " change the row, or `relay discard` it"
@@ -264,7 +274,9 @@ class MarkedTable(ForeignSource):
     def discard(self, conn: apsw.Connection, ids: list[int]) -> None:
         if self._projection.spellings["discarded"]:
             was = "{says_pending} OR {says_dead}"
-            ids = list(self._marks.restate(conn, ids, was, "discarded"))
+            ids = list(
+                attempt(conn, partial(self._marks.restate, ids=ids, was=was, status="discarded"))
+            )
         super().discard(conn, ids)
 
 

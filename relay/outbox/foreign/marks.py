@@ -2,7 +2,6 @@
 
 import re
 import secrets
-from collections.abc import Callable
 from typing import Any
 
 import apsw
@@ -10,6 +9,7 @@ import apsw
 from relay.errors import ConfigError
 from relay.outbox.foreign.functions import digest
 from relay.outbox.foreign.projection import Projection
+from relay.outbox.foreign.refusals import Attempt
 from relay.outbox.foreign.table import literal, quoted
 from relay.outbox.foreign.terms import Terms
 from relay.outbox.outcomes import failures_json
@@ -48,6 +48,9 @@ class Marks:
         # because it also overrides the OR IGNORE of the statements in triggers.
         replaces = re.search(r"\bCONFLICT\s+REPLACE\b", projection.table.definition, re.IGNORECASE)
         terms.define(update="UPDATE OR ABORT" if replaces else "UPDATE")
+        mapping, table = projection.mapping, projection.table
+        says = [table.column(name) for name in (mapping.status, mapping.published_at) if name]
+        self._may_be_undone = bool(table.touched_by_updating(says) & {each.name for each in says})
 
     def are_unchanged(self, conn: apsw.Connection, ids: list[int], tokens: bytes) -> bool:
         """Whether all of these small rows are pending, and have those tokens in order of id."""
@@ -60,17 +63,23 @@ class Marks:
         parts = joined.split(separator.encode()) if joined else []
         return dict(zip(map(int, parts[::2]), map(digest, parts[1::2]), strict=True))
 
-    def published(self, conn: apsw.Connection, ids: list[int], at_ms: int) -> dict[int, str]:
+    def published(self, attempt: Attempt, ids: list[int], at_ms: int) -> dict[int, str]:
         """Returns the table's reason for each row that it would not let be marked."""
         changes = self._set(status=self._spelt("published"), published_at=":at_ms")
-        sql = self._sql(_MARK, changes=changes)
-        refused = self._each(conn, ids, lambda some: (sql, {**id_list(some), "at_ms": at_ms}))
+        conn, sql = attempt.conn, self._sql(_MARK, changes=changes)
+
+        def update(some: list[int]) -> None:
+            _change(conn, sql, {**id_list(some), "at_ms": at_ms}, len(some))
+            if self._may_be_undone and self._which(conn, some, "{says_pending}"):
+                raise apsw.ConstraintError("a trigger makes the row pending again")
+
+        refused = attempt.update("published", ids, update)
         checks = [reason for reason in refused.values() if reason.startswith("CHECK")]
         if checks and not conn.execute(self._sql(_HAS_PUBLISHED)).get:
             raise self._misspelt(checks[0])
         return refused
 
-    def failed(self, conn: apsw.Connection, failures: list[Failure]) -> dict[int, str]:
+    def failed(self, attempt: Attempt, failures: list[Failure]) -> dict[int, str]:
         """The same for failures, of which no two are of one row."""
         dead = self._spelt("dead")
         changes = self._set(
@@ -81,40 +90,22 @@ class Marks:
         )
         sql = self._sql(_MARK_FAILED, changes=changes)
         by_id = {failure.row.id: failure for failure in failures} if changes else {}
-        return self._each(
-            conn, list(by_id), lambda some: (sql, (failures_json([by_id[id_] for id_ in some]),))
+
+        def update(some: list[int]) -> None:
+            _change(attempt.conn, sql, (failures_json([by_id[id_] for id_ in some]),), len(some))
+
+        return attempt.update("failed", list(by_id), update)
+
+    def restate(self, attempt: Attempt, ids: list[int], was: str, status: str) -> dict[int, str]:
+        """The same for an operator's change, of those rows for which the template `was` holds."""
+        conn, sql = attempt.conn, self._sql(_MARK, changes=self._set(status=self._spelt(status)))
+        found = self._which(conn, ids, was)
+        return attempt.update(
+            status, found, lambda some: _change(conn, sql, id_list(some), len(some))
         )
 
-    def restate(
-        self, conn: apsw.Connection, ids: list[int], was: str, status: str
-    ) -> dict[int, str]:
-        """The same for an operator's change, of those rows for which the template `was` holds."""
-        found = list(conn.execute(self._sql(_WHICH, was=self._sql(was)), id_list(ids)))
-        sql = self._sql(_MARK, changes=self._set(status=self._spelt(status)))
-        return self._each(conn, [id_ for (id_,) in found], lambda some: (sql, id_list(some)))
-
-    def _each(
-        self, conn: apsw.Connection, ids: list[int], update: Callable[[list[int]], tuple[str, Any]]
-    ) -> dict[int, str]:
-        """Update the rows together, and halve a group that fails to find the rows at fault."""
-        if not ids:
-            return {}
-        try:
-            with conn:
-                conn.execute(*update(ids))
-                if conn.changes() < len(ids):
-                    raise apsw.ConstraintError("a trigger or an ON CONFLICT clause ignores it")
-        except apsw.ConstraintError as error:
-            # A trigger's RAISE(ROLLBACK) takes the other rows' marks with it.
-            if not conn.in_transaction:
-                raise self._misspelt(str(error)) from None
-            if len(ids) == 1:
-                return {ids[0]: str(error)}
-            half = len(ids) // 2
-            return self._each(conn, ids[:half], update) | self._each(conn, ids[half:], update)
-        except apsw.SQLError as error:
-            raise self._misspelt(str(error)) from None
-        return {}
+    def _which(self, conn: apsw.Connection, ids: list[int], was: str) -> list[int]:
+        return [id_ for (id_,) in conn.execute(self._sql(_WHICH, was=self._sql(was)), id_list(ids))]
 
     def _misspelt(self, reason: str) -> ConfigError:
         return ConfigError(
@@ -137,3 +128,9 @@ class Marks:
                 head, old, tail = value.rpartition("{old}")
                 changes.append(f"{quoted(column.name)} = {head}{old and column.sql}{tail}")
         return ", ".join(changes)
+
+
+def _change(conn: apsw.Connection, sql: str, values: Any, rows: int) -> None:
+    conn.execute(sql, values)
+    if conn.changes() < rows:
+        raise apsw.ConstraintError("a trigger or an ON CONFLICT clause ignores it")
