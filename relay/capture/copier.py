@@ -94,12 +94,10 @@ class Copier:
     async def settle(self) -> float:
         """Close the groups that are finished, and act on the events that were not published.
 
-        Returns the seconds that it took to find that no more are finished.
+        Returns the processor's seconds that it took to find that no more are finished.
         """
         while True:
-            started_s = time.monotonic()
-            done = await self._database.read(groups.finished)
-            reading_s = time.monotonic() - started_s
+            done, reading_s = await self._database.read(_finished)
             for table in await self._database.write(partial(_settle, done)) if done else ():
                 event = "events were taken from the outbox; a `t` event and a backfill follow"
                 log.warning(event, table=table)
@@ -150,6 +148,12 @@ class Copier:
         if is_current:
             step.write(conn)
         return is_current
+
+
+def _finished(conn: apsw.Connection) -> tuple[list[Finished], float]:
+    """The caller rests in proportion, so a wait behind other reads must not count."""
+    started_s = time.thread_time()
+    return groups.finished(conn), time.thread_time() - started_s
 
 
 def _settle(done: list[Finished], conn: apsw.Connection) -> list[str]:

@@ -1,13 +1,15 @@
 """Comparing a captured table with its triggers, after whatever the application has migrated."""
 
 import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
 import apsw
 from msgspec.structs import replace
 
 from relay.capture import triggers
-from relay.capture.names import fold
+from relay.capture.names import command, fold
 from relay.capture.registry import Capture, Definition
 from relay.capture.rows import Rows
 from relay.capture.shape import Shape, describe
@@ -36,6 +38,8 @@ class Diagnosis:
     gap: str | None = None
     #: Whether events have other columns than before.
     reshaped: bool = False
+    #: The table's new name, if it has stopped because it was renamed.
+    renamed_to: str | None = None
 
     @property
     def needs_repair(self) -> bool:
@@ -56,23 +60,24 @@ class _Schema:
     obstacle: str | None = None
 
 
-def diagnose(conn: apsw.Connection, capture: Capture) -> Diagnosis:
+def diagnose(conn: apsw.Connection, capture: Capture, cleared: Collection[str] = ()) -> Diagnosis:
+    """`cleared` are columns that the user has just ruled on, whatever they were called before."""
     schema = _read_schema(conn, capture)
     installed, table, before = schema.installed, capture.table, capture.definition
     witness = None if schema.was_rebuilt else installed.get("hidden")
 
-    def stopped(cause: str, wanted: dict[str, str]) -> Diagnosis:
-        return Diagnosis(capture, wanted, installed, schema.has_notes, stop=cause)
+    stopped = partial(Diagnosis, capture, installed=installed, has_notes=schema.has_notes)
 
     try:
         shape = describe(conn, table)
-        _check_renames(before, shape, witness)
+        _check_renames(before, shape, witness, cleared)
         rows = reader(conn, capture, shape)
     except NotFound:
-        wanted = triggers.renamed(capture, schema.host) if schema.host else {}
-        return stopped(_gone(table, schema.host), wanted)
+        wanted = {part: sql for part, sql in installed.items() if part == "hidden"}
+        wanted |= triggers.renamed(capture, schema.host) if schema.host else {}
+        return stopped(wanted, stop=_gone(table, schema.host), renamed_to=schema.host)
     except InvalidArgument as refusal:
-        return stopped(str(refusal), {"hidden": witness} if witness else {})
+        return stopped({"hidden": witness} if witness else {}, stop=str(refusal))
     fitted = replace(capture, definition=fit(before, shape))
     hidden = [name for name in shape.names if name not in rows.columns]
     return Diagnosis(
@@ -96,9 +101,10 @@ def reader(conn: apsw.Connection, capture: Capture, shape: Shape) -> Rows:
     if secret := [name for name in shape.key_names if fold(name) in excluded]:
         raise InvalidArgument(
             f"{secret[0]} is in the primary key of {shape.name}, which every event carries;"
-            " take it out of --exclude"
+            " take it out of --exclude, or --include it"
         )
     rows = Rows(capture.notes, shape, _shown(capture.definition, shape.names, shape.key_names))
+    _check_generated(capture.definition, shape)
     try:
         rows.check(conn)
     except apsw.SQLError as error:
@@ -143,9 +149,11 @@ def _read_schema(conn: apsw.Connection, capture: Capture) -> _Schema:
 
 
 def _gone(table: str, host: str | None) -> str:
-    remove = f"`relay capture remove {table}`"
+    remove = command("remove", table)
     if host:
-        return f"{table} was renamed to {host}; run {remove} and `relay capture add {host}`"
+        return (
+            f"{table} was renamed to {host}; run {command('add', host)} to follow it, or {remove}"
+        )
     return f"{table} was dropped or renamed; bring it back, or run {remove}"
 
 
@@ -166,13 +174,38 @@ def _gap(conn: apsw.Connection, capture: Capture, shape: Shape, schema: _Schema)
     return None
 
 
-def _check_renames(definition: Definition, shape: Shape, witness: str | None) -> None:
+def _check_generated(definition: Definition, shape: Shape) -> None:
+    """Raise if a column that the user has not asked for would give away an excluded one."""
+    excluded = set(map(fold, definition.exclude))
+    ruled_on = excluded | set(map(fold, definition.include))
+    leaks = {
+        column.name: source
+        for column in shape.columns
+        for source in column.sources
+        if fold(source) in excluded and fold(column.name) not in ruled_on
+    }
+    if leaks:
+        name, source = next(iter(leaks.items()))
+        raise InvalidArgument(
+            f"{name} is generated from {source}, which is kept out of the events of {shape.name};"
+            f" {_ruling(shape, leaks)}"
+        )
+
+
+def _ruling(shape: Shape, columns: Iterable[str]) -> str:
+    flags = (word for name in dict.fromkeys(columns) for word in ("--exclude", name))
+    return f"run {command('add', shape.name, *flags)}, with --include for a column that may be sent"
+
+
+def _check_renames(
+    definition: Definition, shape: Shape, witness: str | None, cleared: Collection[str]
+) -> None:
     """Raise if a column that the user has listed, or hidden, may be there under another name."""
     known, names = list(map(fold, definition.known_columns)), list(map(fold, shape.names))
     shown = set(map(fold, _shown(definition, shape.names, shape.key_names)))
+    ruled_on = set(map(fold, cleared))
     added = [name for name in shape.names if fold(name) not in known]
     excluded = [name for name in definition.exclude if fold(name) in known]
-    again = f"run `relay capture add {shape.name}` with the right"
     if witness is not None:
         suspects = triggers.hidden_in(witness)
     else:
@@ -184,15 +217,15 @@ def _check_renames(definition: Definition, shape: Shape, witness: str | None) ->
                 suspects += added
             elif names.index(name) > place and shape.names[place] in added:
                 suspects.append(shape.names[place])
-    if leaks := [name for name in suspects if fold(name) in shown]:
+    if leaks := [name for name in suspects if fold(name) in shown - ruled_on]:
         verb = "may have been" if witness is None else "was"
         raise InvalidArgument(
             f"a column of {shape.name} that is kept out of events {verb} renamed to {leaks[0]};"
-            f" {again} {'--exclude' if definition.columns is None else '--columns'}"
+            f" {_ruling(shape, leaks)}"
         )
     gone = [n for n in definition.columns or () if fold(n) in known and fold(n) not in names]
-    if gone and added:
+    if gone and added and ruled_on.isdisjoint(map(fold, added)):
         raise InvalidArgument(
             f"{gone[0]} is in the --columns of {shape.name}, and may have been renamed to"
-            f" {added[0]}; {again} --columns"
+            f" {added[0]}; {_ruling(shape, added)}"
         )

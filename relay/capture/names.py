@@ -1,6 +1,7 @@
-"""The application's names, as SQLite compares them and as parts of SQL and of subjects."""
+"""The application's names, as SQLite compares them and as parts of SQL, subjects and commands."""
 
 import re
+import shlex
 import string
 from urllib.parse import quote
 
@@ -19,6 +20,11 @@ def unquoted(token: str) -> str:
     if token[0] == "[":
         return token[1:-1]
     return token[1:-1].replace(token[0] * 2, token[0]) if token[0] in "\"'`" else token
+
+
+def command(*words: str) -> str:
+    """A remedy that can be pasted into a shell."""
+    return f"`relay capture {shlex.join(words)}`"
 
 
 def subject_of(prefix: str, table: str) -> str:

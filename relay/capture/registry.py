@@ -41,6 +41,8 @@ class Definition(Struct, frozen=True):
     #: None stands for all.
     columns: tuple[str, ...] | None = None
     exclude: tuple[str, ...] = ()
+    #: Columns that are sent even if they are generated from one that is kept out.
+    include: tuple[str, ...] = ()
     known_columns: tuple[str, ...] = ()
     known_key: tuple[str, ...] = ()
 

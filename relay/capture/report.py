@@ -7,6 +7,7 @@ import apsw
 
 from relay.capture import groups, registry
 from relay.capture.diagnosis import diagnose
+from relay.capture.names import command
 from relay.capture.registry import Capture, Phase
 from relay.text import counted
 
@@ -52,7 +53,7 @@ def _state(conn: apsw.Connection, capture: Capture) -> TableState:
     state: State = "backfilling" if capture.phase is Phase.BACKFILL else "live"
     problem = None
     if capture.doubt:
-        remedy = f"to put it right, run `relay capture backfill {table} --reset`"
+        remedy = f"to put it right, run {command('backfill', table, '--reset')}"
         problem = f"a copy of {table} may be wrong, because {capture.doubt}; {remedy}"
     if found.gap:
         problem = f"changes to {table} may be missed, because {found.gap}; a running relay mends it"

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import apsw
@@ -27,6 +28,7 @@ FROM pragma_index_list(?, 'main') AS list
 LEFT JOIN main.sqlite_master AS master ON master.name = list.name AND type = 'index'
 WHERE "unique" ORDER BY list.name
 """
+_DEFINITION = "SELECT sql FROM main.sqlite_master WHERE type = 'table' AND name = ?"
 _INDEXED = """SELECT name, coll, "desc" FROM pragma_index_xinfo(?, 'main') WHERE key"""
 
 _KINDS = {
@@ -42,6 +44,8 @@ class Column(NamedTuple):
     is_generated: bool
     #: As SQL, the constant that REPLACE stores when it is given NULL.
     in_place_of_null: str | None
+    #: The columns that it is generated from.
+    sources: tuple[str, ...]
 
 
 class Term(NamedTuple):
@@ -89,9 +93,18 @@ def describe(conn: apsw.Connection, table: str) -> Shape:
     """Raises the reason if the table cannot be captured."""
     name, has_rowid = _locate(conn, table)
     described = list(conn.execute(_COLUMNS, (name,)))
+    names = {fold(column): column for column, *_ in described}
+    written, _ = _parts(ddl.tokens(conn.execute(_DEFINITION, (name,)).get))
     columns = tuple(
-        Column(column, bool(generated), _constant(default) if not_null and default else None)
-        for column, not_null, default, generated, _ in described
+        Column(
+            column,
+            bool(generated),
+            _constant(default) if not_null and default else None,
+            _sources(tokens, names) if generated else (),
+        )
+        for (column, not_null, default, generated, _), tokens in zip(
+            described, written, strict=False
+        )
     )
     declared_key = [column for column, *_, place in described if place]
     if not declared_key:
@@ -99,7 +112,6 @@ def describe(conn: apsw.Connection, table: str) -> Shape:
             f"{name} has no primary key, so its events could not say which row changed;"
             " give it one, since a rowid alone can change in a VACUUM"
         )
-    names = {fold(column.name): column.name for column in columns}
     indexes = list(conn.execute(_UNIQUE_INDEXES, (name,)))
     rowids = [alias for alias in ROWIDS if alias not in names]
     if "pk" not in (origin for _, origin, _ in indexes):
@@ -129,7 +141,7 @@ def _unique(
     conn: apsw.Connection, index: str, sql: str | None, names: dict[str, str], rowids: list[str]
 ) -> Unique:
     # No pragma tells of expressions and conditions, so they come from the statement's text.
-    written, condition = _parts(sql) if sql else ([], [])
+    written, condition = _parts(ddl.tokens(sql)) if sql else ([], [])
     terms, used = [], []
     for place, (column, collation, descends) in enumerate(conn.execute(_INDEXED, (index,))):
         tokens = [quoted(column)] if column is not None else written[place]
@@ -144,9 +156,16 @@ def _unique(
     return Unique(tuple(terms), where, columns, uses_rowid)
 
 
-def _parts(create_index: str) -> tuple[list[list[str]], list[str]]:
-    """The tokens of each term, and those of the condition."""
-    tokens = ddl.tokens(create_index)
+def _sources(definition: list[str], names: dict[str, str]) -> tuple[str, ...]:
+    """The columns in a generated column's expression."""
+    pairs = list(pairwise(map(fold, definition)))
+    [expression], _ = _parts(definition[pairs.index(("as", "(")) :])
+    mentioned = {fold(unquoted(token)) for token in expression if token[0] != "'"}
+    return tuple(name for folded, name in names.items() if folded in mentioned)
+
+
+def _parts(tokens: list[str]) -> tuple[list[list[str]], list[str]]:
+    """The tokens of each item in the first brackets, and those of an index's condition."""
     rest = iter(tokens[tokens.index("(") + 1 :])
     terms: list[list[str]] = [[]]
     depth = 0

@@ -18,23 +18,25 @@ DEFAULT_PREFIX = "cdc"
 
 
 class Choice(NamedTuple):
-    """What is not given stays as it is, so that repeating a command uncovers no column."""
+    """Changes to how a table is captured. A column that is kept out stays so until it is named."""
 
     prefix: str | None = None
     columns: Sequence[str] = ()
     exclude: Sequence[str] = ()
+    include: Sequence[str] = ()
 
 
 def check(conn: apsw.Connection, tables: Sequence[str], choice: Choice) -> Choice:
-    """Raise the reason if `add` would refuse. Returns the choice with its lists split at commas."""
+    """Raise the reason if a table or a name is no good. Returns the lists split at commas."""
     shapes = [describe(conn, table) for table in tables]
-    columns, exclude = _split(shapes, choice.columns), _split(shapes, choice.exclude)
+    lists = (choice.columns, choice.exclude, choice.include)
+    choice = Choice(choice.prefix, *(_split(shapes, names) for names in lists))
+    if both := [name for name in choice.include if name in choice.exclude]:
+        raise InvalidArgument(f"{both[0]} is in both --include and --exclude; take it out of one")
     for shape in shapes:
-        subject = subject_of(choice.prefix or DEFAULT_PREFIX, shape.name)
-        if columns or exclude or not registry.find(conn, shape.name):
-            definition = Definition(shape.name, subject, columns or None, exclude)
-            reader(conn, Capture(0, definition), shape)
-    return Choice(choice.prefix, columns, exclude)
+        known = _existing(conn, shape)
+        reader(conn, Capture(0, _chosen(known, shape, choice)), shape)
+    return choice
 
 
 def _split(shapes: list[Shape], lists: Sequence[str]) -> tuple[str, ...]:
@@ -52,28 +54,49 @@ def _split(shapes: list[Shape], lists: Sequence[str]) -> tuple[str, ...]:
     return tuple(names)
 
 
+def _existing(conn: apsw.Connection, shape: Shape) -> Capture | None:
+    """The table's capture, under this name or the one that it had before."""
+    everything = registry.everything(conn)
+    renamed = (each for each in everything if diagnose(conn, each).renamed_to == shape.name)
+    return registry.find(conn, shape.name) or next(renamed, None)
+
+
+def _chosen(known: Capture | None, shape: Shape, choice: Choice) -> Definition:
+    old = known.definition if known else fit(Definition(shape.name, ""), shape)
+    prefix = choice.prefix or old.subject.rpartition(".")[0] or DEFAULT_PREFIX
+    new = replace(old, table=shape.name, subject=subject_of(prefix, shape.name))
+    if choice.columns:
+        new = replace(new, columns=tuple(choice.columns), exclude=(), include=())
+    if new.columns is not None:
+        return replace(new, columns=_edited(new.columns, choice.include, choice.exclude))
+    exclude = _edited(new.exclude, choice.exclude, choice.include)
+    include = _edited(new.include, choice.include, choice.exclude)
+    return replace(new, exclude=exclude, include=include)
+
+
+def _edited(names: Sequence[str], plus: Sequence[str], minus: Sequence[str]) -> tuple[str, ...]:
+    merged = {fold(name): name for name in (*names, *plus)}
+    for name in minus:
+        merged.pop(fold(name), None)
+    return tuple(merged.values())
+
+
 def add(conn: apsw.Connection, table: str, choice: Choice) -> bool:
     """Capture a table, or change how it is captured. Says if it was not captured before."""
-    shape, known = describe(conn, table), registry.find(conn, table)
-    subject = subject_of(choice.prefix or DEFAULT_PREFIX, shape.name)
-    chosen = Definition(shape.name, subject, tuple(choice.columns) or None, tuple(choice.exclude))
+    shape = describe(conn, table)
+    known = _existing(conn, shape)
+    chosen = _chosen(known, shape, choice)
     if known is None:
         id_ = max((each.id for each in registry.everything(conn)), default=0) + 1
-        _install(conn, diagnose(conn, capture := Capture(id_, fit(chosen, shape))))
+        _install(conn, diagnose(conn, capture := Capture(id_, chosen)))
         registry.save(conn, capture)
         return True
-    before, capture = diagnose(conn, known), known
-    if not choice.prefix:
-        chosen = replace(chosen, subject=known.subject)
-    if choice.columns or choice.exclude:
-        # The user has seen the columns as they are, so only the key's past still matters.
-        definition = replace(fit(chosen, shape), known_key=known.definition.known_key)
-        conn.execute(f"DROP TRIGGER IF EXISTS main.{known.name_of('hidden')}")
-    else:
-        definition = replace(known.definition, subject=chosen.subject)
+    before, capture = diagnose(conn, known), replace(known, definition=chosen)
     if chosen.subject != known.subject:
         capture = restarted(capture, Phase.RESET)
-    after = diagnose(conn, replace(capture, definition=definition))
+    # A script that repeats the same --columns after every migration has ruled on nothing.
+    newly_listed = _edited(choice.columns, (), known.definition.columns or ())
+    after = diagnose(conn, capture, cleared=[*newly_listed, *choice.include, *choice.exclude])
     if after.rows is None:
         raise InvalidArgument(after.stop)
     repair(conn, after)

@@ -24,6 +24,7 @@ from relay.outbox.subjects import check_subject
 _PREFIX = f"Events go to PREFIX.TABLE (default {DEFAULT_PREFIX})."
 _COLUMNS = "Send only these columns and the key. Repeat it, or use commas."
 _EXCLUDE = "Never send these columns. Repeat it, or use commas."
+_INCLUDE = "Send these columns, which are kept out so far. Repeat it, or use commas."
 _RESET = "First send a `t` event, which tells consumers to empty their copies."
 
 
@@ -50,6 +51,7 @@ def capture() -> None:
 @click.option("--backfill", is_flag=True, help="Also send the rows that exist.")
 @click.option("--columns", multiple=True, metavar="NAMES", help=_COLUMNS)
 @click.option("--exclude", multiple=True, metavar="NAMES", help=_EXCLUDE)
+@click.option("--include", multiple=True, metavar="NAMES", help=_INCLUDE)
 @click.option("--prefix", type=Parsed("prefix", check_subject), help=_PREFIX)
 def add(
     tables: tuple[str, ...],
@@ -57,12 +59,14 @@ def add(
     backfill: bool,
     columns: tuple[str, ...],
     exclude: tuple[str, ...],
+    include: tuple[str, ...],
     prefix: str | None,
 ) -> None:
     """Put triggers on tables, so that `relay run` publishes their changes.
 
     It does what `relay init` does, and is safe to repeat. A table that is already captured keeps
-    its prefix and its choice of columns, unless you give others.
+    its prefix unless you give another. A column that is kept out stays so, until you name it in
+    --include or --columns.
     """
     if columns and exclude:
         raise click.UsageError("--columns and --exclude both choose the columns; give one")
@@ -72,7 +76,7 @@ def add(
             " relay this database without a state file"
         )
     with closing(open_in_any_mode(db, writable=True)) as conn:
-        choice = upkeep.check(conn, tables, Choice(prefix, columns, exclude))
+        choice = upkeep.check(conn, tables, Choice(prefix, columns, exclude, include))
     initialise(db)
     with _changing(db) as conn:
         for table in tables:
@@ -147,6 +151,6 @@ def _print(found: list[TableState]) -> None:
 
 
 def _chosen(state: TableState) -> str:
-    if state.columns:
-        return f"the key, {', '.join(state.columns)}"
+    if state.columns is not None:
+        return ", ".join(["the key", *state.columns])
     return f"all but {', '.join(state.exclude)}" if state.exclude else "all"

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shlex
 from contextlib import closing, suppress
 
@@ -49,6 +50,8 @@ def is_copied(conn, new_client):
         (["--exclude", "pasword"], "no column 'pasword'"),
         (["--exclude", ""], "no column ''"),
         (["--exclude", "id"], "id is in the primary key"),
+        (["--exclude", "code", "--include", "CODE"], "code is in both"),
+        (["odd", "--exclude", "n"], "m is generated from n"),
         (["--exclude", "code", "--columns", "total"], "give one"),
         (["--prefix", "cdc.>"], "wildcards"),
     ],
@@ -138,12 +141,17 @@ def test_a_stopped_table_shows_everywhere(db, conn, shop, to_cdc, start_relay):
     until(lambda: daemon.metric("relay_troubles", kind="capture_stopped") == 0)
 
 
-def test_a_source_on_a_business_table_points_here(db, tmp_path, shop):
+def test_a_source_on_a_business_table_points_here(db, conn, tmp_path):
+    things = {"orders": "total", "tickets": "event_id", "posts": "message", "events": "updated_at"}
+    logs = {"stored_events": "topic", "frames": "data", "steps": "event_type, updated_at"}
     config = tmp_path / "relay.toml"
-    config.write_text('[[source]]\ntable = "orders"\nsubject_constant = "orders.made"')
+    with config.open("w") as file:
+        for table, columns in (things | logs).items():
+            conn.execute(f"CREATE TABLE {table} (id INTEGER PRIMARY KEY, {columns})")
+            print(f'[[source]]\ntable = "{table}"\nsubject_constant = "made"', file=file)
     said = cli("status", "--db", db, "--config", config).stdout
-    assert "relay capture add orders" in said
-    assert "may delete" not in said
+    assert set(re.findall(r"relay capture add (\w+)", said)) == set(things)
+    assert said.count("may delete") == len(logs)
 
 
 def test_the_guide(tmp_path, new_server, new_client):

@@ -1,6 +1,8 @@
 """What an event says, and what becomes of one that is not published."""
 
+import asyncio
 import json
+import time
 
 import pytest
 
@@ -199,6 +201,14 @@ def test_a_backfill_waits_for_the_broker_and_live_changes_do_not(conn, cdc, size
     cdc.fill_outbox()
     assert outbox.count(conn, "pending") == ahead + 1
     assert cdc.ops().count("r") == count
+
+
+def test_a_slow_read_by_another_job_does_not_put_off_a_reset(conn, cdc, orders):
+    async def work(feature, database):
+        slow = database.read(lambda _: time.sleep(0.2))
+        return (await asyncio.gather(slow, feature._copier.settle()))[1]
+
+    assert cdc.run(work) < 0.1
 
 
 def test_has_work(conn, cdc, orders):

@@ -9,7 +9,7 @@ import pytest
 import relay
 from relay.db import drift
 from relay.errors import InvalidArgument
-from tests.support.processes import cli
+from tests.support.processes import cli, cli_json
 
 REBUILD = """
 CREATE TABLE fresh (id INTEGER PRIMARY KEY, {columns});
@@ -153,10 +153,63 @@ def test_an_excluded_column_that_is_renamed_stops_its_table(
         conn.execute("UPDATE orders SET total = total + 1")
         assert cdc.ops() == ""
         assert "renamed to hash" in cdc.state("orders").problem
-    with pytest.raises(InvalidArgument, match="renamed to hash"):
-        cdc.add("orders")
+    for others in [], ["total"], ["secret"] * bool(and_then):
+        with pytest.raises(InvalidArgument, match="renamed to hash"):
+            cdc.add("orders", exclude=others)
     cdc.add("orders", exclude=["hash"])
-    cdc.assert_copied("orders", without=["hash"])
+    cdc.assert_copied("orders", without=["hash", "secret"])
+
+
+def test_a_wrong_guess_at_a_rename_is_overruled_by_name(conn, cdc, orders):
+    cdc.add("orders", exclude=["secret", "total"])
+    rebuild(conn, "code, total, note, [a b]", "id, code, total, 'new', secret")
+    assert cdc.ops() == ""
+    assert "add orders --exclude note --exclude 'a b'`" in cdc.state("orders").problem
+    cdc.add("orders", include=["note"], exclude=["a b"])
+    cdc.assert_copied("orders", without=["total", "a b"])
+
+
+@pytest.mark.parametrize(("ruling", "without"), [("include", []), ("exclude", ["sku"])])
+def test_a_chosen_column_that_is_renamed(conn, cdc, orders, ruling, without):
+    cdc.add("orders", columns=["code"])
+    conn.execute("ALTER TABLE orders RENAME code TO sku")
+    assert (cdc.ops(), cdc.state("orders").state) == ("", "stopped")
+    cdc.add("orders", **{ruling: ["sku"]})
+    cdc.assert_copied("orders", without=["secret", "total", *without])
+
+
+@pytest.mark.parametrize(("ruling", "without"), [("include", []), ("exclude", ["loud"])])
+def test_a_column_generated_from_an_excluded_one_waits_for_a_ruling(
+    conn, cdc, orders, ruling, without
+):
+    cdc.add("orders", exclude=["secret"])
+    conn.execute(
+        "ALTER TABLE orders ADD said DECIMAL(9, 2) AS (code || 'secret') CHECK (secret > '')"
+    )
+    cdc.assert_copied("orders", without=["secret"])
+    conn.execute("ALTER TABLE orders ADD loud GENERATED ALWAYS AS (CAST(upper([SECRET]) AS TEXT))")
+    assert cdc.ops() == ""
+    assert "loud is generated from secret" in cdc.state("orders").problem
+    cdc.add("orders", **{ruling: ["loud"]})
+    cdc.assert_copied("orders", without=["secret", *without])
+
+
+@pytest.mark.parametrize("relay_runs", [True, False])
+def test_a_renamed_table_is_followed_with_its_options(db, conn, cdc, orders, relay_runs):
+    cdc.add("orders", exclude=["secret"], prefix="shop.changes")
+    conn.execute("ALTER TABLE orders RENAME TO [old sales]")
+    if relay_runs:
+        cdc.drain()
+    assert "`relay capture add 'old sales'`" in cdc.state("orders").problem
+    conn.execute("DELETE FROM [old sales] WHERE id = 1")
+    conn.execute("ALTER TABLE [old sales] RENAME secret TO hash")
+    with pytest.raises(InvalidArgument, match="was renamed to hash"):
+        cdc.add("old sales")
+    cdc.add("old sales", exclude=["hash"])
+    assert cdc.ops().startswith("t")
+    cdc.assert_copied("old sales", without=["hash"])
+    [listed] = cli_json("capture", "list", "--db", db)
+    assert listed["subject"] == "shop.changes.old%20sales"
 
 
 def test_a_hidden_column_that_takes_the_name_of_a_chosen_one(conn, cdc, orders):
@@ -166,6 +219,20 @@ def test_a_hidden_column_that_takes_the_name_of_a_chosen_one(conn, cdc, orders):
     assert cdc.ops() == ""
     conn.execute("ALTER TABLE orders DROP COLUMN code; ALTER TABLE orders RENAME secret TO code")
     assert (cdc.ops(), cdc.state("orders").state) == ("", "stopped")
+    with pytest.raises(InvalidArgument, match="was renamed to code"):
+        cdc.add("orders", columns=["code"])
+
+
+@pytest.mark.parametrize("first", [{"exclude": ["secret"]}, {"columns": ["code", "total"]}])
+def test_excluding_a_column_uncovers_no_other(conn, cdc, orders, first):
+    conn.execute("CREATE TABLE users (id INTEGER PRIMARY KEY, token)")
+    cdc.add("orders", **first)
+    cdc.add("orders", "users", exclude=["token"])
+    cdc.assert_copied("orders", without=["secret"])
+    cdc.add("orders", exclude=["total"])
+    cdc.assert_copied("orders", without=["secret", "total"])
+    cdc.add("orders", include=["secret"])
+    cdc.assert_copied("orders", without=["total"])
 
 
 def test_other_columns_change_freely_beside_an_excluded_one(conn, cdc, orders):

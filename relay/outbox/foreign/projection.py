@@ -27,6 +27,9 @@ _WRITE_TIME: dict[TimeFormat, str] = {
 _SPEAKS_OF_EVENTS = re.compile(
     r"(?i)event|outbox|message|payload|topic|frame|queue|journal|audit|history|(?<![a-z])logs?\b"
 )
+# Narrower, since a ticket has an `event_id`, and a comment has a `message`.
+_COLUMN_OF_AN_EVENT = re.compile(r"(?i)event_?(type|name|data)|payload.*|originator_version")
+_COLUMN_OF_A_THING = re.compile(r"(?i)(last_?|date_?)?(updated|modified)(_?(at|on)(_ms)?)?")
 
 
 class Projection:
@@ -78,9 +81,13 @@ class Projection:
     @property
     def looks_like_business(self) -> bool:
         """Whether its rows seem to be things, which change, rather than a record of events."""
-        names = " ".join([self.table.name, *(column.name for column in self.table.columns)])
+        excluded = {name.lower() for name in self.mapping.exclude}
+        names = [c.name for c in self.table.columns if c.name.lower() not in excluded]
+        has_events = any(map(_COLUMN_OF_AN_EVENT.fullmatch, names))
+        is_updated = any(map(_COLUMN_OF_A_THING.fullmatch, names))
+        is_named_so = _SPEAKS_OF_EVENTS.search(self.table.name) and not is_updated
         is_bare = self.mapping.has_cursor and not (self.mapping.body or self.mapping.message_id)
-        return is_bare and not _SPEAKS_OF_EVENTS.search(names)
+        return is_bare and not (has_events or is_named_so)
 
     def _use(self, name: str | None) -> str:
         if name is None:
