@@ -1,5 +1,6 @@
 """The process of `relay worker`: signals, systemd, logs and metrics, around a `Dispatcher`."""
 
+import io
 import logging
 import os
 import signal
@@ -55,10 +56,10 @@ class WorkerProcess:
     def run(self) -> None:
         # A handler's thread may have the interpreter while the dispatcher has the write lock.
         sys.setswitchinterval(0.0005)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, self._on_signal)
-        # Not SIG_IGN, which the programs that handlers run would inherit.
-        signal.signal(signal.SIGHUP, lambda *_: None)
+        # What handlers print would be lost in the buffer if a stuck thread forces the exit.
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(line_buffering=True)
+        self._hear_signals()
         status = 1
         try:
             with ExitStack() as stack:
@@ -71,6 +72,17 @@ class WorkerProcess:
             status = 0
         finally:
             in_background("exit", partial(_exit_soon, status))
+
+    def _hear_signals(self) -> None:
+        for number, hear in (
+            (signal.SIGTERM, self._on_signal),
+            (signal.SIGINT, self._on_signal),
+            # Not SIG_IGN, which the programs that handlers run would inherit.
+            (signal.SIGHUP, lambda *_: None),
+        ):
+            earlier = signal.signal(number, hear) or signal.SIG_DFL
+            # Or a handler could not terminate a process that `multiprocessing` has forked.
+            os.register_at_fork(after_in_child=partial(signal.signal, number, earlier))
 
     def _wait_for(self, dispatching: Future[None]) -> None:
         dispatcher, told = self._dispatcher, False

@@ -54,6 +54,14 @@ def test_late_ticks_are_all_made_and_of_missed_ones_the_latest(conn, clock):
     assert made == ["2026-01-01T00:00:20", "2026-01-01T00:00:40", "2029-06-10T03:00:00"]
 
 
+def test_a_nickname_is_the_schedule_that_it_stands_for(conn, clock):
+    clock.ms = at("2026-01-01T23:59:00Z")
+    look(conn, Schedule("job", "lane", "0 0 * * *", "UTC"))
+    clock.advance(90)
+    look(conn, Schedule("job", "lane", " @daily", "UTC"))
+    assert len(ticks(conn)) == 1
+
+
 def test_a_changed_expression_has_missed_nothing(conn, clock):
     clock.ms = at("2026-01-01T03:30Z")
     look(conn, Schedule("a", "lane", "0 3 * * *", "UTC"))

@@ -400,6 +400,7 @@ def test_a_mistake_is_named(tmp_path, db, code, arguments, words):
         (lambda w: w.lane("a", timeout=0)(lambda lease: 0), "timeout"),
         (lambda w: w.lane("a")(lambda: 0), "cannot be a handler"),
         (lambda w: w.lane("a")(lambda lease, conn, more: 0), "cannot be a handler"),
+        (lambda w: w.lane("a")(lambda lease: (yield)), "yields"),
         (lambda w: w.lane("a")(w.lane("a")(lambda lease: 0)), "has a handler already"),
         (lambda w: w.every("61 * * * *", lane="a")(lambda lease: 0), "bad minute"),
         (lambda w: w.every("* * * * *", lane="a", timezone="Oslo")(lambda lease: 0), "time zone"),

@@ -25,6 +25,10 @@ class Outcome(StrEnum):
 class Attempt:
     lease: Lease
     started_at_s: float = field(default_factory=time.monotonic)
+    #: Set by whoever runs the handler.
+    called_at_s: float | None = None
+    timeout_s: float = math.inf
+    #: The earliest that it can, as the timeout runs from the call.
     times_out_at_s: float = math.inf
     renew_at_s: float = math.inf
     #: Set by whoever runs the handler: it tells the handler to stop, from any thread.

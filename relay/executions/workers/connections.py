@@ -3,6 +3,8 @@
 Handlers may use Django or SQLAlchemy, and a second SQLite library would drop the first's locks.
 """
 
+import gc
+import itertools
 import os
 import sqlite3
 import threading
@@ -18,6 +20,10 @@ from relay.db.handle import Connection, Handle, handle, is_django, is_sqlalchemy
 from relay.errors import ConfigError, RelayError
 from relay.executions.access import database_file, has_open_transaction
 from relay.executions.workers.definition import positional_parameters
+
+#: A `sqlite3` connection refers to itself, so it keeps its descriptors until a collection.
+_COLLECT_EVERY = 64
+_dropped = itertools.count(1)
 
 
 class Opener:
@@ -77,19 +83,22 @@ class Loan:
     def __init__(self, conn: Connection) -> None:
         self.conn = conn
         self._closing = threading.Lock()
+        self._is_read_only = False
 
     def roll_back_for_good(self) -> None:
         """Free the write lock that an abandoned handler holds. Any thread may try.
 
-        The connection can then write no more, or the handler might commit half of its work.
+        The connection can then write no more. Otherwise the handler might commit half of its work,
+        or take the lock again and keep it.
         """
-        if is_django(self.conn) or is_sqlalchemy(self.conn):
+        if self._is_read_only or is_django(self.conn) or is_sqlalchemy(self.conn):
             return
         # It fails for a connection that is closed, or is tied to its thread.
         with self._closing, suppress(Exception):
+            self.conn.execute("PRAGMA query_only = ON")
             if self.conn.in_transaction:
-                self.conn.execute("PRAGMA query_only = ON")
                 self.conn.execute("ROLLBACK")
+            self._is_read_only = True
 
     def is_closed(self) -> bool:
         """Whether the handler has closed it."""
@@ -100,5 +109,12 @@ class Loan:
         return False
 
     def close(self) -> None:
+        if isinstance(self.conn, sqlite3.Connection):
+            # A thread that the handler started may still use it, and closing it under that thread
+            # crashes Python. The collector closes it once nothing can reach it.
+            self.roll_back_for_good()
+            if next(_dropped) % _COLLECT_EVERY == 0:
+                gc.collect()
+            return
         with self._closing, suppress(Exception):
             self.conn.close()

@@ -149,5 +149,10 @@ def _handler(function: Callable[..., Any], timeout: float | None) -> Handler:
             f"{getattr(function, '__name__', function)} cannot be a handler;"
             " write a function of (lease) or of (lease, conn)"
         ) from None
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise InvalidArgument(
+            f"{getattr(function, '__name__', function)} yields, so calling it would run none of"
+            " it; return the result, and send output with frames.append"
+        )
     is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
     return Handler(function, timeout_s, is_async, takes_connection)

@@ -10,6 +10,10 @@ from relay.executions.renewal import RENEWALS_PER_TTL
 from relay.executions.workers.attempts import Attempt, Ending, Outcome
 from relay.executions.workers.definition import Handler
 
+#: However short its timeout, an attempt gets so long for its handler to be called.
+_CALL_WITHIN_S = 2.0
+_NOT_CALLED = "other handlers kept it from starting; look for an async one that blocks"
+
 
 class Roster:
     def __init__(self) -> None:
@@ -25,6 +29,7 @@ class Roster:
         attempt = Attempt(lease)
         self.renewed([attempt])
         if handler and handler.timeout_s:
+            attempt.timeout_s = handler.timeout_s
             attempt.times_out_at_s = attempt.started_at_s + handler.timeout_s
         self.running[attempt] = None
         self.taken[lease.lane] += 1
@@ -50,9 +55,13 @@ class Roster:
     def time_out(self) -> None:
         now_s = time.monotonic()
         for attempt in [each for each in self.running if each.times_out_at_s <= now_s]:
-            allowed_s = round(attempt.times_out_at_s - attempt.started_at_s, 3)
-            reason = f"the attempt timed out after {allowed_s:g} s"
-            self.abandon(Ending(attempt, Outcome.TIMED_OUT, reason=reason))
+            called_at_s = attempt.called_at_s
+            attempt.times_out_at_s = (called_at_s or now_s) + attempt.timeout_s
+            if called_at_s is None and now_s >= attempt.started_at_s + _CALL_WITHIN_S:
+                self.abandon(Ending(attempt, Outcome.GIVEN_BACK, reason=_NOT_CALLED))
+            elif attempt.times_out_at_s <= now_s:
+                reason = f"the attempt timed out after {attempt.timeout_s:g} s"
+                self.abandon(Ending(attempt, Outcome.TIMED_OUT, reason=reason))
 
     def written(self, count: int) -> None:
         self.taken.subtract(ending.attempt.lease.lane for ending in self.endings[:count])

@@ -3,28 +3,32 @@
 import asyncio
 import inspect
 import threading
-import types
+import time
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, cast
+from typing import Any
 
 import uvloop
 
-from relay.errors import InvalidArgument
+from relay.errors import InvalidArgument, LeaseLost
 from relay.executions import checks
 from relay.executions.access import has_open_transaction
 from relay.executions.ending import commit_with_completion, end_transaction
+from relay.executions.model import Lease
 from relay.executions.workers.attempts import Attempt, Ending, Outcome
 from relay.executions.workers.connections import Loan, Opener
 from relay.executions.workers.definition import Handler
+from relay.executions.workers.turns import Turns
 
 #: Called in the handler's thread, once the handler has returned or raised.
 Report = Callable[[Ending], None]
 #: Idle connections, by the `id` of the handler that used them, and may have set them up its way.
 _Spare = defaultdict[int, list[Loan]]
+
+_STOP_POLL_S = 0.05
 
 
 def in_background(name: str, function: Callable[[], object]) -> threading.Thread:
@@ -37,18 +41,23 @@ def in_background(name: str, function: Callable[[], object]) -> threading.Thread
 class _Call:
     """What comes before and after the handler, in either kind of runner."""
 
-    __slots__ = ("_attempt", "_loan", "_spare")
+    __slots__ = ("_attempt", "_loan", "_spare", "is_over")
 
     def __init__(self, attempt: Attempt, spare: list[Loan]) -> None:
         self._attempt = attempt
         self._spare = spare
         self._loan: Loan | None = None
+        self.is_over = False
 
     def start(self, handler: Handler, opener: Opener) -> Any:
-        if not handler.takes_connection:
-            return handler.function(self._attempt.lease)
-        self._loan = self._spare.pop() if self._spare else Loan(opener.open())
-        return handler.function(self._attempt.lease, self._loan.conn)
+        lease, loan = self._attempt.lease, None
+        if handler.takes_connection:
+            loan = self._loan = self._spare.pop() if self._spare else Loan(opener.open())
+        # Asked after `_loan` is set, so that an interruption from now on finds the connection.
+        if lease.should_stop:
+            raise LeaseLost("the worker gave up on the attempt before its handler was called")
+        self._attempt.called_at_s = time.monotonic()
+        return handler.function(lease, loan.conn) if loan else handler.function(lease)
 
     def returned(self, value: object) -> Ending:
         try:
@@ -76,6 +85,18 @@ class _Call:
     def roll_back_for_good(self) -> None:
         if (loan := self._loan) is not None:
             loan.roll_back_for_good()
+
+    def take_connection_away(self, then: Callable[[], object] = lambda: None) -> None:
+        """In another thread, since a rollback waits for any statement that is running."""
+
+        def roll_back() -> None:
+            self.roll_back_for_good()
+            then()
+
+        if self._loan is None:
+            then()
+        else:
+            in_background("rollback", roll_back)
 
     def _return_loan(self, reusable: bool) -> None:
         loan, self._loan = self._loan, None
@@ -112,17 +133,26 @@ class Threads:
     def _run(self, attempt: Attempt, handler: Handler, spare: _Spare) -> None:
         call = _Call(attempt, spare[id(handler)])
         if handler.takes_connection:
-            # The rollback waits for any statement that the handler is running.
-            attempt.interrupt = partial(in_background, "rollback", call.roll_back_for_good)
+            attempt.interrupt = call.take_connection_away
         try:
             value = call.start(handler, self._opener)
             # A decorator can hide that a handler is `async`.
-            ending = call.returned(asyncio.run(value) if inspect.iscoroutine(value) else value)
+            if inspect.iscoroutine(value):
+                value = asyncio.run(_until_stopped(value, attempt.lease))
+            ending = call.returned(value)
         except BaseException as error:
             ending = call.raised(error)
         attempt.interrupt = None
         self._free.append(None)
         self._report(ending)
+
+
+async def _until_stopped(work: Coroutine[Any, Any, Any], lease: Lease) -> Any:
+    task = asyncio.create_task(work)
+    while not task.done() and not lease.should_stop:
+        await asyncio.wait([task], timeout=_STOP_POLL_S)
+    task.cancel()
+    return await task
 
 
 class EventLoop:
@@ -132,34 +162,47 @@ class EventLoop:
         self._opener = opener
         self._report = report
         self._spare: _Spare = defaultdict(list)
-        self._tasks: dict[Attempt, tuple[asyncio.Task[None], _Call]] = {}
-        self._writer: _Call | None = None
-        self._no_writer = asyncio.Event()
+        self._tasks: dict[Attempt, asyncio.Task[None]] = {}
+        self._turns = Turns()
         self._loop = uvloop.new_event_loop()
-        in_background("async", self._loop.run_forever)
+        self._loop.set_task_factory(self._turns.create_task)
+        in_background("async", self._serve)
 
     def start(self, attempt: Attempt, handler: Handler) -> None:
-        attempt.interrupt = partial(self._loop.call_soon_threadsafe, self._cancel, attempt)
-        self._loop.call_soon_threadsafe(self._spawn, attempt, handler)
-
-    def _spawn(self, attempt: Attempt, handler: Handler) -> None:
         call = _Call(attempt, self._spare[id(handler)])
-        self._tasks[attempt] = self._loop.create_task(self._run(attempt, handler, call)), call
+        attempt.interrupt = partial(self._interrupt, attempt, call)
+        self._loop.call_soon_threadsafe(self._spawn, attempt, handler, call)
 
-    def _cancel(self, attempt: Attempt) -> None:
+    def _serve(self) -> None:
+        while True:
+            # `sys.exit` in a task leaves the loop, and also reaches whoever awaits that task.
+            with suppress(SystemExit, KeyboardInterrupt):
+                self._loop.run_forever()
+
+    def _spawn(self, attempt: Attempt, handler: Handler, call: _Call) -> None:
+        self._tasks[attempt] = self._loop.create_task(self._run(attempt, handler, call))
+
+    def _interrupt(self, attempt: Attempt, call: _Call) -> None:
+        # Not only on the loop, which may be blocked while this handler has the write lock.
+        cancel = partial(self._loop.call_soon_threadsafe, self._cancel, attempt, call)
+        call.take_connection_away(then=cancel)
+
+    def _cancel(self, attempt: Attempt, call: _Call) -> None:
         if attempt in self._tasks:
-            task, call = self._tasks[attempt]
+            # This is for a connection that is tied to the loop's thread.
             call.roll_back_for_good()
+            self._turns.review(call)
             # After the task's first step, or it would end without a report.
-            self._loop.call_soon(task.cancel)
+            self._loop.call_soon(self._tasks[attempt].cancel)
 
     async def _run(self, attempt: Attempt, handler: Handler, call: _Call) -> None:
         work = self._call(handler, call)
         try:
-            ending = await (self._in_turn(work, call) if handler.takes_connection else work)
+            ending = await (self._turns.take(work, call) if handler.takes_connection else work)
         except asyncio.CancelledError as error:
             # It was still waiting for its first turn.
             ending = call.raised(error)
+        call.is_over = True
         del self._tasks[attempt]
         attempt.interrupt = None
         self._report(ending)
@@ -169,31 +212,3 @@ class EventLoop:
             return call.returned(await call.start(handler, self._opener))
         except BaseException as error:
             return call.raised(error)
-
-    @types.coroutine
-    def _in_turn(
-        self, work: Coroutine[Any, Any, Ending], call: _Call
-    ) -> Generator[Any, Any, Ending]:
-        """Run each step of the work only while no other handler has a transaction open.
-
-        Otherwise its write would block the loop, which the other needs in order to commit.
-        """
-        thrown: BaseException | None = None
-        while True:
-            try:
-                while self._writer not in (None, call):
-                    yield from self._no_writer.wait().__await__()
-            except asyncio.CancelledError as error:
-                thrown = error
-                continue
-            try:
-                awaited = work.throw(thrown) if thrown else work.send(None)
-            except StopIteration as done:
-                return cast(Ending, done.value)
-            finally:
-                self._writer = call if call.has_open_transaction() else None
-                (self._no_writer.clear if self._writer else self._no_writer.set)()
-            try:
-                thrown = yield awaited
-            except BaseException as error:
-                thrown = error

@@ -21,6 +21,16 @@ _GRACE_MS = 60_000
 #: After a clock is set back by more than this, its schedules start again rather than stay silent.
 _LONGEST_REWIND_MS = 3 * 3_600_000
 
+_NICKNAMES = {
+    "@HOURLY": "0 * * * *",
+    "@DAILY": "0 0 * * *",
+    "@MIDNIGHT": "0 0 * * *",
+    "@WEEKLY": "0 0 * * 0",
+    "@MONTHLY": "0 0 1 * *",
+    "@YEARLY": "0 0 1 1 *",
+    "@ANNUALLY": "0 0 1 1 *",
+}
+
 _REACHED = "SELECT CAST(reached_at_ms AS INTEGER) FROM relay_schedules WHERE schedule = ?"
 
 _REACH = "INSERT OR REPLACE INTO relay_schedules (schedule, reached_at_ms) VALUES (?, ?)"
@@ -44,7 +54,8 @@ class Schedule:
         self._retry = retry
         self._key = checks.optional(checks.key, concurrency_key, "concurrency_key")
         self._zone = _zone(timezone)
-        self._cron = " ".join(str(cron).upper().split())
+        fields = " ".join(str(cron).upper().split())
+        self._cron = _NICKNAMES.get(fields, fields)
         try:
             next(self._ticks_after(clock.now_ms()))
         except (CronSimError, StopIteration) as error:
