@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import inf
+from typing import Any
 
 import apsw
 
@@ -43,14 +44,21 @@ SELECT blocker, min(id), count(*) FROM (
 ) WHERE blocker IS NOT NULL GROUP BY blocker
 """
 
-_HELD_BY_DEAD = f"""
+# SQLite holds the keys in memory, so they are taken a range at a time.
+KEYS_AT_ONCE = 100_000
+_HELD_BY_DEAD = """
 WITH dead AS MATERIALIZED (
-    SELECT CAST(key AS BLOB) AS dead_key, min(id) AS dead_id FROM ({{dead}}) WHERE key <> ''
-    GROUP BY 1
+    SELECT dead_key, min(id) AS dead_id, count(*) AS dead_rows FROM (
+        SELECT CAST(key AS BLOB) AS dead_key, id FROM ({dead}) WHERE dead_key > :after
+        ORDER BY 1, 2 LIMIT :limit
+    ) GROUP BY 1
 )
-SELECT count(*) FROM ({{rows}}) CROSS JOIN dead ON dead_key = CAST(key AS BLOB)
-WHERE id > dead_id AND {IS_DUE}
+SELECT max(dead_key), total(dead_rows) = :limit, iif(count(*), {counts}, 0) FROM dead
 """
+_HELD_IN_PART = f"""(
+    SELECT count(*) FROM ({{}}) CROSS JOIN dead ON dead_key = CAST(key AS BLOB)
+    WHERE id > dead_id AND {IS_DUE}
+)"""
 
 
 @dataclass(frozen=True)
@@ -104,10 +112,14 @@ class StuckSearch:
 
 def count_held(conn: apsw.Connection, source: View, now_ms: int) -> int:
     """The due rows that wait behind any dead row."""
-    if not conn.execute(f"SELECT 1 FROM ({source.dead}) WHERE key <> '' LIMIT 1").get:
-        return 0
-    counts = (_HELD_BY_DEAD.format(dead=source.dead, rows=part) for part in source.pending)
-    return sum(conn.execute(sql, {"now_ms": now_ms}).get for sql in counts)
+    counts = " + ".join(map(_HELD_IN_PART.format, source.pending))
+    sql = _HELD_BY_DEAD.format(dead=source.dead, counts=counts)
+    held, after, has_more = 0, b"", True
+    while has_more:
+        values: dict[str, Any] = {"after": after, "limit": KEYS_AT_ONCE, "now_ms": now_ms}
+        after, has_more, count = conn.execute(sql, values).get
+        held += count
+    return held
 
 
 def find_stuck(

@@ -53,7 +53,9 @@ def test_an_empty_key_holds_nothing_and_only_the_oldest_rows_are_listed(conn):
     assert stuck(conn) == [(id_, 0, None) for id_ in range(1, MOST_ROWS + 1)]
 
 
-def test_rows_are_counted_behind_every_dead_row_and_once_each(conn):
+@pytest.mark.parametrize("at_once", [1, 7, 1000])
+def test_rows_are_counted_behind_every_dead_row_and_once_each(conn, monkeypatch, at_once):
+    monkeypatch.setattr("relay.monitor.stuck.KEYS_AT_ONCE", at_once)
     outbox.insert(conn, key="key-0")
     for number in [0, *range(3 * MOST_ROWS)]:
         outbox.insert(conn, key=f"key-{number}", status="dead")
