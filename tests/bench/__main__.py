@@ -26,7 +26,7 @@ def table(header, rows):
 
 def show_senders(found, limit, title, chart):
     limit_rate, peer_rate = found[limit]["rate"], found["mq-bridge, tuned"]["rate"]
-    header = ["sender", "messages a second", f"of the {limit}", "times mq-bridge"]
+    header = ["sender", "messages a second", f"of the {limit}", "times mq-bridge, tuned"]
     table(
         [*header, "peak memory", "longest write lock"],
         [

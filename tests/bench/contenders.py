@@ -27,7 +27,6 @@ from tests.support.babelqueue import Store
 WIRE_WINDOW_BYTES = 2 * 1024 * 1024
 WIRE_CHUNKS_IN_WINDOW = 8
 ATOMIC_ROWS = 1000
-MQ_BRIDGE_TUNING = eval(os.environ.get("MQ", '{"batch_size": 1000}'))
 
 
 def frame(size, reply=b"", headers=b""):
@@ -76,7 +75,7 @@ def atomic(url, _folder, count, size):
     return write_to_socket(url, batches, 1, len(batches), 2)
 
 
-async def mq_bridge(url, folder, count, size):
+async def mq_bridge(url, folder, count, size, batch_size=1000, concurrency=1):
     """It follows a table with a cursor, and needs a subject under its stream's name."""
     with closing(sqlite3.connect(folder / "mq.db")) as conn, conn:
         conn.execute("PRAGMA journal_mode = WAL")
@@ -91,7 +90,8 @@ async def mq_bridge(url, folder, count, size):
         {
             "input": {"sqlx": {**table, "cursor_column": "id", "cursor_id": "bench"}},
             "output": {"nats": stream},
-            **MQ_BRIDGE_TUNING,
+            "batch_size": batch_size,
+            "concurrency": concurrency,
         }
     )
     route.start()
@@ -99,6 +99,11 @@ async def mq_bridge(url, folder, count, size):
     while (await js.stream_info(STREAM)).state.messages < count:
         await asyncio.sleep(0.01)
     return time.perf_counter() - started_s
+
+
+async def mq_bridge_tuned(*work):
+    """The fastest setting that we found: eight batches at once."""
+    return await mq_bridge(*work, batch_size=250, concurrency=8)
 
 
 async def awaited(url, _folder, count, size):

@@ -94,7 +94,8 @@ def contenders(rounds):
             "relay, 1,000,000 rows on 100,000 keys": partial(by_relay, 10 * ROWS, keys=ROWS),
             "relay, --key-header": partial(by_relay, flags=["--key-header"]),
             "relay, a followed table": partial(from_table, "follow"),
-            "mq-bridge, tuned": partial(by_other, "mq_bridge"),
+            "mq-bridge, tuned": partial(by_other, "mq_bridge_tuned"),
+            "mq-bridge, one batch at a time": partial(by_other, "mq_bridge"),
             "txoutbox, tuned": partial(by_other, "txoutbox"),
             # These two go at one round trip a message whatever the backlog, so fewer rows do.
             "js.publish, each awaited": partial(by_other, "awaited", ROWS // 5),

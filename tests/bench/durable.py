@@ -26,7 +26,7 @@ def contenders(rounds):
         "relay, three channels": partial(ours, channels=CHANNELS),
         "relay, --no-batches": partial(ours, FEW, flags=["--no-batches"]),
         "wire limit": partial(other, "wire", FEW),
-        "mq-bridge, tuned": partial(other, "mq_bridge", FEW),
+        "mq-bridge, tuned": partial(other, "mq_bridge_tuned", FEW),
     }
     return interleaved(cases, rounds)
 
@@ -38,7 +38,8 @@ def steady(flags=()):
         made.start_relays(conn, flags=flags)[0][0].ready()
         started_s = time.perf_counter()
         for number in range(count):
-            time.sleep(max(0, started_s + number / STEADY_PER_S - time.perf_counter()))
+            if (ahead_s := started_s + number / STEADY_PER_S - time.perf_counter()) > 0:
+                time.sleep(ahead_s)
             relay.enqueue(conn, SUBJECT, "x" * BODY_BYTES, key=number % KEYS, standalone=True)
         rate = count / (time.perf_counter() - started_s)
         wait_until_drained(conn)
