@@ -141,8 +141,9 @@ class Databases:
 
     def raise_for_failures(self) -> None:
         if self._errors:
-            count = counted(len({*self.paths.values(), *self._errors}), "database")
-            raise RelayError(f"{len(self._errors):,} of {count} failed, and the rest are done")
+            count = len({*self.paths.values(), *self._errors})
+            rest = ", and the rest are done" * (self.failures < count)
+            raise RelayError(f"{self.failures:,} of {counted(count, 'database')} failed{rest}")
 
     def _failed(self) -> list[tuple[Path, tuple[str, str]]]:
         return sorted(self._errors.items(), key=lambda error: error[1])

@@ -63,6 +63,10 @@ def _report_many(databases: Databases, found: dict[str, Overview], patterns: Seq
     def tell() -> None:
         print_worst(troubled, lambda name: _print_trouble(name, found[name], own[name]))
         _print_totals(total, len(found) + databases.failures)
+        if databases.failures:
+            say()
+            unread = counted(databases.failures, "database")
+            say(f"The counts leave out {unread} that could not be read.")
         for finding in shared:
             say()
             say(f"{finding.headline}. {finding.detail}")

@@ -9,6 +9,7 @@ from contextlib import suppress
 import pytest
 
 from tests.fleet.helpers import STREAM, await_closed, await_count, stored
+from tests.support.docs import code_block
 from tests.support.processes import RELAY, cli, cli_json, environment
 from tests.support.waiting import until
 
@@ -48,6 +49,7 @@ def test_status_adds_up_and_puts_the_worst_first(tenants, every):
     text = cli("status", *every, expect=1).stdout
     assert text.index("z: ") < text.index("m: Some messages are stuck") < text.index("databases  3")
     assert text.count("No relay is running") == 1
+    assert "The counts leave out 1 database that could not be read." in text
 
 
 def test_status_names_the_only_database_that_has_no_relay(tenants, every, new_server, start_relay):
@@ -76,6 +78,22 @@ def test_a_pattern_that_matches_nothing_is_an_error(tenants, every):
 
 def test_a_command_for_one_database_says_so(every):
     assert "--db" in cli("discard", *every, "--id", "1", expect=78).stderr
+
+
+def test_a_config_gives_each_its_sources_and_db_picks_one(tenants, tmp_path):
+    page, config = "docs/existing-tables.md", tmp_path / "relay.toml"
+    mapping = code_block(page, 'table = "outbox"')
+    config.write_text('databases = ["tenants/*.db"]\n' + mapping[mapping.index("[[source]]") :])
+    for name in "ab":
+        tenants.add(name)
+    with tenants.open("a") as conn:
+        conn.execute(code_block(page, "CREATE TABLE outbox")).fetchall()
+    report = cli_json("status", "--config", config, expect=1)
+    assert names(report) == ["b", "a"]
+    assert "outbox" in report["databases"][0]["error"]
+    one = cli_json("status", "--config", config, "--db", tenants.path("a"))
+    assert one["sources"] == report["databases"][1]["sources"]
+    assert len(one["sources"]) == 2
 
 
 def test_init_prepares_each_file_past_one_that_fails(tenants, every):
@@ -181,6 +199,29 @@ def test_reconcile_reads_a_stream_once_for_all(tenants, flags, new_client):
     until(lambda: made)
     new_client.info("ORDERS")
     assert len(made) == 1
+
+
+def test_reconcile_leaves_a_file_that_was_replaced_while_it_asked(tenants, flags, new_client):
+    tenants.add("a", "old")
+    cli("run", *flags, "--once")
+    new_client.delete_stream("ORDERS")
+    new_client.add_stream("ORDERS", ["orders.>"])
+    ours, theirs = pty.openpty()
+    command, pipe = [*RELAY, "reconcile", *flags[:4]], subprocess.PIPE
+    with subprocess.Popen(
+        command, stdin=theirs, stdout=pipe, stderr=pipe, env=environment()
+    ) as run:
+        try:
+            assert b"Resend 1 row in 1 database?" in run.stderr.read1()
+            tenants.delete("a")
+            tenants.add("a", "new")
+            cli("run", *flags, "--once")
+        finally:
+            os.write(ours, b"y\n")
+        assert b"a: the database was replaced" in run.communicate()[0]
+    os.close(ours)
+    os.close(theirs)
+    assert (run.returncode, tenants.count("a", "published")) == (1, 1)
 
 
 @pytest.mark.slow
