@@ -489,6 +489,17 @@ CREATE TABLE IF NOT EXISTS relay_channel_backlogs (
     events_seq     INTEGER NOT NULL DEFAULT 0
 ) WITHOUT ROWID;
 
+-- The latest message that the relay has put in a stream's events stream. While the broker has it,
+-- the store has not gone back past through_seq.
+CREATE TABLE IF NOT EXISTS relay_channel_witnesses (
+    stream         TEXT PRIMARY KEY,
+    through_seq    INTEGER NOT NULL,
+    at_ms          INTEGER NOT NULL,
+    events_created TEXT NOT NULL,
+    events_seq     INTEGER NOT NULL,
+    message_id     TEXT NOT NULL
+) WITHOUT ROWID;
+
 -- The ledger: one row for each published message and each channel that it matches.
 CREATE TABLE IF NOT EXISTS relay_deliveries (
     id            INTEGER PRIMARY KEY AUTOINCREMENT,

@@ -54,6 +54,8 @@ class StreamConfig(msgspec.Struct):
     discard: str = "old"
     num_replicas: int = 1
     max_bytes: int = -1
+    max_msgs: int = -1
+    max_msgs_per_subject: int = -1
     max_msg_size: int = -1
     #: Durations are in nanoseconds.
     max_age: int = 0
@@ -66,6 +68,11 @@ class StreamConfig(msgspec.Struct):
     subject_transform: Transform | None = None
     consumer_limits: ConsumerLimits = msgspec.field(default_factory=ConsumerLimits)
     metadata: dict[str, str] = {}
+
+    @property
+    def removes_messages(self) -> bool:
+        limits = self.max_age, self.max_bytes, self.max_msgs, self.max_msgs_per_subject
+        return self.retention != "limits" or max(limits) > 0
 
     @property
     def syncs_alone(self) -> bool:

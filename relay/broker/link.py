@@ -202,9 +202,16 @@ class Link:
 
     async def api(self, operation: str, request: dict[str, Any] | None = None) -> dict[str, Any]:
         """Call the JetStream API, as in `api("STREAM.INFO.ORDERS")`."""
-        subject = f"{self.api_prefix}.{operation}"
         body = b"" if request is None else json.dumps(request).encode()
-        asking = asyncio.create_task(self.nc.request(subject, body, self.timeout_s))
+        return await self.request(f"{self.api_prefix}.{operation}", body)
+
+    async def request(
+        self, subject: str, body: bytes, headers: dict[str, str] | None = None
+    ) -> dict[str, Any]:
+        """JetStream's answer to a call, or to a message for a stream."""
+        asking = asyncio.create_task(
+            self.nc.request(subject, body, self.timeout_s, headers=headers)
+        )
         denied: asyncio.Future[None] = asyncio.Future()
 
         def on_denied(denied_subject: str) -> None:

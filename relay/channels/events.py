@@ -33,6 +33,11 @@ def events_stream(stream: str) -> str:
     return _PREFIX + stream
 
 
+def witness_subject(stream: str) -> str:
+    """Every events stream takes it, as it would the acks of a consumer of that name."""
+    return f"$JS.EVENT.{_KINDS[0]}.{stream}._relay"
+
+
 def events_config(stream: Stream, max_bytes: int) -> dict[str, Any]:
     return {
         "name": events_stream(stream.name),

@@ -22,6 +22,7 @@ from relay.channels.model import Channel, Spec
 from relay.channels.sweeper import EVENT_DELAY_S
 from relay.channels.tracker import Tracker
 from relay.channels.tracking import track, tracked_streams
+from relay.channels.witness import Witness
 from relay.db.database import Database
 from relay.errors import BrokerError
 from relay.jobs import Job
@@ -72,6 +73,7 @@ class Channels(Feature):
         self._failures: dict[str, Alarm] = defaultdict(
             lambda: Alarm("cannot read a stream's deliveries", "reading deliveries again")
         )
+        self._witnesses: dict[str, Witness] = {}
         self._in_short_outage: dict[str, bool] = {}
         #: By channel.
         self._problems: dict[str, Alarm] = defaultdict(
@@ -89,6 +91,7 @@ class Channels(Feature):
             track(conn, acks)
 
     async def on_connect(self, broker: Broker) -> None:
+        self._witnesses.clear()
         for stream in sorted(tracked_streams(self._database.conn)):
             # Any fault is met again by the stream's tracker, and must not keep rows from going.
             with suppress(BrokerError):
@@ -108,6 +111,12 @@ class Channels(Feature):
         async with asyncio.TaskGroup() as tasks:
             await Job(adjust, after=self._database.commits, gap_s=_GAP_S).run()
 
+    async def after_sending(self, broker: Broker) -> None:
+        for stream in sorted(tracked_streams(self._database.conn)):
+            with suppress(BrokerError):
+                async with self._tracker(broker.link, stream) as tracker:
+                    await self._witnesses[stream].leave(await tracker.look(), is_last=True)
+
     async def run_once(self, broker: Broker) -> None:
         link = broker.link
         for stream in sorted(tracked_streams(self._database.conn)):
@@ -116,6 +125,7 @@ class Channels(Feature):
                     await asyncio.sleep(EVENT_DELAY_S)
                     await self._catch_up(tracker, stream)
                 await tracker.close()
+        await self.after_sending(broker)
 
     async def _count_errors(self) -> None:
         if self._errors or tracked_streams(self._database.conn):
@@ -124,10 +134,10 @@ class Channels(Feature):
 
     @asynccontextmanager
     async def _tracker(self, link: Link, stream: str) -> AsyncIterator[Tracker]:
+        witness = self._witnesses.setdefault(stream, Witness(self._database, link, stream))
         async with Puller(link.nc, link.timeout_s, link.api_prefix).listening() as puller:
-            yield Tracker(
-                self._database, link, StreamReader(link, puller, events_stream(stream)), stream
-            )
+            reader = StreamReader(link, puller, events_stream(stream))
+            yield Tracker(self._database, link, reader, stream, witness)
 
     async def _track(self, link: Link, stream: str) -> None:
         async with self._tracker(link, stream) as tracker:
@@ -138,6 +148,7 @@ class Channels(Feature):
                 except LinkLost:
                     raise
                 except BrokerError as error:
+                    self._witnesses[stream].lose_touch()
                     self._failures[stream].report(str(error), stream=stream)
                     is_short = self._failures[stream].times < _LONG_OUTAGE
                     self._in_short_outage[stream] = is_short and isinstance(error, Unavailable)

@@ -27,6 +27,7 @@ class Why(StrEnum):
     TERMINATED = "the service terminated it"
     DROPPED = "the stream dropped the message"
     UNKNOWN = "the broker is done with it, and left no record of an ack"
+    UNPROVEN = "unknown: the message is gone, and the answer may have been to another"
     LOST = "the broker lost the message or the consumer"
     NOT_RESENT = "its resend is dead or was discarded"
     REMOVED = "the channel was removed"

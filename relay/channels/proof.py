@@ -5,12 +5,14 @@ again. It loses a run of the latest messages, so the last delivery of each write
 others of that write.
 """
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import apsw
 
-from relay.broker.catalog import Stream
+from relay.broker.catalog import Stream, unix_ms
 from relay.broker.link import Denied, Link
 from relay.broker.scan import stored_ids
 from relay.channels.holds import RESENT, UNSETTLED
@@ -48,6 +50,15 @@ UNION ALL SELECT * FROM (
 _IS_PUBLISHED_AT = "SELECT 1 FROM relay_outbox WHERE id = ? AND stream_seq = ?"
 
 
+class Gone(NamedTuple):
+    """The ends of a run of unsettled deliveries whose messages the stream does not have."""
+
+    lowest: Placed
+    highest: Placed
+    #: Whether it has another message in the place of one.
+    is_replaced: bool
+
+
 class Prover:
     def __init__(self, database: Database, link: Link, stream: str) -> None:
         self._database = database
@@ -66,7 +77,7 @@ class Prover:
         stored = await self._look_up(placed)
         replaced = [one for one in placed if _is_replaced(one, stored, stream)]
         if replaced:
-            await self._give_up(stream, channels, min(replaced, key=lambda one: one.seq))
+            await self.give_up(stream, channels, min(replaced, key=lambda one: one.seq))
         return not replaced
 
     async def check_at_rest(self, stream: Stream, channels: Sequence[Channel]) -> None:
@@ -74,9 +85,34 @@ class Prover:
         beyond = [one for one in self._latest(channels, END, 1) if one.seq > stream.state.last_seq]
         # A replicated stream's new leader can be behind for a moment.
         if beyond and stream.config.num_replicas == 1:
-            await self._give_up(stream, channels, beyond[0])
+            await self.give_up(stream, channels, beyond[0])
         else:
             await self.holds(stream, channels)
+
+    def latest(self, channels: Sequence[Channel]) -> Placed | None:
+        return next(iter(self._latest(channels, END, 1)), None)
+
+    async def gone(
+        self, stream: Stream, channels: Sequence[Channel], above: int, until_ms: int
+    ) -> Gone | None:
+        """Of those placed by that time above that sequence, all that the stream does not prove."""
+        found: Gone | None = None
+        through, limit = stream.state.last_seq, 1
+        while placed := [p for p in self._latest(channels, through, limit) if p.seq > above]:
+            through, limit = placed[-1].seq - 1, _STEP
+            placed = [one for one in placed if one.at_ms <= until_ms]
+            stored = await self._look_up([p for p in placed if p.seq >= stream.state.first_seq])
+            for one in placed:
+                is_stored = one.seq in stored
+                is_replaced = is_stored and _is_replaced(one, stored, stream)
+                if self._is_denied or (not is_replaced and (is_stored or _is_idle(stream, one))):
+                    return found
+                highest, was_replaced = (
+                    (found.highest, found.is_replaced) if found else (one, False)
+                )
+                found = Gone(one, highest, is_replaced or was_replaced)
+            await asyncio.sleep(0)
+        return found
 
     async def renumber(self, channels: Sequence[Channel], loss: Loss, until_ms: int | None) -> None:
         for old in channels:
@@ -89,7 +125,7 @@ class Prover:
             )
             await renumber(self._database, old, new, until_ms)
 
-    async def _give_up(self, stream: Stream, channels: Sequence[Channel], lost: Placed) -> None:
+    async def give_up(self, stream: Stream, channels: Sequence[Channel], lost: Placed) -> None:
         survived_seq = await self._last_survivor(stream, channels, lost.seq)
         loss = Loss(self._stream, "rolled_back", survived_seq, now_ms())
 
@@ -137,6 +173,15 @@ class Prover:
                 self._is_denied = True
                 log.warning("cannot check which message was acked", cause=str(denied))
         return {}
+
+
+def _is_idle(stream: Stream, since: Placed) -> bool:
+    """Whether it has stored nothing since, so that no other message can have that sequence."""
+    last_ts = stream.state.last_ts
+    # A stream that has forgotten the time says year 1.
+    if unix_ms(last_ts) <= 0:
+        return False
+    return (stream.earliest_ms(last_ts) or unix_ms(last_ts)) <= since.at_ms + 1
 
 
 def _is_replaced(placed: Placed, stored: dict[int, str], stream: Stream) -> bool:

@@ -30,6 +30,7 @@ INSERT OR IGNORE INTO relay_channel_cursors (stream, events_created, events_seq)
 
 _DELETE = """
 DELETE FROM relay_channels WHERE name = ?;
+DELETE FROM relay_channel_witnesses WHERE stream NOT IN (SELECT stream FROM relay_channels);
 DELETE FROM relay_channel_cursors WHERE stream NOT IN (SELECT stream FROM relay_channels)
 """
 

@@ -2,17 +2,19 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 import apsw
 
-from relay.broker.catalog import StreamState
+from relay.broker.catalog import StreamState, unix_ms
 from relay.broker.link import Link
 from relay.broker.scan import stored_ids
 from relay.channels import ledger, registry, sweeping
 from relay.channels.cursor import Cursor
 from relay.channels.inspection import Inspection
+from relay.channels.ledger import Event
 from relay.channels.model import Channel, Why
 from relay.channels.sweeping import Found
 from relay.clock import now_ms
@@ -33,16 +35,26 @@ class Sweeper:
         self._link = link
         self._stream = stream
         self._earlier: Inspection | None = None
+        #: When the broker emitted the latest event that was read since the earlier inspection.
+        self._heard_ms = 0.0
+
+    def hear(self, events: Sequence[Event]) -> None:
+        self._heard_ms = max([self._heard_ms, *(at_ms for _, _, at_ms in events[-1:])])
 
     async def sweep(self, seen: Inspection, cursor: Cursor) -> None:
         """Call it once every event that the inspection counted has been applied."""
         for channel in seen.channels:
             await self._place_batched(channel)
             await self._adopt_if_replaced(channel, seen)
+        if self._earlier is None:
+            self._heard_ms = 0
         earlier = self._earlier = self._earlier or seen
         if seen.began_s - earlier.ended_s < EVENT_DELAY_S:
             return
-        self._earlier = seen
+        self._earlier, heard_ms, self._heard_ms = seen, self._heard_ms, 0
+        # A broker that syncs each event can be many seconds behind with them.
+        if earlier.stream and earlier.stream.ts and 0 < heard_ms < unix_ms(earlier.stream.ts):
+            return
         for channel in set(seen.channels) & set(earlier.channels):
             find = partial(sweeping.not_resent, channel=channel.name)
             if found := await self._database.read(find):

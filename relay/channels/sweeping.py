@@ -59,6 +59,18 @@ WHERE id IN (
     LIMIT {STEP_ROWS})
 """
 
+# Without its sequence, a delivery is safe from the event even if that is read again.
+_END_UNPROVEN = f"""
+UPDATE relay_deliveries INDEXED BY relay_deliveries_seq
+SET status = iif(resend_id IS NULL, 'error', status),
+    reason = iif(resend_id IS NULL, :reason, reason), stream_seq = NULL, updated_at_ms = :now_ms
+WHERE stream_seq {IN_IDS} AND channel = :channel AND +status IN ('created', 'error');
+
+UPDATE relay_deliveries INDEXED BY relay_deliveries_resent
+SET status = 'error', reason = :reason, resend_seq = NULL, updated_at_ms = :now_ms
+WHERE channel = :channel AND resend_seq {IN_IDS} AND {RESENT} AND +status IN ('created', 'error')
+"""
+
 _FROM_BATCHES = f"""
 SELECT d.message_id, d.id, o.batch_seq FROM {_ORIGINALS} CROSS JOIN relay_outbox AS o
 WHERE {_CREATED} AND d.stream_seq IS NULL AND resend_id IS NULL
@@ -91,6 +103,11 @@ def end(conn: apsw.Connection, found: Found, why: Why) -> None:
     status = "closed" if why is Why.DROPPED else "error"
     values: dict[str, Any] = {"status": status, "reason": why, "now_ms": now_ms()}
     conn.execute(_END, {**values, "found": json.dumps(found)})
+
+
+def end_unproven(conn: apsw.Connection, channel: str, seqs: list[int]) -> None:
+    values: dict[str, Any] = {"channel": channel, "reason": Why.UNPROVEN, "now_ms": now_ms()}
+    conn.execute(_END_UNPROVEN, {**values, **id_list(seqs)})
 
 
 def void_step(conn: apsw.Connection, channel: str, survived_seq: int, until_ms: int | None) -> bool:

@@ -15,8 +15,8 @@ from relay.channels.cursor import START, Cursor, Trail
 from relay.channels.events import events_in
 from relay.channels.inspection import Inspection, inspect_stream
 from relay.channels.ledger import Page
-from relay.channels.proof import Prover
 from relay.channels.sweeper import Sweeper
+from relay.channels.witness import Witness
 from relay.db.database import Database
 from relay.logs import log
 from relay.outbox import streams
@@ -33,19 +33,27 @@ _HAS_PENDING = "SELECT 1 FROM relay_outbox WHERE status = 'pending' LIMIT 1"
 
 
 class Tracker:
-    def __init__(self, database: Database, link: Link, reader: StreamReader, stream: str) -> None:
+    def __init__(
+        self, database: Database, link: Link, reader: StreamReader, stream: str, witness: Witness
+    ) -> None:
         self._database = database
         self._link = link
         self._reader = reader
         self._stream = stream
         self._events_created: str | None = None
         self._trail = Trail(START)
-        self._prover = Prover(database, link, stream)
+        self._witness = witness
+        self._prover = witness.prover
         self._backlog = Backlog(database, link)
         self.sweeper = Sweeper(database, link, stream)
         self.caught_up = False
 
     async def look(self) -> Inspection:
+        while not await self._witness.examine(seen := await self._inspect()):
+            self._trail = Trail(START)
+        return seen
+
+    async def _inspect(self) -> Inspection:
         await self._heed_rollbacks()
         conn = self._database.conn
         known = streams.known(conn).get(self._stream)
@@ -69,6 +77,9 @@ class Tracker:
             if self._trail.cursor.events_seq < seen.events.state.last_seq:
                 await self._wait_for_marks(seen)
             self.caught_up = await self._read(seen, seen.events)
+        if self.caught_up:
+            self._witness.catch_up()
+        await self._witness.leave(seen)
         if self.caught_up:
             await self.sweeper.sweep(seen, self._trail.cursor)
 
@@ -120,6 +131,8 @@ class Tracker:
                 # Either the last events were deleted by hand, or a replica has yet to get them.
                 return state.messages <= state.last_seq - state.first_seq
             told = events_in(said)
+            await self._witness.screen(told)
+            self.sweeper.hear(told)
             await self._backlog.adopt_failures(said, told, seen)
             page = Page(told, seen.channels, seen.replaced_ms)
             examine = partial(page.examine, stream=self._stream)

@@ -49,6 +49,7 @@ HOLDS = {
     for table in feature.holds
 }
 
+_AFTER_SENDING_S = 2.0
 _CHECK_FILES_EVERY_S = 1.0
 
 
@@ -253,6 +254,12 @@ class Tenant:
             async with alongside(*features), asyncio.TaskGroup() as sending:
                 for supervisor in self._supervisors:
                     sending.create_task(supervisor.send(broker))
+            if not self._database.cannot_write.cause:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_AFTER_SENDING_S):
+                        await self._flush()
+                        for feature in self._features:
+                            await feature.after_sending(broker)
 
     async def _send_once(self, broker: Broker, tops: dict[Supervisor, int]) -> None:
         for feature in self._features:

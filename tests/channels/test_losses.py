@@ -1,6 +1,7 @@
 """No delivery waits in silence, and none is acked by another message's event."""
 
 import shutil
+import time
 
 import pytest
 
@@ -40,8 +41,9 @@ def test_message_that_leaves_the_stream_by_its_ack_is_not_closed(site, broker, r
     site.add("billing", patterns="jobs.*", stream="JOBS")
     site.send("a", "b", subject="jobs.run")
     site.once()
+    witnesses = broker.count("RELAY_EVENTS_JOBS")
     serve(broker, "billing", 1, stream="JOBS")
-    until(lambda: broker.count("JOBS") == broker.count("RELAY_EVENTS_JOBS") == 1)
+    until(lambda: broker.count("JOBS") == broker.count("RELAY_EVENTS_JOBS") - witnesses == 1)
     site.once()
     site.reaches({"a": "acked", "b": "created"})
 
@@ -57,6 +59,25 @@ def test_delivery_whose_event_expired_is_an_error(site, broker):
     site.once()
     site.reaches({"forgotten": "error", "known": "acked", "deleted": "error"})
     assert "no record" in site.ledger("reason")["billing", "forgotten"]
+
+
+@pytest.mark.slow
+def test_events_that_the_broker_is_slow_to_store_are_waited_for(site, broker):
+    ids = [f"m{n}" for n in range(12)]
+    site.add("billing")
+    site.send(*ids)
+    site.once()
+    serve(broker, "billing", len(ids))
+    until(lambda: broker.count(EVENTS) == len(ids))
+    queued = []
+    broker.scan(EVENTS, queued.append)
+    broker.api(f"STREAM.PURGE.{EVENTS}")
+    daemon = site.start()
+    for event in queued:
+        broker.run(broker.nc.jetstream().publish(event.subject, event.data))
+        time.sleep(0.5)
+    site.reaches(dict.fromkeys(ids, "acked"))
+    assert not daemon.events("ended deliveries")
 
 
 def test_stream_made_again_is_reported_and_mended_by_add_and_reconcile(site, broker):
@@ -199,8 +220,9 @@ def test_another_publishers_acks_never_settle_lost_messages(
         broker.api(f"CONSUMER.CREATE.{STREAM}.billing", {"stream_name": STREAM, "config": billing})
     for _ in range(strangers):
         broker.run(broker.nc.jetstream().publish("orders.created", b"{}"))
+    witnesses = broker.count(EVENTS)
     serve(broker, "billing", strangers)
-    until(lambda: broker.count(EVENTS) == strangers)
+    until(lambda: broker.count(EVENTS) == witnesses + strangers)
 
     site.once()
     assert site.statuses() == {"error": 10}
@@ -231,8 +253,9 @@ def test_restart_of_the_broker_is_no_loss(site, broker, new_server, retention):
     site.add("billing")
     site.send("a", "b")
     site.once()
+    witnesses = broker.count(EVENTS)
     serve(broker, "billing", 2)
-    until(lambda: broker.count(EVENTS) == 2)
+    until(lambda: broker.count(EVENTS) == witnesses + 2)
     new_server.stop()
     new_server.start()
     site.once()

@@ -65,6 +65,17 @@ def test_every_command_and_the_inbox_reach_the_hub(edge, hub, db, conn, start_re
 
 
 @pytest.mark.slow
+def test_witness_reaches_the_hub(edge, hub, db, conn):
+    flags = ("--db", db, "--nats", edge.leaf.url, "--js-domain", "hub")
+    hub.add_stream("ORDERS", ["orders.>"], retention="workqueue")
+    add = ("channel", "add", "billing", "--stream", "ORDERS", "--filter", "orders.>")
+    cli(*add, "--no-resend", *flags)
+    outbox.fill(conn, 5)
+    cli("run", "--once", *flags)
+    assert conn.execute("SELECT through_seq FROM relay_channel_witnesses").get == 5
+
+
+@pytest.mark.slow
 def test_no_row_uses_up_its_attempts_while_the_hub_is_away(edge, hub, db, conn, start_relay):
     flags = ("--db", db, "--nats", edge.leaf.url, "--js-domain", "hub")
     daemon = start_relay(*flags, *STREAM, "--max-attempts", 1).ready()

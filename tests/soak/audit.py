@@ -1,11 +1,13 @@
 """Comparing the streams with the application's table, and the ledger with the service's journal."""
 
+import json
 from collections import Counter
 
+from relay.channels.model import Why
 from tests.soak.load import REFUSED
 
-#: Figures that are no damage. An ack's event is lost if the broker is killed or the node of the
-#: events stream is down. The outcome of that delivery is unknown, and the ledger says so.
+#: Figures that are no damage. An ack's event is lost if the broker stops before it has stored it,
+#: or the node of the events stream is down. That outcome is unknown, and the ledger says so.
 HARMLESS = ("committed", "stored", "tracked", "acked", "refused", "unknown")
 
 
@@ -31,6 +33,20 @@ def audit_stream(client, stream, expected):
 
     client.scan(stream, visit)
     return {**found, "lost": sum(marks[1:].count(0) for marks in seen.values())}
+
+
+def audit_unknown(conn, client, events_stream):
+    """An outcome may be unknown only if the broker has no event of its ack."""
+    sql = "SELECT stream_seq FROM relay_deliveries WHERE status = 'error' AND reason = ?"
+    unknown, acked = {seq for (seq,) in conn.execute(sql, (Why.UNKNOWN,))}, set()
+
+    def visit(message):
+        if ".ACK." in message.subject and (seq := json.loads(message.data).get("stream_seq")):
+            acked.update(unknown & {seq})
+
+    if unknown:
+        client.scan(events_stream, visit)
+    return {"acks overlooked": len(acked)}
 
 
 def audit_ledger(conn, journal):

@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import closing
 
 import relay
-from tests.soak.audit import audit_ledger, audit_stream
+from tests.soak.audit import audit_ledger, audit_stream, audit_unknown
 from tests.soak.load import CHANNEL, KEYS, Load, Service
 from tests.support import outbox
 from tests.support.client import Client
@@ -103,6 +103,7 @@ class Rig:
             found.update(audit_stream(self.client, stream, {key: counts[key] for key in keys}))
         found.update({"dead": outbox.count(self.conn, "dead")})
         found.update(audit_ledger(self.conn, self.service.journal))
+        found.update(audit_unknown(self.conn, self.client, _STREAMS[-1]))
         found.update({name: max(0, n - found[name]) for name, n in self.found.items()})
         found["false alarms"] += len(self.losses())
         return found
