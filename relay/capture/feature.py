@@ -92,8 +92,8 @@ class Captures(Feature):
     def on_published(self, conn: apsw.Connection, source: Source, acks: list[Ack]) -> None:
         subjects = {capture.subject for capture in self._copier.captures}
         if subjects and isinstance(source, OwnTable):
-            ids = [row.id for ack in acks for row in ack.rows if row.subject in subjects]
-            for subject in groups.subjects_of_strays(conn, ids) if ids else ():
+            ours = {r.id: r.subject for ack in acks for r in ack.rows if r.subject in subjects}
+            for subject in {ours[id_] for id_ in groups.strays(conn, ours)}:
                 registry.set_doubt(conn, subject, "an old event was published again")
 
     async def before_once(self) -> None:

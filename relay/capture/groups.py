@@ -6,6 +6,8 @@ broker, and whether an event has ended in any way but being published.
 """
 
 import secrets
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -26,10 +28,11 @@ EXISTS (SELECT 1 FROM relay_capture_groups
           AND first_id <= relay_outbox.id)
 """
 
-# One statement, since the writer's thread waits for the interpreter after each.
+# One statement, since the writer's thread waits for the interpreter after each. Message ids
+# have one length, or the pipeline would mark the rows one by one, and hold the lock for longer.
 _INSERT = """
 INSERT INTO main.relay_outbox (subject, message_id, key, created_at_ms, body)
-SELECT :subject, :token || key, :prefix || (value ->> 0), value ->> 1,
+SELECT :subject, printf('%s%04d', :token, key), :prefix || (value ->> 0), value ->> 1,
        CAST(substr(:bodies, value ->> 2, value ->> 3) AS TEXT)
 FROM json_each(:index);
 INSERT INTO main.relay_capture_groups (last_id, token, first_id, subject, weight)
@@ -67,9 +70,10 @@ _DEAD = (
     f"SELECT total((SELECT count(*) {_among('dead')})) FROM relay_capture_groups WHERE subject = ?"
 )
 
-_STRAYS = f"""
-SELECT DISTINCT subject FROM main.relay_outbox
-WHERE id IN (SELECT value FROM json_each(?)) AND NOT {IS_HELD}
+_SPANS = """
+SELECT json_group_array(json_array(first_id, last_id)) FROM main.relay_capture_groups
+WHERE last_id BETWEEN :low
+  AND coalesce((SELECT min(last_id) FROM main.relay_capture_groups WHERE last_id >= :high), :high)
 """
 
 
@@ -128,6 +132,13 @@ def dead(conn: apsw.Connection, subject: str) -> int:
     return int(conn.execute(_DEAD, (subject,)).get)
 
 
-def subjects_of_strays(conn: apsw.Connection, ids: list[int]) -> list[str]:
-    """The subjects of those rows that are in no group: old events that were sent again."""
-    return [subject for (subject,) in conn.execute(_STRAYS, (json.encode(ids).decode(),))]
+def strays(conn: apsw.Connection, ids: Iterable[int]) -> list[int]:
+    """Those that are in no group: old events that were sent again.
+
+    It runs under the write lock with each batch of marks, so it looks up groups and not rows.
+    """
+    left = sorted(ids)
+    spans = conn.execute(_SPANS, {"low": left[0], "high": left[-1]}).get if left else "[]"
+    for first_id, last_id in json.decode(spans):
+        del left[bisect_left(left, first_id) : bisect_right(left, last_id)]
+    return left

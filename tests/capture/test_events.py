@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from itertools import combinations
 
 import pytest
 
@@ -195,6 +196,7 @@ def test_a_backfill_waits_for_the_broker_and_live_changes_do_not(conn, cdc, size
     cdc.add("t", backfill=True)
     cdc.fill_outbox()
     ahead, state = outbox.count(conn, "pending"), cdc.state("t")
+    assert conn.execute("SELECT count(DISTINCT length(message_id)) FROM relay_outbox").get == 1
     assert 0 < ahead <= 0.8 * count
     assert state.in_words == f"backfilling, {ahead:,} of about {count:,} rows"
     conn.execute("DELETE FROM t WHERE k = 1")
@@ -209,6 +211,14 @@ def test_a_slow_read_by_another_job_does_not_put_off_a_reset(conn, cdc, orders):
         return (await asyncio.gather(slow, feature._copier.settle()))[1]
 
     assert cdc.run(work) < 0.1
+
+
+def test_strays_are_the_ids_between_and_around_open_groups(conn):
+    group = "INSERT INTO relay_capture_groups (first_id, last_id, token, subject, weight)"
+    conn.executemany(f"{group} VALUES (?, ?, '', 'cdc.t', 0)", [(2, 3), (5, 5), (7, 9)])
+    for ids in map(list, combinations(range(11), 3)):
+        assert groups.strays(conn, ids[::-1]) == [id_ for id_ in ids if id_ in (0, 1, 4, 6, 10)]
+    assert groups.strays(conn, []) == []
 
 
 def test_has_work(conn, cdc, orders):
