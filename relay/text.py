@@ -1,5 +1,7 @@
 """Small pieces of text for people, shared by the command line and the status page."""
 
+import os
+import shlex
 import unicodedata
 
 from relay.clock import from_ms
@@ -37,3 +39,14 @@ def instant(unix_ms: object) -> str | None:
         return f"{from_ms(unix_ms):%Y-%m-%d %H:%M:%S} UTC"  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
         return None if unix_ms is None else str(unix_ms)
+
+
+def shell(*words: object) -> str:
+    return " ".join(_quoted(str(word)) for word in words)
+
+
+def _quoted(word: str) -> str:
+    if printable(word) == word:
+        return shlex.quote(word)
+    # The page and the terminal would spell such a character out, and so name another file.
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"

@@ -3,8 +3,8 @@
 import asyncio
 import re
 import time
-from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -24,7 +24,7 @@ _WHILE_UNSURE_S = 1.0
 _BETWEEN_LISTINGS_S = 0.05
 _NAME_IN_USE = 10058
 _STREAM_OFFLINE = 10118
-_FIRST_WITH_BATCHES = (2, 14)
+FIRST_WITH_BATCHES = (2, 14)
 # Earlier servers have atomic batches too, but sync each of their messages.
 FIRST_TO_SYNC_BATCH_ONCE = (2, 15)
 _FIRST_SEEN_TO_KEEP_CREATED = (2, 15)
@@ -33,6 +33,16 @@ _FIRST_SEEN_TO_KEEP_CREATED = (2, 15)
 def unix_ms(timestamp: str) -> float:
     """Of a time as the server writes it."""
     return datetime.fromisoformat(timestamp).timestamp() * 1000
+
+
+@dataclass(frozen=True)
+class NewStream:
+    name: str
+    subjects: tuple[str, ...]
+    replicas: int = 1
+    #: Past either limit, the stream drops its oldest messages.
+    max_age_s: int | None = None
+    max_bytes: int | None = None
 
 
 class Transform(msgspec.Struct):
@@ -81,14 +91,19 @@ class StreamConfig(msgspec.Struct):
         return kind == ("file", 1, "default") and not self.no_ack
 
     @property
-    def keeps_batches_in_order(self) -> bool:
+    def suits_fast_batches(self) -> bool:
         # A message that fills such a stream to the byte is refused too late to stop its batch.
         refuses_late = self.discard == "new" and self.max_bytes > 0
-        return self.allow_batched and not self.no_ack and not refuses_late
+        return not self.no_ack and not refuses_late
+
+    @property
+    def keeps_batches_in_order(self) -> bool:
+        return self.allow_batched and self.suits_fast_batches
 
 
 class StreamState(msgspec.Struct):
     messages: int = 0
+    bytes: int = 0
     first_seq: int = 0
     first_ts: str = ""
     last_seq: int = 0
@@ -159,7 +174,7 @@ class Catalog:
         #: Of every stream, with or without a leader. None if they cannot be listed.
         self._names: set[str] | None = None
         self._acked_since_asking: dict[str, int] = {}
-        self._ever_acked: set[str] = set()
+        self.ever_acked: frozenset[str] = frozenset()
         self._first_ack = asyncio.Event()
         self._turn = asyncio.Lock()
         self._begun = self._finished = 0
@@ -191,8 +206,8 @@ class Catalog:
     def reached(self, stream: str, seq: int) -> None:
         for seqs in self.last_seqs, self._acked_since_asking:
             seqs[stream] = max(seq, seqs.get(stream, 0))
-        if stream not in self._ever_acked:
-            self._ever_acked.add(stream)
+        if stream not in self.ever_acked:
+            self.ever_acked |= {stream}
             self._first_ack.set()
 
     def lacks(self, name: str) -> bool:
@@ -235,6 +250,17 @@ class Catalog:
     async def syncs_atomic_batch_once(self, stream: Stream) -> bool:
         if not stream.config.allow_atomic or not stream.config.syncs_alone:
             return False
+        await self.learn_version(stream)
+        return self.could_sync_batch_once(stream)
+
+    def could_sync_batch_once(self, stream: Stream) -> bool:
+        return stream.config.syncs_alone and self.version_of(stream) >= FIRST_TO_SYNC_BATCH_ONCE
+
+    def version_of(self, stream: Stream) -> tuple[int, ...]:
+        """Of its server. Until that is learnt, of the one connected to."""
+        return self._hosts.get(stream.name, self._link.version)
+
+    async def learn_version(self, stream: Stream) -> None:
         if stream.name not in self._hosts:
             # Its server need not be the one connected to, and the list does not name its version.
             version: tuple[int, ...] = self._link.version
@@ -243,7 +269,6 @@ class Catalog:
                     said = found.config.metadata.get("_nats.ver", "")
                     version = tuple(map(int, re.findall(r"\d+", said)))
             self._hosts[stream.name] = version
-        return self._hosts[stream.name] >= FIRST_TO_SYNC_BATCH_ONCE
 
     def may_have_stream_for(self, subject: str) -> bool:
         """Whether one is listed, or may be missing from the list for a while."""
@@ -284,15 +309,18 @@ async def stream_info(link: Link, name: str) -> Stream | None:
     return stream
 
 
-async def ensure_stream(link: Link, name: str, subjects: Sequence[str], replicas: int) -> bool:
+async def ensure_stream(link: Link, wanted: NewStream) -> bool:
     """Create the stream if it is missing, and say whether it was. One that exists is left alone."""
+    name = wanted.name
     config: dict[str, Any] = {
         "name": name,
-        "subjects": list(subjects),
+        "subjects": list(wanted.subjects),
         "storage": "file",
-        "num_replicas": replicas,
+        "num_replicas": wanted.replicas,
+        "max_age": (wanted.max_age_s or 0) * 10**9,
+        "max_bytes": wanted.max_bytes or -1,
     }
-    if link.version >= _FIRST_WITH_BATCHES:
+    if link.version >= FIRST_WITH_BATCHES:
         config["allow_batched"] = config["allow_atomic"] = True
     try:
         if await link.api_if_found(f"STREAM.INFO.{name}"):

@@ -11,7 +11,8 @@ from typing import NoReturn
 
 from relay.backoff import RECONNECT
 from relay.broker.batching import BatchPublisher
-from relay.broker.catalog import Catalog, ensure_stream
+from relay.broker.catalog import Catalog, NewStream, ensure_stream
+from relay.broker.changes import Advisor, Change, Refused
 from relay.broker.limits import Limits
 from relay.broker.link import Dialer, Link, LinkLost
 from relay.broker.options import BrokerOptions
@@ -26,13 +27,6 @@ from relay.logs import Alarm, log
 # A connection that is lost sooner than this does not reset the backoff.
 _SOUND_AFTER_S = 2.0
 _CREATE_EVERY_S = 1.0
-
-
-@dataclass(frozen=True)
-class NewStream:
-    name: str
-    subjects: tuple[str, ...]
-    replicas: int
 
 
 @dataclass(frozen=True)
@@ -75,6 +69,7 @@ class Outage:
 class Connector:
     def __init__(self, options: BrokerOptions, publishing: Publishing, counters: Counters) -> None:
         self._dialer = Dialer(options, publishing.ack_timeout_s)
+        self._options = options
         self._publishing = publishing
         self._counters = counters
         #: What came of the latest try to connect. `tried` fires after each.
@@ -113,6 +108,14 @@ class Connector:
             async with alongside(*([] if self._publishing.core else [broker.catalog.watch()])):
                 yield broker
 
+    def stream_changes(self, refused: Refused) -> list[Change]:
+        """Any thread may ask."""
+        broker, how = self.latest, self._publishing
+        if not isinstance(broker, Broker):
+            return []
+        advisor = Advisor(broker.link, broker.catalog, self._options, how.stream, how.batches)
+        return advisor.for_all(broker.catalog.ever_acked, refused)
+
     def _announce(self, latest: Broker | Outage) -> None:
         self.latest = latest
         self.tried.fire()
@@ -125,7 +128,7 @@ class Connector:
         if (wanted := self._publishing.stream) is None:
             return
         try:
-            if await ensure_stream(broker.link, wanted.name, wanted.subjects, wanted.replicas):
+            if await ensure_stream(broker.link, wanted):
                 log.info("created the stream", stream=wanted.name, subjects=list(wanted.subjects))
         except LinkLost:
             raise
@@ -136,7 +139,9 @@ class Connector:
         await broker.catalog.refresh()
         stream = broker.catalog.streams.get(wanted.name)
         for subject in (s for s in wanted.subjects if stream and not stream.takes(s)):
-            remedy = "the relay never alters a stream, so add the subject to it yourself"
+            remedy = (
+                "the relay never alters a stream, so run the command that `relay doctor` prints"
+            )
             log.warning(
                 "the stream lacks a subject", stream=wanted.name, subject=subject, remedy=remedy
             )

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from nats.aio.msg import Msg
 
-from relay.broker.catalog import ensure_stream
+from relay.broker.catalog import NewStream, ensure_stream
 from relay.broker.link import Link
 from relay.errors import BrokerError, ConfigError
 from relay.outbox.row import Row
@@ -77,7 +77,7 @@ class OpenStream:
         if not roots:
             return
         subjects = {subject for root in roots for subject in (root, f"{root}.>")}
-        if not await ensure_stream(link, STREAM, sorted(subjects), 1):
+        if not await ensure_stream(link, NewStream(STREAM, tuple(sorted(subjects)))):
             config = (await link.api(f"STREAM.INFO.{STREAM}"))["config"]
             # `relay channel add` gives the stream a subject of its own under _relay.
             subjects = {subject for subject in subjects if not subject.startswith("_relay")}

@@ -13,14 +13,14 @@ from relay.broker.sandbox import STREAM, OpenStream, private_server
 from relay.cli.command import command
 from relay.cli.output import hint, say
 from relay.cli.run import daemon_settings
-from relay.cli.settings import DAEMON, settings, with_store
+from relay.cli.settings import DAEMON, STREAM_SETTINGS, settings, with_store
 from relay.daemon.main import Daemon, run_loop
 from relay.db.files import beside, initialise
 from relay.errors import RelayError
 from relay.outbox.store import Store
 from relay.outbox.wire import MESSAGE_ID_HEADER
 
-_FIXED = {"stream": None, "subjects": None, "replicas": 1, "core": False, "key_header": True}
+_FIXED = dict.fromkeys(STREAM_SETTINGS) | {"core": False, "key_header": True}
 _LONGEST_BODY_SHOWN = 2000
 _TERMINAL_CLOSES_WITHIN_S = 1.0
 

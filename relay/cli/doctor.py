@@ -10,6 +10,7 @@ from typing import Any
 from relay.broker.options import BrokerOptions
 from relay.cli.command import command, emit
 from relay.cli.databases import Databases, print_worst
+from relay.cli.given import wanted_stream
 from relay.cli.output import say
 from relay.cli.settings import settings, with_broker, with_stores
 from relay.doctor.broker import Needs
@@ -22,10 +23,14 @@ from relay.text import counted
 @command("doctor --db app.db --nats nats://127.0.0.1:4222", "doctor --databases 'tenants/*.db'")
 @with_stores
 @with_broker
-@settings("stream", "core")
-def doctor(store: Store | Stores, broker: BrokerOptions, stream: str | None, core: bool) -> None:
+@settings("stream", "subjects", "stream_max_age", "stream_max_bytes", "core", "batches")
+def doctor(
+    store: Store | Stores, broker: BrokerOptions, core: bool, batches: bool, **given: Any
+) -> None:
     """Check the database, the broker and the streams. Exits 1 if a check fails."""
-    databases, needs = Databases(store), Needs(core, {stream} if stream else set())
+    wanted = wanted_stream(given)
+    needs = Needs(core, {wanted.name} if wanted else set(), wanted, batches)
+    databases = Databases(store)
     found = databases.visit("Check", partial(examine_database, needs=needs))
     shared = asyncio.run(examine_broker(broker, needs))
     every = [finding for findings in (*found.values(), shared) for finding in findings]
@@ -75,3 +80,5 @@ def _print(findings: list[Finding]) -> None:
         say(f"{finding.level:4}  {finding.check:9}  {finding.detail}")
         if finding.remedy:
             say(f"{'':15}  -> {finding.remedy}")
+        if finding.command:
+            say(f"{'':15}     {finding.command}")

@@ -1,14 +1,19 @@
 """The options that this command was given, to pass on in the commands that it suggests."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
 
 from relay.cli.settings import BROKER
+from relay.errors import ConfigError
 from relay.monitor.commands import Commands
 from relay.outbox.store import Store, Stores
+
+if TYPE_CHECKING:
+    from relay.broker.catalog import NewStream
 
 #: A URL can hold a password too.
 _SECRET = ("password", "token", "nats")
@@ -29,6 +34,21 @@ def commands_for(store: Store | Stores, urls: Iterable[str] = ()) -> Commands:
         patterns = store.globs.patterns
         return Commands(Store(Path(patterns[0])), *flags, patterns)
     return Commands(store, *flags)
+
+
+def wanted_stream(given: Mapping[str, Any]) -> "NewStream | None":
+    from relay.broker.catalog import NewStream
+
+    age_s, max_bytes = given["stream_max_age"], given["stream_max_bytes"]
+    if not given["stream"]:
+        if age_s or max_bytes:
+            raise ConfigError(
+                "--stream-max-age and --stream-max-bytes are for the stream that the relay creates;"
+                " give --stream too, or leave them out"
+            )
+        return None
+    limits = age_s and round(age_s), max_bytes
+    return NewStream(given["stream"], given["subjects"], given.get("replicas", 1), *limits)
 
 
 def _is_given(ctx: click.Context, name: str) -> bool:

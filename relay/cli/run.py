@@ -6,10 +6,10 @@ from typing import Any
 import click
 
 from relay import logs
-from relay.broker.connection import NewStream, Publishing
+from relay.broker.connection import Publishing
 from relay.broker.options import BrokerOptions
 from relay.cli.command import command, emit
-from relay.cli.given import commands_for
+from relay.cli.given import commands_for, wanted_stream
 from relay.cli.settings import DAEMON, settings, with_broker, with_stores
 from relay.daemon.fleet.main import FleetDaemon
 from relay.daemon.fleet.once import run_fleet_once
@@ -65,7 +65,7 @@ def daemon_settings(
     many, template = store if isinstance(store, Stores) else None, given.get("subject_template")
     if template and not many:
         raise ConfigError("--subject-template needs --databases, which gives each its name")
-    stream = NewStream(name, subjects, given["replicas"]) if name else None
+    stream = wanted_stream(given)
     publishing = Publishing(stream, given["core"], given["batches"], given["ack_timeout"])
     tenant = TenantSettings(
         policy=Policy(given["max_attempts"], dead_holds_key=given["on_dead"] == "hold"),

@@ -12,7 +12,7 @@ import click
 
 from relay.cli.config_file import read_config
 from relay.cli.output import hint
-from relay.cli.values import ADDRESS, GLOB, PATTERNS, STREAM_NAME, TEMPLATE, duration
+from relay.cli.values import ADDRESS, GLOB, PATTERNS, SIZE, STREAM_NAME, TEMPLATE, duration
 from relay.db.globs import Globs, absolute
 from relay.errors import ConfigError
 from relay.outbox.foreign.mapping import PRESETS, Mapping, parse_mapping, table_of
@@ -84,6 +84,14 @@ DAEMON = {
         callback=lambda _ctx, _param, given: sum(given, ()),
     ),
     "replicas": setting("The new stream's replicas.", click.IntRange(1, 5), default=1),
+    "stream_max_age": setting(
+        "The new stream drops messages older than this. By default, never.",
+        # It bounds the duplicate window too, and the server counts it in 63 bits of nanoseconds.
+        duration(least_s=120, most_s=36500 * 86400),
+    ),
+    "stream_max_bytes": setting(
+        "The new stream drops its oldest messages to stay within this, such as 10GiB.", SIZE
+    ),
     "listen": setting("Serve HTTP here, or off.", ADDRESS, default="127.0.0.1:8322"),
     "core": _switch("Use no JetStream: mark a row once the server has read it. Can lose messages."),
     "batches": _switch("Send a backlog in ordered batches where the stream allows it.", True),
@@ -116,6 +124,8 @@ DAEMON = {
         default="auto",
     ),
 }
+
+STREAM_SETTINGS = ("stream", "subjects", "replicas", "stream_max_age", "stream_max_bytes")
 
 WORKER = {
     "no_broker": _switch("There is no relay: discard events and frames, and apply --retention."),

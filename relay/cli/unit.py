@@ -16,7 +16,7 @@ from relay.broker.options import parse_servers
 from relay.cli import unit_file
 from relay.cli.command import command
 from relay.cli.output import hint
-from relay.cli.settings import ALL, STORE, settings, with_files
+from relay.cli.settings import ALL, STORE, STREAM_SETTINGS, settings, with_files
 from relay.cli.values import WORKER
 from relay.db.files import user_name
 from relay.errors import ConfigError
@@ -25,7 +25,7 @@ from relay.outbox.store import Store, Stores
 _SECRET_FILES = ("password_file", "token_file", "creds", "nkey", "tls_key")
 _PASSED_ON = (
     *(name for name in STORE if name != "db"),
-    *("nats", "tls_ca", "tls_cert", "stream", "subjects", "replicas", "listen"),
+    *("nats", "tls_ca", "tls_cert", *STREAM_SETTINGS, "listen"),
     *("subject_template", "drain_timeout"),
 )
 _PASSED_TO_WORKER = ("listen", "drain_timeout", "no_broker")

@@ -1,5 +1,6 @@
 """The kinds of value that flags and settings take."""
 
+import math
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -14,6 +15,7 @@ from relay.outbox.subjects import check_pattern, check_stream_name, check_templa
 
 _UNITS_S = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _DURATION = re.compile(r"([0-9]{1,8}(?:\.[0-9]+)?) ?(ms|s|m|h|d|w)?")
+_SIZE = re.compile(r"([0-9]{1,16}(?:\.[0-9]+)?) ?(?:([kmgt])i?)?b?", re.IGNORECASE | re.ASCII)
 
 
 def _seconds(text: str) -> float | None:
@@ -34,7 +36,7 @@ class Parsed(click.ParamType[Any]):
             self.fail(str(error), param, ctx)
 
 
-def duration(*, least_s: float = 0, off: str | None = None) -> Parsed:
+def duration(*, least_s: float = 0, most_s: float = math.inf, off: str | None = None) -> Parsed:
     """Seconds. With `off`, that word gives None."""
 
     def parse(text: str) -> float | None:
@@ -45,9 +47,21 @@ def duration(*, least_s: float = 0, off: str | None = None) -> Parsed:
             raise InvalidArgument(f"{text!r} is not a duration such as 30s, 5m or 7d{other}")
         if seconds < least_s:
             raise InvalidArgument(f"{text} is less than the least, {least_s:g}s")
+        if seconds > most_s:
+            raise InvalidArgument(f"{text} is more than the most, {most_s / 86400:g}d")
         return seconds
 
     return Parsed("duration", parse)
+
+
+def _size(text: str) -> int:
+    """Bytes, rounded up to a whole MiB. Each unit is 1,024 of the last, as `nats` has it."""
+    if not (found := _SIZE.fullmatch(text.strip())):
+        raise InvalidArgument(f"{text!r} is not a size such as 500MiB or 10GiB")
+    size: float = float(found[1]) * 1024 ** " kmgt".index((found[2] or " ").lower())
+    if not 2**20 <= size <= 2**50:
+        raise InvalidArgument(f"{text} is not between 1MiB and 1024TiB")
+    return math.ceil(size / 2**20) * 2**20
 
 
 def _instant(text: str, direction: int = -1) -> int:
@@ -89,6 +103,7 @@ def _tag(text: str) -> tuple[str, str]:
     return name, value
 
 
+SIZE = Parsed("size", _size)
 TAG = Parsed("name=value", _tag)
 LATER = Parsed("when", lambda text: _instant(text, direction=1))
 WORKER = Parsed("module:name", _worker)

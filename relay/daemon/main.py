@@ -80,7 +80,13 @@ class Daemon:
         self._drift = Alarm("sending has stopped", "the relay's tables are sound again")
         self._stop = asyncio.Event()
         servers = [server.url for server in settings.broker.servers]
-        self._monitor = Monitor(settings.listen, self.snapshot, settings.commands, servers)
+        self._monitor = Monitor(
+            settings.listen,
+            self.snapshot,
+            settings.commands,
+            servers,
+            self._connector.stream_changes,
+        )
 
     async def run(self) -> None:
         store, monitor = self._settings.store, self._monitor

@@ -3,9 +3,13 @@
 from collections import Counter
 from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Literal
 
-from relay.broker.catalog import Catalog, Stream
+from relay.broker.catalog import Catalog, NewStream, Stream
+from relay.broker.changes import LEAST_DUPLICATE_WINDOW_S, Advisor, Change
+from relay.broker.limits import MOST_STORED_BYTES
 from relay.broker.link import Denied, Link
+from relay.broker.options import BrokerOptions
 from relay.broker.scan import stored_ids
 from relay.channels.consumers import expiry_of_consumers
 from relay.channels.inspection import inspect_stream
@@ -15,7 +19,6 @@ from relay.doctor.findings import Finding, failure
 from relay.doctor.interest import unwanted_subjects
 from relay.text import counted, span
 
-_DEFAULT_DUPLICATE_WINDOW_S = 120
 _MOST_NAMED = 5
 
 
@@ -25,19 +28,22 @@ class Needs:
 
     core: bool
     streams: set[str]
+    wanted: NewStream | None = None
+    batches: bool = True
     waiting: list[Waiting] = field(default_factory=list)
     channels: list[Channel] = field(default_factory=list)
     #: The subjects of the rows that were published last.
     sent: set[str] = field(default_factory=set)
 
 
-async def check_broker(link: Link, needs: Needs) -> AsyncIterator[Finding]:
+async def check_broker(link: Link, options: BrokerOptions, needs: Needs) -> AsyncIterator[Finding]:
     version = "{}.{}.{}".format(*link.version)
     if link.version < (2, 9):
         yield Finding("fail", "broker", f"nats-server is {version}", "upgrade to 2.9 or later")
     else:
         yield Finding("ok", "broker", f"connected to {link.server.url}, nats-server {version}")
     catalog = Catalog(link)
+    advisor = Advisor(link, catalog, options, needs.wanted, needs.batches)
     if needs.core:
         yield Finding("warn", "broker", "--core can lose messages", "use a JetStream stream")
     else:
@@ -50,9 +56,9 @@ async def check_broker(link: Link, needs: Needs) -> AsyncIterator[Finding]:
         elif catalog.doubt:
             yield failure("stream", catalog.doubt)
         else:
-            async for finding in _check_streams(link, catalog, needs):
+            async for finding in _check_streams(advisor, needs):
                 yield finding
-    yield _check_sizes(link, catalog, needs.waiting)
+    yield _check_sizes(advisor, needs)
     for stream in sorted({channel.stream for channel in needs.channels}):
         seen = await inspect_stream(link, stream, needs.channels)
         for channel in seen.channels:
@@ -75,19 +81,25 @@ async def _channel_risks(link: Link, stream: Stream) -> AsyncIterator[Finding]:
         yield Finding("warn", "channel", detail, remedy)
 
 
-async def _check_streams(link: Link, catalog: Catalog, needs: Needs) -> AsyncIterator[Finding]:
+async def _check_streams(advisor: Advisor, needs: Needs) -> AsyncIterator[Finding]:
+    link, catalog = advisor.link, advisor.catalog
+    largest: dict[str, int] = {}
     homeless: Counter[str] = Counter()
     used = set(needs.streams)
     for item in needs.waiting:
         if stream := catalog.stream_for(item.subject):
             used.add(stream.name)
+            largest[stream.name] = max(item.largest_bytes, largest.get(stream.name, 0))
         else:
             homeless[item.subject] += item.rows
     create = "create one, as with `relay run --stream NAME --subjects PATTERN`"
-    for subject, rows in homeless.most_common(_MOST_NAMED):
+    named = dict(homeless.most_common(_MOST_NAMED))
+    add = advisor.for_subjects(used, named)
+    remedy = (f"{add.remedy}, or create another stream", add.command) if add else (create, None)
+    for subject, rows in named.items():
         detail = f"no stream takes {subject}, which has {counted(rows, 'pending row')}"
         detail += _within(item for item in needs.waiting if item.subject == subject)
-        yield Finding("fail", "subjects", detail, create)
+        yield Finding("fail", "subjects", detail, *remedy)
     if len(homeless) > _MOST_NAMED:
         yield Finding("fail", "subjects", f"nor {len(homeless) - _MOST_NAMED:,} more", create)
     if not catalog.streams and not homeless:
@@ -103,9 +115,15 @@ async def _check_streams(link: Link, catalog: Catalog, needs: Needs) -> AsyncIte
                 catalog.streams[name],
                 needs.sent | {w.subject for w in needs.waiting},
             )
-            risks = [*_risks(stream), *await unwanted_subjects(link, stream, subjects)]
+            risks = [*_risks(advisor, stream), *await unwanted_subjects(link, stream, subjects)]
+            if name in largest and (full := advisor.for_room(stream, largest[name])):
+                risks.append(_finding("fail", full))
             for finding in risks or [Finding("ok", "stream", f"{name} keeps what it acknowledges")]:
                 yield finding
+    for stream in advisor.streams(used):
+        await catalog.learn_version(stream)
+        for change in advisor.for_settings(stream):
+            yield _finding("warn", change, "settings")
 
 
 def _within(waiting: Iterable[Waiting]) -> str:
@@ -115,7 +133,11 @@ def _within(waiting: Iterable[Waiting]) -> str:
     return f" in {', '.join(names[:_MOST_NAMED])}{more}" if names else ""
 
 
-def _risks(stream: Stream) -> Iterator[Finding]:
+def _finding(level: Literal["warn", "fail"], change: Change, check: str = "stream") -> Finding:
+    return Finding(level, check, change.cause, change.remedy, change.command)
+
+
+def _risks(advisor: Advisor, stream: Stream) -> Iterator[Finding]:
     config, name = stream.config, stream.name
     window_s = config.duplicate_window / 1e9
     if config.storage == "memory":
@@ -127,22 +149,28 @@ def _risks(stream: Stream) -> Iterator[Finding]:
     if config.persist_mode == "async":
         detail = f"{name} acks before it writes (persist_mode async)"
         yield Finding("warn", "stream", detail, "make it again with the default persist_mode")
-    if window_s < _DEFAULT_DUPLICATE_WINDOW_S:
+    if window_s < LEAST_DUPLICATE_WINDOW_S:
         detail = f"{name} has a duplicate window of {span(window_s)}, so a restart can repeat rows"
-        yield Finding("warn", "stream", detail, "raise its duplicate_window to 2 minutes or more")
+        remedy = "raise its duplicate_window to 2 minutes or more"
+        yield Finding("warn", "stream", detail, remedy, advisor.widening_window(stream))
 
 
-def _check_sizes(link: Link, catalog: Catalog, waiting: list[Waiting]) -> Finding:
-    for item in waiting:
-        stream = catalog.stream_for(item.subject)
-        limits = {"the server's max_payload": link.max_payload}
-        if stream and stream.config.max_msg_size > 0:
-            limits[f"the max_msg_size of {stream.name}"] = stream.config.max_msg_size
-        for name, limit in limits.items():
-            if item.largest_bytes >= limit:
-                row = f"a row on {item.subject}{_within([item])}"
-                detail = f"{row} has {item.largest_bytes:,} bytes, over {name}"
-                return Finding(
-                    "fail", "sizes", f"{detail} ({limit:,})", "raise it, or shrink the row"
-                )
-    return Finding("ok", "sizes", f"pending rows fit; the server takes {link.max_payload:,} bytes")
+def _check_sizes(advisor: Advisor, needs: Needs) -> Finding:
+    max_payload = advisor.link.max_payload
+    for item in needs.waiting:
+        stream, size = advisor.catalog.stream_for(item.subject), item.largest_bytes
+        over = f"a row on {item.subject}{_within([item])} has {size:,} bytes, over"
+        in_files = not needs.core and (not stream or stream.config.storage != "memory")
+        if in_files and size >= MOST_STORED_BYTES:
+            detail = f"{over} the 32 MiB that a stream's files hold in one message"
+            return Finding("fail", "sizes", detail, "shrink the row; no setting raises this limit")
+        if size >= max_payload:
+            detail = f"{over} the server's max_payload ({max_payload:,})"
+            return Finding("fail", "sizes", detail, "raise it, or shrink the row")
+        if stream and (change := advisor.for_size(stream, size)):
+            detail = f"{over} the max_msg_size of {stream.name} ({stream.config.max_msg_size:,})"
+            return Finding("fail", "sizes", detail, "raise it, or shrink the row", change.command)
+    detail = f"pending rows fit; the server takes {max_payload:,} bytes"
+    if max_payload > MOST_STORED_BYTES and not needs.core:
+        detail += ", but a stream's files hold at most 32 MiB in one message"
+    return Finding("ok", "sizes", detail)

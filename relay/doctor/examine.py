@@ -48,7 +48,7 @@ async def examine_broker(broker: BrokerOptions, needs: Needs) -> list[Finding]:
     findings: list[Finding] = []
     try:
         async with Dialer(broker).connect() as link:
-            async for finding in check_broker(link, needs):
+            async for finding in check_broker(link, broker, needs):
                 findings.append(finding)
     except RelayError as error:
         findings.append(failure("broker", error))

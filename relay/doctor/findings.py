@@ -12,6 +12,8 @@ class Finding:
     check: str
     detail: str
     remedy: str | None = None
+    #: The `nats` command that carries the remedy out.
+    command: str | None = None
 
 
 def failure(check: str, error: RelayError) -> Finding:

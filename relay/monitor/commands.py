@@ -1,12 +1,10 @@
 """Commands for an operator to paste into a shell, in any folder."""
 
-import os
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from relay.outbox.store import Store
-from relay.text import printable
+from relay.text import shell
 
 #: These know nothing of sources, and take the file with the relay's tables as --db.
 _ON_OWN_TABLES = ("channel", "delivery", "execution")
@@ -45,14 +43,3 @@ class Commands:
 def positional(value: object) -> list[object]:
     """As the last argument, which must not pass for an option."""
     return ["--", value] if str(value).startswith("-") else [value]
-
-
-def shell(*words: object) -> str:
-    return " ".join(_quoted(str(word)) for word in words)
-
-
-def _quoted(word: str) -> str:
-    if printable(word) == word:
-        return shlex.quote(word)
-    # The page and the terminal would spell such a character out, and so name another file.
-    return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"

@@ -12,6 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCol
 from prometheus_client.core import Metric
 from prometheus_client.exposition import generate_latest
 
+from relay.broker.changes import Change, Refused
 from relay.db.globs import Globs
 from relay.errors import ConfigError, RelayError
 from relay.jobs import Job
@@ -23,6 +24,7 @@ from relay.monitor.metrics import metrics
 from relay.monitor.page.document import respond_with
 from relay.monitor.page.facts import Facts
 from relay.monitor.page.history import SAMPLE_EVERY_S, History
+from relay.monitor.remedies import refused
 from relay.monitor.snapshot import Snapshot
 from relay.monitor.status_file import FleetStatusFiles, Status, StatusFile
 
@@ -37,12 +39,13 @@ _STATUS_SHARE = 0.005
 
 @dataclass(eq=False)
 class Monitor:
-    """It answers in HTTP threads, from snapshots alone."""
+    """It answers in HTTP threads, from snapshots and the last list of streams alone."""
 
     _listen: tuple[str, int] | None
     _snapshot: Callable[[], Snapshot]
     _commands: Commands
     _servers: list[str]
+    _stream_changes: Callable[[Refused], list[Change]]
 
     def __post_init__(self) -> None:
         self._history = History()
@@ -106,7 +109,9 @@ class Monitor:
         self._viewed_at_s, now = time.monotonic(), self._snapshot()
         verdict, cases = self._judge(now)
         parts = now.health, now.counters, now.total, verdict, self._commands, self._servers
-        return respond_with(Facts(*parts, self._history, cases, fleet=now.fleet))
+        states = now.fleet.states if now.fleet else [now.database]
+        changes = self._stream_changes(refused(s for state in states for s in state.stuck))
+        return respond_with(Facts(*parts, self._history, cases, changes, fleet=now.fleet))
 
     def _judge(self, now: Snapshot) -> tuple[list[troubles.Finding], list[fleet.Case]]:
         commands = self._commands

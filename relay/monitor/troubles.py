@@ -8,10 +8,10 @@ from typing import Literal
 
 from relay.executions.model import State
 from relay.monitor import remedies
-from relay.monitor.commands import Commands, shell
+from relay.monitor.commands import Commands
 from relay.monitor.remedies import Step
 from relay.monitor.snapshot import BEHIND_AFTER_S, DatabaseState, Health
-from relay.text import counted, span
+from relay.text import counted, shell, span
 
 Tone = Literal["bad", "warn", "quiet", "good"]
 

@@ -1,6 +1,8 @@
 import pytest
 
 from tests.support import outbox
+from tests.support.client import Client
+from tests.support.nats_server import NatsServer
 from tests.support.processes import cli, cli_json
 
 
@@ -8,7 +10,9 @@ from tests.support.processes import cli, cli_json
 def problems(db, server):
     def problems(expect, db=db):
         findings = cli_json("doctor", "--db", db, "--nats", server.url, expect=expect)["findings"]
-        found = [f for f in findings if f["level"] != "ok" and f["check"] != "relay"]
+        found = [
+            f for f in findings if f["level"] != "ok" and f["check"] not in ("relay", "settings")
+        ]
         assert all(finding["remedy"] for finding in found)
         return [f"{finding['level']}: {finding['detail']}" for finding in found]
 
@@ -63,3 +67,14 @@ def test_channel_that_cannot_be_tracked_shows_in_doctor_and_status(
     cli("run", *broker, "--once")
     assert problems(1) == ["warn: billing: 1 in error", "fail: billing: its consumer is gone"]
     assert "Channel billing has 0 to settle, and 1 in error" in cli("status", "--db", db).stdout
+
+
+@pytest.mark.parametrize("storage", ["file", "memory"])
+def test_row_over_32_mib_fails_whatever_the_server_takes(db, conn, tmp_path, cleanup, storage):
+    server = cleanup.enter_context(NatsServer(tmp_path / "nats", config="max_payload: 64MB"))
+    cleanup.enter_context(Client(server.url)).add_stream("ORDERS", ["orders.>"], storage=storage)
+    outbox.insert(conn, body=bytes(33 * 2**20))
+    findings = cli_json("doctor", "--db", db, "--nats", server.url, expect=1)["findings"]
+    [sizes] = [finding for finding in findings if finding["check"] == "sizes"]
+    assert sizes["level"] == ("fail" if storage == "file" else "ok")
+    assert "32 MiB" in sizes["detail"]

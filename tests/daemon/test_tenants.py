@@ -6,7 +6,8 @@ from contextlib import ExitStack, closing
 import pytest
 
 import relay
-from relay.broker.connection import Connector, NewStream, Publishing
+from relay.broker.catalog import NewStream
+from relay.broker.connection import Connector, Publishing
 from relay.broker.options import BrokerOptions, parse_servers
 from relay.counters import Counters
 from relay.daemon.settings import TenantSettings

@@ -60,7 +60,9 @@ def test_the_relay_needs_no_permission_that_it_lacks(single, admin, db, conn, st
     for mode in frames.Mode:
         frames.append(conn, lease, {"n": 1}, mode)
     until(lambda: live and not outbox.count(conn, "pending"))
-    assert {f["level"] for f in cli_json("doctor", "--config", config)["findings"]} == {"ok"}
+    findings = cli_json("doctor", "--config", config)["findings"]
+    [warning] = [finding for finding in findings if finding["level"] != "ok"]
+    assert "has no limit" in warning["detail"]
     assert violations(single) == []
 
 

@@ -27,7 +27,13 @@ class FleetDaemon:
         self._stop = asyncio.Event()
         self._clock_offset_s = time.time() - time.monotonic()
         servers = [server.url for server in settings.broker.servers]
-        self._monitor = Monitor(settings.listen, self.snapshot, settings.commands, servers)
+        self._monitor = Monitor(
+            settings.listen,
+            self.snapshot,
+            settings.commands,
+            servers,
+            host.connector.stream_changes,
+        )
         host.is_watched = self._monitor.is_watched
 
     async def run(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from relay.broker.changes import Change
 from relay.monitor.commands import Commands
 from relay.monitor.fleet import Case
 from relay.monitor.page.history import History
@@ -19,6 +20,7 @@ class Facts(Snapshot):
     history: History
     #: With many databases, those in trouble. `database` then has the totals.
     cases: Sequence[Case] = ()
+    stream_changes: Sequence[Change] = ()
 
     @property
     def served(self) -> str:

@@ -18,7 +18,7 @@ _MOST_LANES = 50
 
 def tables(facts: Facts) -> Markup:
     parts = (_stuck_rows, _held_rows, _captures, _channels, _failed_executions, _lanes)
-    return join(*(part(facts) for part in parts))
+    return join(*(part(facts) for part in (*parts, _stream_changes)))
 
 
 def steps(found: Iterable[Step]) -> Markup:
@@ -179,6 +179,18 @@ def _lanes(facts: Facts) -> Markup | None:
     )
     heads = ["Lane", *(f"#{state.capitalize()}" for state in State)]
     return table("executions", "Executions", heads, rows, note)
+
+
+def _stream_changes(facts: Facts) -> Markup | None:
+    rows = {
+        change.cause: [
+            tag("td", change.cause, "."),
+            tag("td.repair", steps([Step(f"To mend it, {change.remedy}:", change.command)])),
+        ]
+        for change in facts.stream_changes
+    }
+    note = "The relay never alters a stream. Run these as a NATS user who may."
+    return table("streams", "Stream settings", ["Finding", "Change"], rows, note)
 
 
 def table(

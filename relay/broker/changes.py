@@ -1,0 +1,176 @@
+"""What an existing stream needs changed, and the `nats` command that does it.
+
+The relay never alters a stream itself. `relay doctor` and the status page both print these.
+"""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from relay.broker.catalog import FIRST_WITH_BATCHES, Catalog, NewStream, Stream
+from relay.broker.link import Link
+from relay.broker.options import BrokerOptions
+from relay.outbox.subjects import matches
+from relay.text import shell
+
+LEAST_DUPLICATE_WINDOW_S = 120
+
+# Streams that hold a key-value bucket, objects or the relay's own events, and take no rows.
+_NOT_FOR_ROWS = ("KV_", "OBJ_", "RELAY_EVENTS_")
+# A stored message also has its subject, its id and a few fields.
+_RECORD_BYTES = 256
+_EXAMPLE_AGE = "7d"
+
+
+@dataclass(frozen=True)
+class Change:
+    cause: str
+    remedy: str
+    command: str
+
+
+@dataclass(frozen=True)
+class Refused:
+    """What the broker has said of the rows that are stuck."""
+
+    #: Subjects that no stream took.
+    homeless: set[str] = field(default_factory=set)
+    #: By subject, the size of the largest row that a stream refused.
+    sizes: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Advisor:
+    link: Link
+    catalog: Catalog
+    options: BrokerOptions
+    #: What the settings ask for.
+    wanted: NewStream | None = None
+    batches: bool = True
+
+    def streams(self, used: Collection[str]) -> list[Stream]:
+        """Those that the relay is known to publish to, or else the only one that it could."""
+        listed, names = self.catalog.streams, {*used, self.wanted and self.wanted.name}
+        if named := [listed[name] for name in sorted(listed) if name in names]:
+            return named
+        others = [stream for name, stream in listed.items() if not name.startswith(_NOT_FOR_ROWS)]
+        return others if len(others) == 1 and not self.wanted else []
+
+    def for_all(self, used: Collection[str], refused: Refused) -> list[Change]:
+        homeless, rows = refused.homeless, refused.sizes
+        listed = self.catalog.streams.values()
+        takers = {subject: next((s for s in listed if s.takes(subject)), None) for subject in rows}
+        found = [
+            self.for_subjects(used, [s for s in homeless if not any(x.takes(s) for x in listed)])
+        ]
+        for stream in self.streams({*used, *(taker.name for taker in takers.values() if taker)}):
+            if sizes := [rows[subject] for subject, taker in takers.items() if taker is stream]:
+                found += [self.for_size(stream, max(sizes)), self.for_room(stream, max(sizes))]
+            found += self.for_settings(stream)
+        return list(dict.fromkeys(filter(None, found)))
+
+    def for_subjects(self, used: Collection[str], subjects: Collection[str]) -> Change | None:
+        """For subjects that no stream takes. None where it is not clear which stream is meant."""
+        streams = self.streams(() if self.wanted else used)
+        if not subjects or len(streams) != 1 or self.catalog.doubt:
+            return None
+        return self._adding(streams[0], subjects)
+
+    def for_size(self, stream: Stream, row_bytes: int) -> Change | None:
+        if not 0 < (limit := stream.config.max_msg_size) <= row_bytes < self.link.max_payload:
+            return None
+        cause = f"{stream.name} refuses a message of over {limit:,} bytes"
+        flag = f"--max-msg-size={min(row_bytes * 2 + _RECORD_BYTES, self.link.max_payload)}"
+        return Change(cause, "raise its limit, or shrink the row", self._edit(stream, flag))
+
+    def for_room(self, stream: Stream, row_bytes: int) -> Change | None:
+        config, state, flags = stream.config, stream.state, []
+        if 0 < config.max_bytes <= (needed := state.bytes + row_bytes + _RECORD_BYTES):
+            flags.append(f"--max-bytes={_size(2 * needed)}")
+        if 0 < config.max_msgs <= state.messages:
+            flags.append(f"--max-msgs={2 * (state.messages + 1)}")
+        if not flags or config.discard != "new":
+            return None
+        cause = f"{stream.name} is full, and refuses new messages"
+        return Change(cause, "raise its limit, or remove messages", self._edit(stream, *flags))
+
+    def for_settings(self, stream: Stream) -> Iterator[Change]:
+        """What does not depend on the rows that are waiting."""
+        if stream.config.sealed:
+            return
+        wanted = self.wanted if self.wanted and self.wanted.name == stream.name else None
+        if wanted and (lacking := [s for s in wanted.subjects if not stream.takes(s)]):
+            yield self._adding(stream, lacking)
+        yield from self._for_limits(stream, wanted)
+        if self.batches:
+            yield from self._for_batches(stream)
+
+    def widening_window(self, stream: Stream) -> str:
+        """A window cannot be longer than the stream's `max_age`."""
+        window = f"{LEAST_DUPLICATE_WINDOW_S}s"
+        is_too_short = 0 < stream.config.max_age < LEAST_DUPLICATE_WINDOW_S * 10**9
+        age = [f"--max-age={window}"] if is_too_short else []
+        return self._edit(stream, f"--dupe-window={window}", *age)
+
+    def _adding(self, stream: Stream, subjects: Collection[str]) -> Change:
+        # The flag replaces the whole list, in which no two patterns may overlap.
+        kept = [s for s in stream.config.subjects if not any(matches(n, s) for n in subjects)]
+        every = [*kept, *sorted(subjects)]
+        # `nats` would split a subject at its comma.
+        has_comma = any("," in subject for subject in every)
+        flag = "--interactive" if has_comma else f"--subjects={','.join(every)}"
+        cause = f"{stream.name} does not take {', '.join(sorted(subjects))}"
+        return Change(cause, f"add to the subjects of {stream.name}", self._edit(stream, flag))
+
+    def _for_limits(self, stream: Stream, wanted: NewStream | None) -> Iterator[Change]:
+        config, flags = stream.config, []
+        if wanted and wanted.max_age_s and wanted.max_age_s * 10**9 != config.max_age:
+            flags.append(f"--max-age={wanted.max_age_s}s")
+            if config.duplicate_window > wanted.max_age_s * 10**9:
+                flags.append(f"--dupe-window={wanted.max_age_s}s")
+        if wanted and wanted.max_bytes and wanted.max_bytes != config.max_bytes:
+            flags.append(f"--max-bytes={_size(wanted.max_bytes)}")
+        limits = config.max_age, config.max_bytes, config.max_msgs, config.max_msgs_per_subject
+        if flags:
+            cause = f"{stream.name} has other limits than the relay's settings give"
+            remedy = "change the settings, or the stream, which then drops what is past them"
+            yield Change(cause, remedy, self._edit(stream, *flags))
+        elif config.retention == "limits" and max(limits) <= 0:
+            cause = f"{stream.name} has no limit of age or size, so it can fill the broker's disk"
+            remedy = "choose a limit; the stream drops older messages, even unread ones"
+            yield Change(cause, remedy, self._edit(stream, f"--max-age={_EXAMPLE_AGE}"))
+
+    def _for_batches(self, stream: Stream) -> Iterator[Change]:
+        config, catalog = stream.config, self.catalog
+        if not config.allow_atomic and catalog.could_sync_batch_once(stream):
+            cause = (
+                f"{stream.name} lacks allow_atomic, so with sync_interval: always the broker syncs"
+                " once for each message"
+            )
+            yield Change(cause, "allow atomic batches", self._edit(stream, "--allow-batch"))
+        is_possible = catalog.version_of(stream) >= FIRST_WITH_BATCHES and config.suits_fast_batches
+        if is_possible and not config.allow_batched:
+            cause = f"{stream.name} lacks allow_batched, so it gets no fast batches"
+            yield Change(cause, "allow fast batches", self._edit(stream, "--allow-fast"))
+
+    def _edit(self, stream: Stream, *flags: str) -> str:
+        """It has no login, because the relay's user should be unable to change a stream."""
+        options = self.options
+        values = {
+            "server": self.link.server.url,
+            "tlsca": options.tls_ca and Path(options.tls_ca).absolute(),
+            "js-domain": options.js_domain,
+            "js-api-prefix": options.js_api_prefix and options.api_prefix,
+        }
+        where = [f"--{name}={value}" for name, value in values.items() if value]
+        where += ["--tlsfirst"] * options.tls_first
+        if stream.name.startswith("-"):
+            return shell("nats", "stream", "edit", *flags, *where, "--", stream.name)
+        return shell("nats", "stream", "edit", stream.name, *flags, *where)
+
+
+def _size(size_bytes: int) -> str:
+    """`nats` reads a number of only 32 bits, so a size needs a unit."""
+    mib = math.ceil(size_bytes / 2**20)
+    return f"{mib}MiB" if mib % 1024 else f"{mib // 1024}GiB"
