@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from relay.errors import BrokerError
 
 _LONGEST_REST_S = 10.0
+_CANCEL_AGAIN_S = 1.0
 
 
 class Signal:
@@ -71,12 +72,23 @@ class Job:
 @asynccontextmanager
 async def alongside(*tasks: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
     """Run the tasks until the block ends. One that fails ends it, and its error comes out bare."""
+    loop = asyncio.get_running_loop()
+
+    def cancel(running: list[asyncio.Task[object]]) -> None:
+        # nats-py, and `wait_for` in Python 3.11, can swallow a cancellation.
+        if running := [task for task in running if task.cancel()]:
+            loop.call_later(_CANCEL_AGAIN_S, cancel, running)
+
     try:
         async with asyncio.TaskGroup() as group:
             running = [group.create_task(task) for task in tasks]
-            yield
-            for task in running:
-                task.cancel()
+            try:
+                yield
+            except BaseException:
+                # The group itself cancels them now.
+                loop.call_later(_CANCEL_AGAIN_S, cancel, running)
+                raise
+            cancel(running)
     except ExceptionGroup as errors:
         # Losing the broker is routine, and must not hide an error that came with it.
         error: BaseException = errors.split(BrokerError)[1] or errors

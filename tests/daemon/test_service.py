@@ -35,7 +35,11 @@ def test_sigterm_records_every_ack_and_exits_0(conn, client, relay_to_orders):
 
 
 def test_sigterm_gives_up_on_a_frozen_broker_at_its_deadline(conn, server, relay_to_orders):
+    # After a first backlog the relay has no question left that it must ask before it sends.
+    outbox.fill(conn, 100)
     daemon = relay_to_orders("--drain-timeout", "0.5s", "--ack-timeout", "1h").ready()
+    until(lambda: outbox.count(conn, "published") == 100)
+    until(lambda: daemon.metric("relay_pending_messages") == 0)
     server.freeze()
     outbox.fill(conn, 100, size=200_000)
     until(lambda: daemon.metric("relay_pending_messages") == 100)
