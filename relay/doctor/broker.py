@@ -12,6 +12,7 @@ from relay.broker.link import Denied, Link
 from relay.broker.options import BrokerOptions
 from relay.broker.scan import stored_ids
 from relay.channels.consumers import expiry_of_consumers
+from relay.channels.events import events_stream, witness_subject
 from relay.channels.inspection import inspect_stream
 from relay.channels.model import Channel
 from relay.doctor.database import Waiting
@@ -79,6 +80,16 @@ async def _channel_risks(link: Link, stream: Stream) -> AsyncIterator[Finding]:
         detail = f"{stream.name} cannot be read, so an ack after a restore may be another's"
         remedy = f"allow this user {link.api_prefix}.STREAM.MSG.GET.{stream.name}"
         yield Finding("warn", "channel", detail, remedy)
+    if stream.config.removes_messages:
+        events = events_stream(stream.name)
+        try:
+            await stored_ids(link, events, [1])
+        except Denied:
+            detail = f"{events} cannot be read, so an ack while the relay is away may be unknown"
+            subjects = (
+                f"{link.api_prefix}.STREAM.MSG.GET.{events} and {witness_subject(stream.name)}"
+            )
+            yield Finding("warn", "channel", detail, f"allow this user {subjects}")
 
 
 async def _check_streams(advisor: Advisor, needs: Needs) -> AsyncIterator[Finding]:

@@ -91,6 +91,20 @@ def test_the_relays_user_can_destroy_nothing_and_read_no_replies(single, admin, 
         asyncio.run(nats.connect(single.url, allow_reconnect=False))
 
 
+@pytest.mark.slow
+def test_the_relays_user_can_leave_a_witness(single, admin, db, conn):
+    admin.add_stream("ORDERS", ["orders.>"], retention="workqueue")
+    add = ["channel", "add", "billing", "--stream", "ORDERS", "--filter", "orders.>", "--no-resend"]
+    cli(*add, "--db", db, "--nats", single.admin_url)
+    config = relay_config(db, [single])
+    for first in 0, 2:
+        outbox.fill(conn, 2, first=first)
+        cli("run", "--once", "--config", config)
+    assert conn.execute("SELECT through_seq FROM relay_channel_witnesses").get == 4
+    assert "cannot be read" not in cli("doctor", "--config", config).stdout
+    assert violations(single) == []
+
+
 @pytest.mark.parametrize("long_acks", [False, True])
 def test_a_channel_works_with_each_users_own_permissions(
     single, db, conn, start_relay, cleanup, long_acks
