@@ -56,7 +56,9 @@ class Job:
     #: Whether `relay run --once` makes one pass too.
     once: bool = False
 
-    async def run(self) -> NoReturn:
+    async def run(self, delay_s: float = 0.0) -> NoReturn:
+        if delay_s:
+            await asyncio.sleep(delay_s)
         after = self.after or Signal()
         while True:
             count, started_s = after.count, time.monotonic()

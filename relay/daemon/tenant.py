@@ -63,6 +63,8 @@ class Lodging:
     live_position: int | None
     #: The sequence of each stream that has gone back.
     survived: Mapping[str, int]
+    #: When to begin pruning, and the search for stuck rows.
+    upkeep_after_s: float
 
 
 class Tenant:
@@ -124,8 +126,8 @@ class Tenant:
             holds_key = settings.policy.dead_holds_key
             self._stuck = StuckSearch(database, self._supervisors, holds_key, is_watched)
             prune = partial(repair.prune, sources=sources, selection=Selection())
-            self._jobs = [*retention.jobs(database, prune, "pruned"), self._stuck.job]
-            self._jobs += [job for feature in self._features for job in feature.jobs()]
+            self._upkeep = [*retention.jobs(database, prune, "pruned"), self._stuck.job]
+            self._jobs = [job for feature in self._features for job in feature.jobs()]
             self._resources = stack.pop_all()
 
     def close(self) -> None:
@@ -174,7 +176,9 @@ class Tenant:
     async def run(self, connector: Connector, stop: asyncio.Event) -> None:
         """Serve the database until told to stop, and then wait for the last acks."""
         clock = asyncio.get_running_loop().time
-        async with alongside(*self._groundwork(), *(job.run() for job in self._jobs)):
+        after_s = self._lodging.upkeep_after_s if self._lodging else 0.0
+        jobs = [*(job.run(after_s) for job in self._upkeep), *(job.run() for job in self._jobs)]
+        async with alongside(*self._groundwork(), *jobs):
             async with alongside(self._use(connector)):
                 await stop.wait()
                 deadline = clock() + self._settings.drain_timeout_s
@@ -272,7 +276,7 @@ class Tenant:
             tops[own] = self._database.conn.execute(own.source.top).get or START
             await own.send(broker, tops[own])
             await self._flush()
-        for job in self._jobs:
+        for job in self._upkeep + self._jobs:
             if job.once:
                 await job.work()
         for feature in self._features:

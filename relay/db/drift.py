@@ -96,7 +96,10 @@ def find(conn: apsw.Connection) -> list[Drift]:
 
 
 def _has_literal_id(conn: apsw.Connection) -> bool:
-    ends = (f"SELECT ? IN ({_END.format(way)})" for way in ("ASC", "DESC"))
+    ends = (
+        f"SELECT 1 FROM ({_END.format(way)}) WHERE message_id = ? LIMIT 1"
+        for way in ("ASC", "DESC")
+    )
     return any(conn.execute(sql, (LITERAL_ID,)).get for sql in ends)
 
 

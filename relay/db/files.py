@@ -18,7 +18,7 @@ import apsw
 from relay.db.connect import connect
 from relay.db.drift import Drifted
 from relay.db.handle import handle
-from relay.db.opened import identity, open_by_its_one_name
+from relay.db.opened import identity, open_by_its_one_name, real_path
 from relay.db.patience import busy_timeout_ms
 from relay.db.schema import format_version, migrate, require_utf8
 from relay.errors import ConfigError, DatabaseError
@@ -28,8 +28,7 @@ BUSY_TIMEOUT_MS = 30_000
 
 def beside(path: Path, suffix: str) -> Path:
     """A companion file. Like SQLite's own, it lies beside the target of a symbolic link."""
-    real = path.resolve()
-    return real.with_name(real.name + suffix)
+    return Path(f"{real_path(path)}{suffix}")
 
 
 def user_name(uid: int) -> str:

@@ -45,12 +45,17 @@ def identity(path: str | Path) -> Identity | None:
     return info.st_dev, info.st_ino
 
 
+def real_path(path: Path) -> Path:
+    """Absolute, and no symbolic link itself. To resolve each folder too is slow, and no use."""
+    return path.resolve() if os.path.islink(path) else path.absolute()
+
+
 def open_by_its_one_name(path: Path, flags: int) -> apsw.Connection:
     """Open a file that exists, unless another process has it open under another name."""
     with _opening:
         if not _in_use(identity(path)):
             refuse_if_open_under_another(path)
-        conn = apsw.Connection(path.resolve().as_uri(), flags=flags | apsw.SQLITE_OPEN_URI)
+        conn = apsw.Connection(real_path(path).as_uri(), flags=flags | apsw.SQLITE_OPEN_URI)
         _remember(conn)
     return conn
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +16,11 @@ from relay.errors import ConfigError
 FORMAT_VERSION = 1
 
 _HAS_META = "SELECT 1 FROM sqlite_master WHERE type = 'table' AND name = 'relay_meta'"
+# As one value, since thousands of databases give the same. An old SQLite may have no JSON.
 _DEFINITIONS = """
-SELECT lower(name), type, lower(tbl_name), sql FROM main.sqlite_master WHERE name LIKE 'relay%'
+SELECT group_concat(printf('%s %s %s %s',
+    hex(lower(name)), hex(type), hex(lower(tbl_name)), hex(sql)))
+FROM main.sqlite_master WHERE name LIKE 'relay%'
 """
 
 _RECOUNT_LANES = """
@@ -86,9 +89,16 @@ def pristine() -> apsw.Connection:
     return conn
 
 
-def definitions(conn: Connection) -> dict[str, Definition]:
+def definitions(conn: Connection) -> Mapping[str, Definition]:
     """By name, the database's tables, indexes and triggers that could be the relay's."""
-    return {name: Definition(*rest) for name, *rest in handle(conn).execute(_DEFINITIONS)}
+    return _decode_definitions(handle(conn).execute(_DEFINITIONS)[0][0] or "")
+
+
+@lru_cache(maxsize=8)
+def _decode_definitions(text: str) -> Mapping[str, Definition]:
+    rows = (row.split(" ") for row in text.split(",") if row)
+    decoded = ([bytes.fromhex(field).decode(errors="replace") for field in row] for row in rows)
+    return {name: Definition(*rest) for name, *rest in decoded}
 
 
 @cache

@@ -72,7 +72,8 @@ WHERE id {IN_IDS} AND status = 'published'
 """
 
 _PRUNE_CANDIDATES = """
-SELECT id, coalesce(octet_length(body), 0), CAST(created_at_ms AS INTEGER) > :before_ms, {expired}
+SELECT id, coalesce(octet_length(body), 0), CAST(created_at_ms AS INTEGER) > :before_ms AS young,
+    {expired} AS expired
 FROM main.relay_outbox WHERE id > :after ORDER BY id LIMIT :limit
 """
 
@@ -142,11 +143,14 @@ class OwnTable(Outbox):
     ) -> tuple[list[int], int | None]:
         sql = _PRUNE_CANDIDATES.format(expired=f"{_EXPIRED} AND NOT {expiry.held(TABLE)}")
         values = {"before_ms": expiry.before_ms, "after": after, "limit": _PRUNE_STEP_ROWS}
+        # Ids follow time, so a step that meets only young rows has passed all the old ones.
+        if not conn.execute(
+            f"SELECT 1 FROM ({sql}) WHERE expired OR young IS NOT 1 LIMIT 1", values
+        ).get:
+            return [], None
         rows = list(conn.execute(sql, values))
         rows = rows[: fitting(size if expired else 0 for _, size, _, expired in rows)]
-        # Ids follow time, so a step that meets only young rows has passed all the old ones.
-        all_young = all(young and not expired for _, _, young, expired in rows)
-        return [id_ for id_, _, _, expired in rows if expired], None if all_young else rows[-1][0]
+        return [id_ for id_, _, _, expired in rows if expired], rows[-1][0] if rows else None
 
     def remove(self, conn: apsw.Connection, ids: list[int], expiry: Expiry) -> int:
         conn.execute(

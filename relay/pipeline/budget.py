@@ -45,6 +45,9 @@ class Budget:
             self._queue[share] = None
         return False
 
+    def has_queued(self, share: "Share") -> bool:
+        return share in self._queue
+
     def note(self, share: "Share", in_flight: int) -> None:
         if not in_flight:
             self._flying.pop(share, None)
@@ -79,6 +82,10 @@ class Share:
         self._wake = wake
         self._has_turn = False
         self._backlog_at_s = -inf
+
+    @property
+    def is_queued(self) -> bool:
+        return self._budget is not None and self._budget.has_queued(self)
 
     def page(self) -> tuple[int, int] | None:
         """The rows and bytes that may be read now, if there is room for a page."""

@@ -68,6 +68,12 @@ class Pipeline:
     def in_flight(self) -> int:
         return sum([publisher.in_flight for publisher in self.publishers])
 
+    @property
+    def is_busy(self) -> bool:
+        """False while it waits only for a commit or a time."""
+        is_woken = self.wake.is_set()
+        return bool(is_woken or self.in_flight or self.reader.has_more or self.share.is_queued)
+
     async def _round(self) -> None:
         schedule = self.schedule
         self.wake.clear()

@@ -81,7 +81,7 @@ class Supervisor:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self.in_flight or self.recorder.unrecorded)
+        return bool(self.recorder.unrecorded or (self._pipeline and self._pipeline.is_busy))
 
     async def run(self) -> None:
         async with alongside(self.recorder.run()):

@@ -10,6 +10,7 @@ from tests.bench import (
     drain,
     durable,
     executions,
+    fleet,
     latency,
     service,
     status,
@@ -205,6 +206,42 @@ def show_status(given):
     )
 
 
+def show_fleet(given):
+    rows = []
+    for count in 1000, 10_000:
+        f = fleet.idle(count)
+        costs = [f"{f['memory_mib']:.0f} MiB", f"{f['idle_percent']:.1f}%", str(f["descriptors"])]
+        rows.append([f"{count:,}", *costs, f"{f['start_s']:.1f} s", f"{f['new_s']:.2f} s"])
+    header = ["databases", "peak memory", "idle CPU", "idle descriptors", "all looked at after"]
+    table([*header, "a new file served after"], rows)
+    found = fleet.drains(min(given.rounds, 3))
+    one, many = found["one"]["rate"], found["many"]["rate"]
+    table(
+        ["one database, messages a second", f"{fleet.BUSY} of 1,000", "ratio", "peak memory"],
+        [
+            [
+                f"{one:,.0f}",
+                f"{many:,.0f}",
+                f"{many / one:.2f}",
+                f"{found['many']['memory_mib']:.0f} MiB",
+            ]
+        ],
+    )
+    ms = fleet.fairness()
+    table(
+        ["quiet database", "median latency", f"beside {fleet.BACKLOG:,} rows", "ratio"],
+        [
+            [
+                kind,
+                f"{ms[kind, False]:.1f} ms",
+                f"{ms[kind, True]:.1f} ms",
+                f"{ms[kind, True] / ms[kind, False]:.1f}",
+            ]
+            for kind in ("open", "closed")
+        ],
+    )
+
+
 PARTS = {
     "durable": show_durable,
     "drain": show_drain,
@@ -218,6 +255,7 @@ PARTS = {
     "executions": show_executions,
     "worker": show_worker,
     "status": show_status,
+    "fleet": show_fleet,
 }
 
 

@@ -1,8 +1,14 @@
-import os
-import resource
-from contextlib import contextmanager, suppress
-from pathlib import Path
+import asyncio
 
+from structlog.testing import capture_logs
+
+from relay.broker.connection import NewStream, Publishing
+from relay.broker.options import BrokerOptions, parse_servers
+from relay.daemon.fleet.main import FleetDaemon
+from relay.daemon.settings import Settings, TenantSettings
+from relay.db.globs import Globs
+from relay.monitor.commands import Commands
+from relay.outbox.store import Store, Stores
 from tests.support.waiting import until
 
 STREAM = ("--stream", "ORDERS", "--subjects", "orders.>")
@@ -19,20 +25,12 @@ def await_count(client, count, stream="ORDERS"):
     return stored(client, stream)
 
 
-def open_files(daemon):
-    found = []
-    for link in Path(f"/proc/{daemon.process.pid}/fd").iterdir():
-        with suppress(FileNotFoundError):
-            found.append(os.readlink(link))
-    return found
-
-
 def await_closed(daemon, *paths):
     """Wait until it has had none of them open for several looks in a row."""
     names, looks = tuple(map(str, paths)), []
 
     def is_closed():
-        looks.append(any(file.startswith(names) for file in open_files(daemon)))
+        looks.append(any(file.startswith(names) for file in daemon.open_files()))
         return len(looks) >= 5 and not any(looks[-5:])
 
     until(is_closed, timeout=30)
@@ -42,12 +40,26 @@ def failures(daemon):
     return {each["database"]: each["cause"] for each in daemon.events("cannot serve a database")}
 
 
-@contextmanager
-def descriptor_limit(limit):
-    """For the processes that are started meanwhile, by a test that is marked `no_fork`."""
-    before = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+def in_process(tenants, server, meanwhile):
+    """Run a daemon until a function returns. Returns its result, and the log."""
+    store, stores = Store(tenants.folder), Stores(Globs([tenants.pattern]))
+    broker = BrokerOptions(parse_servers(server.url))
+    publishing = Publishing(NewStream("ORDERS", ("orders.>",), 1))
+    tenant, commands = (
+        TenantSettings(poll_interval_s=0.1),
+        Commands(store, databases=stores.globs.patterns),
+    )
+
+    async def main():
+        daemon = FleetDaemon(Settings(store, broker, publishing, tenant, None, commands, stores))
+        running = asyncio.create_task(daemon.run())
+        try:
+            while not running.done() and not daemon.snapshot().fleet.counts["idle"]:
+                await asyncio.sleep(0.01)
+            return await asyncio.to_thread(meanwhile)
+        finally:
+            daemon.stop()
+            await running
+
+    with capture_logs() as logged:
+        return asyncio.run(main()), logged

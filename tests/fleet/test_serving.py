@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 
 import relay
-from tests.fleet.helpers import STREAM, await_closed, await_count, failures, open_files, stored
+from tests.fleet.helpers import STREAM, await_closed, await_count, failures, stored
 from tests.support import outbox
 from tests.support.processes import cli, cli_json
 from tests.support.tenants import Tenants
@@ -89,7 +89,7 @@ def test_a_deleted_tenants_name_and_ids_can_be_used_again(tenants, serve, new_cl
         tenants.delete("a")
     assert [body for _, body in stored(new_client)] == ["0", "1", "2"]
     until(lambda: not list(tenants.folder.glob("a.db*")))
-    assert not [file for file in open_files(daemon) if "a.db" in file]
+    assert not [file for file in daemon.open_files() if "a.db" in file]
 
 
 def test_a_renamed_file_keeps_its_commits_and_its_ids(tenants, serve, new_client):

@@ -2,10 +2,12 @@
 
 import json
 import os
+import resource
 import subprocess
 import sys
 import urllib.error
 import urllib.request
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -62,6 +64,17 @@ def cli_json(*arguments, **options):
     return json.loads(cli(*arguments, "--json", **options).stdout)
 
 
+@contextmanager
+def descriptor_limit(limit):
+    """For the processes that are started meanwhile, unless they come from the fork server."""
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
 class Daemon(Child):
     """`relay run` with these arguments, listening on a port of its own."""
 
@@ -111,6 +124,13 @@ class Daemon(Child):
         lines = self.log.read_text().splitlines(keepends=True)
         records = [json.loads(line) for line in lines if line[0] == "{" and line[-1] == "\n"]
         return [record for record in records if event in (None, record["event"])]
+
+    def open_files(self):
+        found = []
+        for link in Path(f"/proc/{self.process.pid}/fd").iterdir():
+            with suppress(FileNotFoundError):
+                found.append(os.readlink(link))
+        return found
 
     def peak_memory_mib(self):
         assert isinstance(self.process, subprocess.Popen), "a fork counts less: mark it `no_fork`"

@@ -36,6 +36,8 @@ _DESCRIPTORS_EACH = 9
 #: For the probes, the broker and HTTP.
 _DESCRIPTORS_SPARE = 88
 _MOST_OPEN = 128
+# More would only make each other's pages and batches smaller.
+_BACKLOGS_AT_ONCE = 4
 _THREADS = 6
 _PROBES_AT_ONCE = 2
 
@@ -73,6 +75,7 @@ class Host:
         self.connector = Connector(settings.broker, settings.publishing, self.counters)
         self.lows = Lows()
         self.probes, self.places = Gate(_PROBES_AT_ONCE), Gate(_places())
+        self.backlogs = Gate(_BACKLOGS_AT_ONCE)
         self.pool = ThreadPoolExecutor(_THREADS, "databases")
         self.is_watched: Callable[[], bool] = lambda: False
         self._template = settings.subject_template
@@ -99,10 +102,11 @@ class Host:
         hints: Hints,
         live_position: int | None,
         survived: Mapping[str, int],
+        upkeep_after_s: float = 0.0,
     ) -> AsyncIterator[tuple[Tenant, Custody]]:
         """Do not cancel the task while this opens or closes."""
         era = partial(self._era, name, path)
-        lodging = Lodging(self.pool, era, hints, live_position, survived)
+        lodging = Lodging(self.pool, era, hints, live_position, survived, upkeep_after_s)
         tenant, custody, resources = await in_thread(self.pool, self._lodge, path, lodging)
         try:
             yield tenant, custody
@@ -123,12 +127,20 @@ class Host:
             with closing(conn):
                 custody.connected()
                 try:
-                    require_sound(conn)
                     is_final = _await_commit(conn)
                     with snapshot(conn):
-                        findings = probe(conn, store.sources(conn), self.settings, tried)
+                        findings = probe(
+                            conn,
+                            store.sources(conn),
+                            self.settings,
+                            tried,
+                            is_connected=self.broker is not None,
+                        )
                         if prefix := eras.current(conn).prefix:
                             self._holders.setdefault(prefix, path)
+                except apsw.SQLError:
+                    require_sound(conn)
+                    raise
                 finally:
                     custody.hand_back(conn)
             # No other relay has written since the stamp, so it dates all the acks.

@@ -6,6 +6,7 @@ It has a task only while there is something to do, and otherwise at most a timer
 import asyncio
 import math
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from structlog.contextvars import bind_contextvars
 
 from relay.backoff import Backoff
 from relay.clock import now_ms
+from relay.daemon.fleet.gate import Gate
 from relay.daemon.fleet.host import PASSING, Gone, Host, Look, Taken, explain
 from relay.daemon.fleet.probe import Tried
 from relay.daemon.fleet.turn import Turn
@@ -37,6 +39,9 @@ _REOPEN_AFTER_S = 0.5
 _RESTLESS_LOOKS = 6
 #: Looking at one database may take this share of the time.
 _LOOK_SHARE = 0.2
+_BACKLOG_ROWS = 1000
+#: A turn that is shorter leaves retention and stuck rows to the look that follows it.
+_UPKEEP_AFTER_S = 1.0
 
 
 @dataclass(slots=True)
@@ -139,7 +144,7 @@ class Keeper:
             self._timer.cancel()
         if self._turn:
             self._turn.stop()
-        for gate in self._host.probes, self._host.places:
+        for gate in self._host.probes, self._host.backlogs, self._host.places:
             gate.send_away(self)
 
     async def _attend(self) -> None:
@@ -217,14 +222,24 @@ class Keeper:
         host = self._host
         if self._member.standing is not Standing.FAILED:
             self._show(Standing.WAITING)
-        if self._is_stopping or not await host.places.enter(self, urgent=urgent):
-            return
+        is_backlog = look.findings.due_rows >= _BACKLOG_ROWS
+        gates = [host.backlogs, host.places] if is_backlog else [host.places]
+        with ExitStack() as stack:
+            for gate in gates:
+                if self._is_stopping or not await gate.enter(self, urgent=urgent):
+                    return
+                stack.callback(gate.leave)
+            await self._serve(look, gates)
+
+    async def _serve(self, look: Look, gates: list[Gate]) -> None:
+        host, findings = self._host, look.findings
         began_ms, self._hints = now_ms(), SharedHints(is_fed=self.has_events)
-        survived = host.lows.survived(look.findings.known, self._known_by_ms)
+        survived = host.lows.survived(findings.known, self._known_by_ms)
+        kept = self._live_position, survived, 0.0 if findings.has_chores else _UPKEEP_AFTER_S
         try:
-            lodging = host.tenant(self.name, self.path, self._hints, self._live_position, survived)
+            lodging = host.tenant(self.name, self.path, self._hints, *kept)
             async with lodging as (tenant, custody):
-                self._turn = turn = Turn(host, tenant, custody)
+                self._turn = turn = Turn(host, tenant, custody, gates)
                 if self._is_stopping:
                     turn.stop()
                 try:
@@ -240,14 +255,13 @@ class Keeper:
                     self._member = Member(self.name, self.path, Standing.WAITING, state)
                     self._turn = None
         finally:
-            host.places.leave()
             self._hints = None
         self._recover()
         self._tried, self._was_cut_short = None, not turn.is_finished
         if state.flowing:
             self._rows_rest.end()
-        elif turn.is_finished and look.findings.rows is not None and host.broker:
-            self._tried = Tried(look.findings.rows, began_ms)
+        elif turn.is_finished and findings.rows is not None and host.broker:
+            self._tried = Tried(findings.rows, began_ms)
             self._rows_rest.extend()
         self._is_changed, self._is_urgent, self._looks = True, True, 0
 

@@ -13,7 +13,9 @@ from relay.channels.registry import channels
 from relay.clock import now_ms
 from relay.daemon.settings import TenantSettings
 from relay.daemon.tenant import HOLDS
+from relay.db.drift import require_sound
 from relay.db.handle import handle
+from relay.db.schema import missing
 from relay.errors import ConfigError
 from relay.executions import retention, timers
 from relay.executions.frames.live import newest_position
@@ -27,9 +29,12 @@ from relay.outbox.source import Expiry, Outbox
 from relay.outbox.streams import Known
 from relay.outbox.totals import QUICK_ROWS, Oldest, totals
 from relay.pipeline.supervisor import SourceState
+from relay.pipeline.timetable import count_after
 
 #: A closed database's finished rows outlast their retention by up to this share of it.
 _PRUNE_LATE = 0.1
+#: The broker may be lost between a look and the turn that was to follow it.
+_IF_NO_TURN_MS = 1000
 _NOTHING = SourceState()
 
 _HAS_HISTORY = """
@@ -61,6 +66,12 @@ class Findings:
     known: Mapping[str, Known]
     live_position: int
 
+    @property
+    def due_rows(self) -> int:
+        return (
+            self.state.total.pending - self.state.total.delayed if self.rows and self.state else 0
+        )
+
 
 def refuse_channels(conn: apsw.Connection) -> None:
     if found := channels(conn):
@@ -71,26 +82,41 @@ def refuse_channels(conn: apsw.Connection) -> None:
 
 
 def probe(
-    conn: apsw.Connection, sources: Sequence[Outbox], settings: TenantSettings, tried: Tried | None
+    conn: apsw.Connection,
+    sources: Sequence[Outbox],
+    settings: TenantSettings,
+    tried: Tried | None,
+    *,
+    is_connected: bool,
 ) -> Findings:
-    """Call it in one snapshot."""
+    """Call it in one snapshot. Where a turn is sure to follow, it leaves the rest to that."""
     refuse_channels(conn)
     at_ms = now_ms()
     epoch, paused = conn.execute("SELECT max(epoch), max(paused) FROM relay_meta").get
-    states, times = {}, [math.inf]
-    for source in sources:
-        backlog = source.backlog(conn, at_ms)
-        delayed, first_ms = source.delayed(conn, now_ms=at_ms) if backlog.pending else (0, math.inf)
-        states[source.name] = SourceState(
-            **vars(backlog), delayed=delayed, paused=bool(paused), stopped=source.stopped
-        )
-        times.append(math.inf if paused else first_ms)
-    rows, can_send = None, False
-    if not paused and any(each.pending > each.delayed for each in states.values()):
+    states = {
+        s.name: SourceState(**vars(s.backlog(conn, at_ms)), paused=bool(paused), stopped=s.stopped)
+        for s in sources
+    }
+    pending = [source for source in sources if states[source.name].pending]
+    rows, can_send, times = None, False, [math.inf]
+    if not paused and any(source.first_due(conn, "id, 1", now_ms=at_ms) for source in pending):
         rows = hash((epoch, *states.values(), *(conn.execute(s.top).get for s in sources)))
-        retry_ms = _next_retry_ms(conn, sources, tried.at_ms) if tried and tried.rows == rows else 0
-        can_send = retry_ms <= at_ms
-        times.append(math.inf if can_send else retry_ms)
+        news_ms = _next_news_ms(conn, pending, tried.at_ms) if tried and tried.rows == rows else 0
+        can_send = news_ms <= at_ms
+        times.append(math.inf if can_send else news_ms)
+    known, live_position = streams.known(conn), newest_position(conn)
+    # An earlier release's file has no index of its delayed rows yet.
+    if can_send and is_connected and not missing(conn):
+        for source in pending:
+            delayed = count_after(conn, source.timetable, at_ms)
+            states[source.name] = replace(states[source.name], delayed=delayed)
+        state = _state(conn, sources, states, settings, in_detail=False)
+        return Findings(state, rows, True, False, at_ms + _IF_NO_TURN_MS, known, live_position)
+    for source in pending:
+        delayed, first_ms = source.delayed(conn, now_ms=at_ms)
+        states[source.name] = replace(states[source.name], delayed=delayed)
+        times.append(math.inf if paused else first_ms)
+    require_sound(conn)
     timer_ms = timers.next_sweep_ms(handle(conn), at_ms)
     chores_ms = min(
         math.inf if timer_ms is None else timer_ms,
@@ -103,16 +129,16 @@ def probe(
     )
     state = _state(conn, sources, states, settings, in_detail=not can_send)
     next_ms = min(*times, chores_ms if chores_ms > at_ms else math.inf)
-    known = streams.known(conn)
-    return Findings(state, rows, can_send, has_chores, next_ms, known, newest_position(conn))
+    return Findings(state, rows, can_send, has_chores, next_ms, known, live_position)
 
 
-def _next_retry_ms(conn: apsw.Connection, sources: Sequence[Outbox], after_ms: int) -> float:
-    """A row whose time had come before the last turn is held by another."""
+def _next_news_ms(conn: apsw.Connection, sources: Sequence[Outbox], after_ms: int) -> float:
+    """When a row is first due or retried after the last turn. An earlier one is held by another."""
     sql = "SELECT min(retry_at_ms) FROM ({}) WHERE retry_at_ms > ? AND retry_at_ms < 9e999"
     parts = (part for source in sources for part in source.pending)
     found = (conn.execute(sql.replace("{}", part), (after_ms,)).get for part in parts)
-    return min(filter(None, found), default=math.inf)
+    due = (source.delayed(conn, now_ms=after_ms)[1] for source in sources)
+    return min(filter(None, chain(found, due)), default=math.inf)
 
 
 def _next_prune_ms(

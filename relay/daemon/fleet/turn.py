@@ -4,6 +4,7 @@ import asyncio
 import time
 from dataclasses import dataclass, field
 
+from relay.daemon.fleet.gate import Gate
 from relay.daemon.fleet.host import Host
 from relay.daemon.fleet.probe import refuse_channels
 from relay.daemon.tenant import Tenant
@@ -15,7 +16,7 @@ _CHECK_EVERY_S = 0.05
 #: How long it stays open with nothing to do: if nobody waits, and if somebody does.
 _LINGER_S, _BRIEF_LINGER_S = 2.0, 0.04
 #: How long it stays open while it is busy: if others wait with their first rows, or for more.
-_SHORT_TURN_S, _TURN_S = 0.5, 5.0
+_SHORT_TURN_S, _TURN_S = 0.5, 2.0
 
 
 @dataclass(eq=False)
@@ -23,6 +24,8 @@ class Turn:
     _host: Host
     tenant: Tenant
     _custody: Custody
+    #: Those in which it has a place.
+    _gates: list[Gate]
     #: Whether it ended because there was nothing more that it could do.
     is_finished: bool = field(default=False, init=False)
 
@@ -39,13 +42,14 @@ class Turn:
             async with alongside(Job(self._check, _CHECK_EVERY_S, after=self.nudged).run()):
                 await self.tenant.run(self._host.connector, self._stop)
         finally:
-            self._host.places.leaving -= self._is_leaving
+            for gate in self._gates:
+                gate.leaving -= self._is_leaving
 
     def stop(self) -> None:
         self._stop.set()
 
     async def _check(self) -> None:
-        database, places, now_s = self.tenant.database, self._host.places, time.monotonic()
+        database, now_s = self.tenant.database, time.monotonic()
         if self._custody.has_moved:
             raise Outdated("the file was deleted, renamed or replaced")
         if self._stop.is_set():
@@ -56,14 +60,13 @@ class Turn:
         elif self.tenant.is_busy or (self._host.broker and not self.tenant.is_connected):
             self._active_s = now_s
         age_s, quiet_s = now_s - self._began_s, now_s - self._active_s
-        self.is_finished = quiet_s >= (_BRIEF_LINGER_S if places.waiting else _LINGER_S)
-        if (
-            self.is_finished
-            or (age_s >= _SHORT_TURN_S and len(places.urgent) > places.leaving)
-            or (age_s >= _TURN_S and places.waiting > places.leaving)
-        ):
+        is_wanted = any(gate.waiting > gate.leaving for gate in self._gates)
+        is_needed = any(len(gate.urgent) > gate.leaving for gate in self._gates)
+        self.is_finished = quiet_s >= (_BRIEF_LINGER_S if is_wanted else _LINGER_S)
+        if self.is_finished or (is_wanted and age_s >= (_SHORT_TURN_S if is_needed else _TURN_S)):
             self._is_leaving = True
-            places.leaving += 1
+            for gate in self._gates:
+                gate.leaving += 1
             self.stop()
         elif self._custody.is_left_with_commits() and not self.tenant.is_busy:
             await database.beside_writes(self._custody.empty_wal)

@@ -1,0 +1,173 @@
+"""What must go on in a database that is closed for idleness."""
+
+import shutil
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+import relay
+from relay import executions, frames
+from relay.clock import now_ms
+from tests.capture.helpers import copy_from, events_in, rows_of
+from tests.fleet.helpers import await_closed, await_count, stored
+from tests.support import outbox
+from tests.support.processes import cli, cli_json
+from tests.support.waiting import free_port, until
+
+SOURCE = """
+[[source]]
+table = "events"
+subject = "subject"
+body = "body"
+status = "status"
+"""
+EVENTS = "CREATE TABLE events (id INTEGER PRIMARY KEY AUTOINCREMENT, subject, body, status)"
+EVENT = "INSERT INTO events VALUES (NULL, 'orders.a', ?, 'pending')"
+
+
+def after(seconds):
+    return datetime.now(UTC) + timedelta(seconds=seconds)
+
+
+def test_a_delayed_row_goes_when_it_is_due(tenants, serve, new_client):
+    daemon, path = serve(), tenants.add("a")
+    with tenants.open("a") as conn:
+        relay.enqueue(conn, "orders.a", "1", deliver_at=after(1), standalone=True)
+        await_closed(daemon, path)
+        until(lambda: outbox.count(conn, "published"), timeout=20)
+        row = outbox.row(conn, 1)
+    assert row["published_at_ms"] >= row["deliver_at_ms"]
+
+
+def test_a_timer_ends_without_a_broker(tenants, start_relay):
+    tenants.add("a")
+    with tenants.open("a") as conn:
+        executions.create(conn, "late", deadline=after(1))
+        start_relay("--databases", tenants.pattern, "--nats", f"nats://127.0.0.1:{free_port()}")
+        until(lambda: conn.execute("SELECT state FROM relay_executions").get == "expired", 20)
+
+
+def test_old_rows_are_pruned(tenants, serve):
+    tenants.add("a")
+    with tenants.open("a") as conn:
+        outbox.insert(conn, status="published", published_at_ms=now_ms())
+        serve("--retention", "1s")
+        until(lambda: not outbox.count(conn, "published"), timeout=20)
+
+
+def test_a_live_frame_is_published_once(tenants, serve, new_client):
+    heard = new_client.listen("live.>")
+    path = tenants.add("a")
+    with tenants.open("a") as conn:
+        executions.create(conn, "emails")
+        lease = executions.claim(conn, "emails", ttl=3600)
+        frames.append(conn, lease, "before the daemon", "best_effort")
+        conn.execute("DELETE FROM relay_outbox")
+        daemon = serve()
+        until(lambda: daemon.metric("relay_databases", state="idle"))
+        await_closed(daemon, path)
+        frames.append(conn, lease, "live", "best_effort")
+        [message] = until(lambda: heard, timeout=20)
+    assert (message.data, message.headers["Relay-Database"]) == (b"live", "a")
+
+
+def test_mapped_tables_need_no_init(tenants, serve, tmp_path, new_client):
+    (config := tmp_path / "relay.toml").write_text(SOURCE)
+    serve("--config", config)
+    for name in "a", "b":
+        with tenants.open(name) as conn:
+            conn.execute(EVENTS)
+            conn.execute(EVENT, (name,))
+    assert await_count(new_client, 2) == [("a", "a"), ("b", "b")]
+
+
+def test_changes_are_captured(tenants, serve, new_client):
+    new_client.add_stream("CDC", ["cdc.>"])
+    daemon, path = serve(), tenants.add("a")
+    with tenants.open("a") as conn:
+        conn.execute("CREATE TABLE orders (id INTEGER PRIMARY KEY, total)")
+        conn.execute("INSERT INTO orders VALUES (1, 10), (2, 20)")
+
+        def is_copied():
+            events = events_in(new_client.messages("CDC"))
+            return copy_from(events, "orders") == rows_of(conn, "orders")
+
+        cli("capture", "add", "orders", "--backfill", "--db", path)
+        until(is_copied, timeout=20)
+        await_closed(daemon, path)
+        conn.execute("UPDATE orders SET total = 11 WHERE id = 1; DELETE FROM orders WHERE id = 2")
+        until(is_copied, timeout=20)
+    assert {name for name, _ in stored(new_client, "CDC")} == {"a"}
+
+
+def test_once_captures_changes_too(tenants, flags, new_client):
+    new_client.add_stream("CDC", ["cdc.>"])
+    path = tenants.add("a")
+    with tenants.open("a") as conn:
+        conn.execute("CREATE TABLE orders (id INTEGER PRIMARY KEY, total)")
+        cli("capture", "add", "orders", "--db", path)
+        conn.execute("INSERT INTO orders VALUES (1, 10)")
+        cli("run", *flags, "--once")
+        assert copy_from(events_in(new_client.messages("CDC")), "orders") == rows_of(conn, "orders")
+
+
+@pytest.mark.slow
+def test_commands_on_one_database_work_beside_the_daemon(tenants, serve, new_client):
+    path = tenants.add("a")
+    tenants.send("a", "1", key="k", status="dead")
+    tenants.send("a", "2", key="k")
+    daemon = serve()
+    until(lambda: daemon.metric("relay_databases", state="idle"))
+    assert daemon.metric("relay_databases_in_trouble") == 1
+    cli("pause", "--db", path)
+    cli("retry", "1", "--db", path)
+    await_closed(daemon, path)
+    assert not stored(new_client)
+    cli("resume", "--db", path)
+    assert await_count(new_client, 2) == [("a", "1"), ("a", "2")]
+
+
+@pytest.mark.slow
+def test_a_delayed_row_passes_held_ones(tenants, serve, new_client):
+    tenants.add("a")
+    tenants.send("a", "dead", key="k", status="dead")
+    tenants.send("a", "held", key="k")
+    tenants.send("a", "delayed", deliver_at_ms=now_ms() + 4000)
+    serve()
+    assert await_count(new_client, 1) == [("a", "delayed")]
+
+
+@pytest.mark.slow
+def test_a_refused_row_is_tried_again(tenants, serve, new_client):
+    path = tenants.add("a")
+    tenants.send("a", "1", "nowhere.a")
+    daemon = serve()
+    until(lambda: daemon.metric("relay_databases_in_trouble"))
+    await_closed(daemon, path)
+    new_client.add_stream("LATE", ["nowhere.>"])
+    assert await_count(new_client, 1, "LATE") == [("a", "1")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["made again", "rolled back"])
+def test_it_learns_of_a_streams_loss(tenants, serve, new_server, new_client, loss):
+    daemon, path = serve(), tenants.add("a")
+    new_server.stop()
+    shutil.copytree(new_server.store, backup := new_server.folder / "backup")
+    new_server.start()
+    tenants.send("a", "lost")
+    await_count(new_client, 1)
+    await_closed(daemon, path)
+    if loss == "made again":
+        new_client.delete_stream("ORDERS")
+        new_client.add_stream("ORDERS", ["orders.>"])
+    else:
+        new_server.stop()
+        shutil.rmtree(new_server.store)
+        backup.rename(new_server.store)
+        new_server.start()
+    tenants.add("b", "1", "2", "3")
+    until(lambda: daemon.metric("relay_stream_losses"), timeout=30)
+    assert [each["database"] for each in daemon.events("a stream has lost messages")] == ["a"]
+    assert cli_json("reconcile", "--db", path, "--nats", new_server.url)["resent"] == 1
+    assert ("a", "lost") in await_count(new_client, 4)

@@ -1,0 +1,164 @@
+"""One database's fault is its own, and the process's limits hold."""
+
+import errno
+from contextlib import ExitStack
+
+import pytest
+
+from relay.db import folders, globs
+from relay.errors import ConfigError
+from tests.fleet.helpers import STREAM, await_closed, await_count, failures, in_process, stored
+from tests.support import outbox
+from tests.support.processes import cli, descriptor_limit
+from tests.support.tenants import Tenants
+from tests.support.waiting import until
+
+
+def spoil(tenants, server, client):
+    """Returns, for each database that it makes, a part of what should be said of it."""
+    tenants.path("text").write_text("no database at all" * 100)
+    with tenants.add("corrupt", "1").open("r+b") as file:
+        file.seek(4096)
+        file.write(b"\xff" * 200_000)
+    for name, sql in [
+        ("newer", "UPDATE relay_meta SET format_version = 99"),
+        ("drifted", "ALTER TABLE relay_outbox RENAME COLUMN subject TO topic"),
+    ]:
+        tenants.add(name, "1")
+        with tenants.open(name) as conn:
+            conn.execute(sql)
+    client.add_stream("TRACKED", ["tracked.>"])
+    where = ("--db", tenants.add("channel"), "--nats", server.url, "--stream", "TRACKED")
+    cli("channel", "add", "billing", *where, "--filter", "tracked.>")
+    return {
+        "text": "not a SQLite database",
+        "corrupt": "damaged",
+        "newer": "format 99",
+        "drifted": "relay init",
+        "channel": "the channel billing",
+    }
+
+
+def test_bad_files_are_named_and_tried_again(tenants, serve, new_server, new_client):
+    expected = spoil(tenants, new_server, new_client)
+    tenants.add("sound", "1")
+    daemon = serve()
+    until(lambda: failures(daemon).keys() == expected.keys(), timeout=20)
+    assert {n: part for n, part in expected.items() if part in failures(daemon)[n]} == expected
+    assert await_count(new_client, 1) == [("sound", "1")]
+    tenants.add("text", "2")
+    with tenants.open("newer") as conn:
+        conn.execute("UPDATE relay_meta SET format_version = 1")
+    assert await_count(new_client, 3) == [("newer", "1"), ("sound", "1"), ("text", "2")]
+    assert daemon.get("/readyz")[0] == 200
+
+
+def test_once_serves_the_others_and_fails(tenants, flags, new_server, new_client):
+    expected = spoil(tenants, new_server, new_client)
+    tenants.add("sound", "1")
+    said = cli("run", *flags, "--once", expect=1).stderr
+    assert "5 databases failed" in said
+    assert all(part in said for part in expected.values())
+    assert stored(new_client) == [("sound", "1")]
+
+
+def test_more_locked_databases_than_threads_hold_nobody_up(tenants, serve, new_client):
+    with ExitStack() as stack:
+        for number in range(10):
+            tenants.add(number, "locked")
+            stack.enter_context(tenants.open(number)).execute("BEGIN IMMEDIATE")
+        daemon = serve()
+        until(lambda: len(failures(daemon)) == 10, timeout=20)
+        assert "locked" in failures(daemon)["0"]
+        tenants.add("free", "1")
+        assert await_count(new_client, 1) == [("free", "1")]
+    assert len(await_count(new_client, 11)) == 11
+
+
+def test_a_lock_taken_while_it_is_open_loses_no_ack(tenants, serve, new_server, new_client):
+    daemon = serve()
+    tenants.add("a", "1")
+    with tenants.open("a") as conn:
+        until(lambda: outbox.count(conn, "published"))
+        outbox.insert(conn, body="2")
+        conn.execute("BEGIN IMMEDIATE")
+        assert until(lambda: daemon.events("cannot write the database"))[0]["database"] == "a"
+        tenants.add("b", "3")
+        await_count(new_client, 3)
+        conn.execute("ROLLBACK")
+        until(lambda: outbox.count(conn, "published") == 2)
+    assert new_client.count("ORDERS") == 3
+
+
+def test_it_waits_for_a_databases_own_relay(tenants, serve, start_relay, new_server, new_client):
+    own = start_relay("--db", tenants.add("a"), "--nats", new_server.url, *STREAM).ready()
+    daemon = serve()
+    until(lambda: daemon.metric("relay_databases", state="standby"))
+    tenants.send("a", "1")
+    await_count(new_client, 1)
+    assert own.stop() == 0
+    tenants.send("a", "2")
+    assert await_count(new_client, 2) == [("", "1"), ("a", "2")]
+
+
+def test_two_daemons_send_each_row_once(tenants, serve, new_client):
+    daemons = serve(), serve()
+    for number in range(10):
+        tenants.add(number, *map(str, range(5)))
+    until(lambda: sum(each.metric("relay_messages_published_total") for each in daemons) >= 50)
+    assert sum(each.metric("relay_messages_published_total") for each in daemons) == 50
+    assert len(stored(new_client)) == 50
+
+
+def test_rows_wait_for_the_broker(tenants, serve, new_server, new_client):
+    daemon = serve()
+    new_server.stop()
+    until(lambda: daemon.get("/readyz")[0] == 503)
+    tenants.add("a", "1")
+    until(lambda: daemon.metric("relay_pending_messages"))
+    new_server.start()
+    assert await_count(new_client, 1) == [("a", "1")]
+
+
+@pytest.mark.no_fork
+@pytest.mark.slow
+def test_busy_databases_take_turns_under_a_low_limit(tenants, serve, new_client):
+    for number in range(30):
+        tenants.add(number)
+        with tenants.open(number) as conn:
+            outbox.fill(conn, 1500 if number < 6 else 10, keys=3)
+    with descriptor_limit(128):
+        daemon = serve()
+    await_count(new_client, 6 * 1500 + 24 * 10)
+    messages = new_client.messages("ORDERS")
+    for number in range(30):
+        own = [each for each in messages if each.headers["Relay-Database"] == str(number)]
+        outbox.assert_once_and_in_order(own, 1500 if number < 6 else 10, keys=3)
+    await_closed(daemon, *map(tenants.path, range(30)))
+    assert not failures(daemon)
+
+
+def test_it_polls_when_watches_run_out(tenants, new_server, new_client, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def application():
+        # Files are moved in, since this process must open none that the daemon has.
+        for name, body in ("new", "1"), ("old", "2"):
+            spares.add(name, body).rename(tenants.path(name))
+        return await_count(new_client, 2)
+
+    monkeypatch.setattr(folders.FolderWatch, "add", refuse)
+    spares = Tenants(tenants.folder.with_name("spares"))
+    tenants.add("old")
+    found, logged = in_process(tenants, new_server, application)
+    assert found == [("new", "1"), ("old", "2")]
+    assert any("max_user_watches" in each.get("cause", "") for each in logged)
+
+
+def test_it_refuses_to_start_past_the_limit(tenants, new_server, monkeypatch):
+    monkeypatch.setattr(globs, "MOST_DATABASES", 2)
+    for name in "abc":
+        tenants.add(name)
+    with pytest.raises(ConfigError, match="3 databases match, and one relay serves at most 2"):
+        in_process(tenants, new_server, list)
