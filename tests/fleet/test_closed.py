@@ -29,6 +29,7 @@ def after(seconds):
     return datetime.now(UTC) + timedelta(seconds=seconds)
 
 
+@pytest.mark.slow
 def test_a_delayed_row_goes_when_it_is_due(tenants, serve, new_client):
     daemon, path = serve(), tenants.add("a")
     with tenants.open("a") as conn:
@@ -55,6 +56,7 @@ def test_old_rows_are_pruned(tenants, serve):
         until(lambda: not outbox.count(conn, "published"), timeout=20)
 
 
+@pytest.mark.slow
 def test_a_live_frame_is_published_once(tenants, serve, new_client):
     heard = new_client.listen("live.>")
     path = tenants.add("a")
@@ -81,6 +83,7 @@ def test_mapped_tables_need_no_init(tenants, serve, tmp_path, new_client):
     assert await_count(new_client, 2) == [("a", "a"), ("b", "b")]
 
 
+@pytest.mark.slow
 def test_changes_are_captured(tenants, serve, new_client):
     new_client.add_stream("CDC", ["cdc.>"])
     daemon, path = serve(), tenants.add("a")
@@ -120,7 +123,7 @@ def test_commands_on_one_database_work_beside_the_daemon(tenants, serve, new_cli
     until(lambda: daemon.metric("relay_databases", state="idle"))
     assert daemon.metric("relay_databases_in_trouble") == 1
     cli("pause", "--db", path)
-    cli("retry", "1", "--db", path)
+    cli("retry", "--id", "1", "--db", path)
     await_closed(daemon, path)
     assert not stored(new_client)
     cli("resume", "--db", path)

@@ -39,6 +39,7 @@ def spoil(tenants, server, client):
     }
 
 
+@pytest.mark.slow
 def test_bad_files_are_named_and_tried_again(tenants, serve, new_server, new_client):
     expected = spoil(tenants, new_server, new_client)
     tenants.add("sound", "1")
@@ -62,6 +63,7 @@ def test_once_serves_the_others_and_fails(tenants, flags, new_server, new_client
     assert stored(new_client) == [("sound", "1")]
 
 
+@pytest.mark.slow
 def test_more_locked_databases_than_threads_hold_nobody_up(tenants, serve, new_client):
     with ExitStack() as stack:
         for number in range(10):

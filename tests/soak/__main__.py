@@ -16,14 +16,15 @@ from functools import partial
 from pathlib import Path
 
 from tests.soak.audit import HARMLESS
-from tests.soak.faults import faults_of
+from tests.soak.fleet import FleetRig
+from tests.soak.load import PRODUCERS
 from tests.soak.rig import BROKERS, Rig
 from tests.support.nats_server import binaries, dotted, newest
 
 
 def soak(rig, chance, messages, faults):
     """Returns how often each fault was inflicted."""
-    deck = faults_of(rig.broker)
+    deck = rig.faults()
     # Even a short run meets each kind of fault, if it has that many.
     kinds = list(dict.fromkeys(deck))[:faults]
     drawn = kinds + chance.choices(deck, k=faults - len(kinds))
@@ -46,7 +47,11 @@ def main():
     parser.add_argument("--nats", choices=versions, default=dotted(newest()))
     parser.add_argument("--broker", choices=BROKERS, help="by default each has a third of the run")
     parser.add_argument("--durable", action="store_true", help="set sync_interval: always")
+    parser.add_argument("--databases", type=int, help="serve so many, which come and go")
     given = parser.parse_args()
+    if given.databases is not None and given.databases < PRODUCERS:
+        parser.error(f"--databases must be {PRODUCERS} or more")
+    make_rig = partial(FleetRig, databases=given.databases) if given.databases else Rig
     version, brokers = versions[given.nats], [given.broker] if given.broker else BROKERS
     if given.durable and version < (2, 10):
         parser.error("--durable needs nats-server 2.10 or later")
@@ -55,7 +60,7 @@ def main():
     for number, broker in enumerate(brokers):
         shares = [len(range(number, all_, len(brokers))) for all_ in (given.messages, given.faults)]
         with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-            rig = Rig(stack, Path(folder), broker, version, given.durable, given.seed)
+            rig = make_rig(stack, Path(folder), broker, version, given.durable, given.seed)
             inflicted.update(soak(rig, chance, *shares))
             found.update(audited := rig.audit())
         print(f"{broker}, at {time.monotonic() - started_s:.0f} s: {_listed(audited)}", flush=True)

@@ -8,7 +8,7 @@ from tests.soak.load import REFUSED
 
 #: Figures that are no damage. An ack's event is lost if the broker stops before it has stored it,
 #: or the node of the events stream is down. That outcome is unknown, and the ledger says so.
-HARMLESS = ("committed", "stored", "tracked", "acked", "refused", "unknown")
+HARMLESS = ("committed", "stored", "tracked", "acked", "refused", "unknown", "tenants deleted")
 
 
 def audit_stream(client, stream, expected):

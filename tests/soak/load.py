@@ -23,7 +23,7 @@ REFUSED = b"refused "
 _context = multiprocessing.get_context("spawn")
 
 
-class _RolledBack(Exception):
+class RolledBack(Exception):
     pass
 
 
@@ -79,13 +79,13 @@ def _produce(db, seed, quota):
         size = min(quota.value - made, chance.choice([1, 1, 5, 50, 400]))
         doomed, stream = chance.random() < 0.05, "TRACKED" if chance.random() < 0.2 else "SOAK"
         keys, subject = KEYS[stream], f"{stream.lower()}.event"
-        with suppress(_RolledBack), relay.transaction(conn):
+        with suppress(RolledBack), relay.transaction(conn):
             for _ in range(size):
                 key = keys[min(chance.randrange(len(keys) * 2), len(keys) - 1)]
                 n = conn.execute(count, (key,)).get
                 relay.enqueue(conn, subject, f"{key} {-n if doomed else n} ".ljust(100), key=key)
             if doomed:
-                raise _RolledBack
+                raise RolledBack
             made += size
 
 

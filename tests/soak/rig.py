@@ -5,6 +5,7 @@ from contextlib import closing
 
 import relay
 from tests.soak.audit import audit_ledger, audit_stream, audit_unknown
+from tests.soak.faults import faults_of
 from tests.soak.load import CHANNEL, KEYS, Load, Service
 from tests.support import outbox
 from tests.support.client import Client
@@ -18,23 +19,19 @@ PATIENCE_S = 900
 
 # The relay stays down for seconds at most, so with this window no repeat is excusable.
 _DUPLICATE_WINDOW_NS = 120 * 10**9
-_STREAMS = (*KEYS, "RELAY_EVENTS_TRACKED")
 
 
 class Rig:
+    streams = (*KEYS, "RELAY_EVENTS_TRACKED")
+
     def __init__(self, stack, folder, broker, version, durable, seed):
-        self.broker, self.db = broker, folder / "soak.db"
+        self.db = folder / "soak.db"
         #: What the faults find on the way, beside the audit at the end.
         self.found = Counter(dict.fromkeys(("false alarms", "unreported losses"), 0))
         self.conn = stack.enter_context(closing(relay.connect(self.db, busy_timeout=120)))
         relay.migrate(self.conn)
-        url, api_prefix = self._start_broker(stack, folder / "nats", version, durable)
+        url, api_prefix = self.start_broker(stack, folder, broker, version, durable)
         self.flags = ("--db", self.db, "--nats", url, "--js-api-prefix", api_prefix)
-        self.client = stack.enter_context(Client(",".join(n.url for n in self.nodes.values())))
-        config = {"duplicate_window": _DUPLICATE_WINDOW_NS}
-        config |= {"allow_batched": True, "allow_atomic": True} if version >= (2, 14) else {}
-        for name in KEYS:
-            self.client.add_stream(name, [f"{name.lower()}.>"], **config)
         channel = (CHANNEL, "--stream", "TRACKED", "--filter", "tracked.>", "--no-resend")
         cli("channel", "add", *channel, "--ack-wait", "3s", "--max-deliver", 1000, *self.flags)
         strict = ("--ack-timeout", "1s", "--max-attempts", 1)
@@ -42,8 +39,22 @@ class Rig:
         self.service = stack.enter_context(Service(folder / "journal", url, api_prefix))
         self.load = stack.enter_context(Load(self.db, self.conn, seed))
 
-    def _start_broker(self, stack, folder, version, durable):
-        """Sets `nodes`, which hold the streams. Returns the URL and API prefix for clients."""
+    def start_broker(self, stack, folder, broker, version, durable):
+        """With its streams. Returns the URL and API prefix for clients."""
+        self.broker = broker
+        address = self._start_nodes(stack, folder / "nats", version, durable)
+        self.client = stack.enter_context(Client(",".join(n.url for n in self.nodes.values())))
+        config = {"duplicate_window": _DUPLICATE_WINDOW_NS}
+        config |= {"allow_batched": True, "allow_atomic": True} if version >= (2, 14) else {}
+        for name in KEYS:
+            self.client.add_stream(name, [f"{name.lower()}.>"], **config)
+        return address
+
+    def faults(self):
+        return faults_of(self.broker)
+
+    def _start_nodes(self, stack, folder, version, durable):
+        """Sets `nodes`, which hold the streams."""
         if self.broker == "cluster":
             cluster = stack.enter_context(Cluster(folder, version, synced=durable))
             self.nodes = cluster.nodes
@@ -62,7 +73,7 @@ class Rig:
 
     def recover(self):
         """Wait until every process is back."""
-        until(lambda: all("state" in self.client.info(stream) for stream in _STREAMS))
+        until(lambda: all("state" in self.client.info(stream) for stream in self.streams))
         if self.broker == "leaf":
             self.edge.await_link()
         until(lambda: all(daemon.get("/healthz")[0] == 200 for daemon in self.relays))
