@@ -51,9 +51,13 @@ class Puller:
             with suppress(nats.errors.Error):
                 await subscription.unsubscribe()
 
-    async def take(self, stream: str, consumer: str, most: int) -> list[Msg]:
-        """What is ready now."""
-        return await self._ask(stream, consumer, {"batch": most, "no_wait": True}, 0)
+    async def take(self, stream: str, consumer: str, most: int, within_s: float = 0) -> list[Msg]:
+        """What is ready now, or else the first to come within that time.
+
+        With no time given, a consumer that is at its `max_ack_pending` does not answer at all.
+        """
+        request = {"batch": most, "no_wait": True, "expires": int(within_s * 1e9)}
+        return await self._ask(stream, consumer, request, within_s)
 
     async def wait(self, stream: str, consumer: str, wait_s: float, most: int = 1) -> list[Msg]:
         """The next messages, as soon as there are that many or the time is up."""

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -62,7 +61,6 @@ class Consuming:
         self._apply = apply
         self._retry = Backoff(retry_delay_s, _LONGEST_RETRY_DELAY_S)
         self._max_deliver: int | None = None
-        self._max_ack_pending = sys.maxsize
         self._new_hand = OrderedHand if ordered else Hand
         self._hand = self._new_hand()
         self._has_found_channel = False
@@ -120,9 +118,7 @@ class Consuming:
         for message in hand.rested():
             await _say(nc, message, "-NAK")
         if not hand.is_incomplete:
-            # The broker leaves a request for more than `max_ack_pending` allows unanswered.
-            room = min(_BATCH, self._max_ack_pending - len(hand))
-            messages = await puller.take(*consumer, room) if room > 0 else []
+            messages = await puller.take(*consumer, _BATCH, _SHORTEST_WAIT_S)
             wait_s = _bounded(hand.seconds_to_next_try())
             hand.add(messages or await puller.wait(*consumer, wait_s))
         await self._complete_hand(nc, puller)
@@ -168,8 +164,6 @@ class Consuming:
                 " `relay channel add`"
             )
         self._has_found_channel, self._max_deliver = True, config.max_deliver
-        limit = config.max_ack_pending or 0
-        self._max_ack_pending = limit if limit > 0 else sys.maxsize
         return config.ack_wait or 30.0
 
     async def _work_through(self, nc: Client) -> None:
@@ -231,11 +225,11 @@ def restored(delivered: Msg) -> Received:
     if resent:
         subject = headers.pop(ORIGINAL_SUBJECT_HEADER)
         message_id = headers[MESSAGE_ID_HEADER] = headers.pop(ORIGINAL_ID_HEADER)
-    # The time tells it from the message with the same sequence in a stream that is made again.
-    place = f"{metadata.stream}:{metadata.sequence.stream}:{metadata.timestamp.timestamp():.3f}"
-    return Received(
-        message_id or place, subject, delivered.data, headers, metadata.num_delivered, resent
-    )
+    if not message_id:
+        # The time tells it from the message with the same sequence in a stream that is made again.
+        at_s = metadata.timestamp.timestamp()
+        message_id = f"{metadata.stream}:{metadata.sequence.stream}:{at_s:.3f}"
+    return Received(message_id, subject, delivered.data, headers, metadata.num_delivered, resent)
 
 
 def _terminate(nc: Client, reason: str) -> str:

@@ -21,9 +21,6 @@ class Hand:
         #: By stream sequence, so that a second delivery takes the place of the first.
         self._held: dict[int, Msg] = {}
 
-    def __len__(self) -> int:
-        return len(self._held)
-
     def held(self) -> list[Msg]:
         return list(self._held.values())
 

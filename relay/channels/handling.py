@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from weakref import WeakValueDictionary
 
 from relay.channels.inbox import first_time
-from relay.channels.write_lock import Unusable, check_no_transaction, locked
+from relay.channels.write_lock import Unusable, check_no_transaction, locking
 from relay.db import awaiting
 from relay.db.handle import Connection, explain_missing_table, handle, is_django
 from relay.db.transaction import transaction
@@ -69,29 +69,30 @@ def applying(
 async def _on_the_loop(
     source: Connection, channel: str, handler: Handler, keep: float
 ) -> AsyncIterator[Apply]:
-    async with locked(source) as conn:
-        file = await _call(conn, _checked_file)
+    locked = locking(source)
+    async with locked() as conn:
+        is_async = awaiting.is_async(conn)
+        file = await awaiting.run_sync(conn, _checked_file) if is_async else _checked_file(conn)
     queue = _queues.setdefault((asyncio.get_running_loop(), file), asyncio.Lock())
 
     async def apply(message: Received) -> None:
         with continued_trace(f"process {channel}", message.headers):
-            async with queue, locked(source) as conn:
-                if await _call(conn, lambda own: first_time(own, channel, message.id, keep=keep)):
-                    await _handle(conn, handler, message)
+            async with queue, locked() as conn:
+                if is_async:
+                    is_new = await awaiting.run_sync(
+                        conn, first_time, channel, message.id, keep=keep
+                    )
+                else:
+                    is_new = first_time(conn, channel, message.id, keep=keep)
+                if not is_new:
+                    return
+                if (result := handler(conn, message)) is not None and inspect.isawaitable(result):
+                    await result
+                elif is_async:
+                    # Its statements were never awaited, so it would be acked with no effect.
+                    raise Unusable("the connection is asynchronous; use an async def handler")
 
     yield apply
-
-
-async def _handle(conn: Connection, handler: Handler, message: Received) -> None:
-    if inspect.isawaitable(result := handler(conn, message)):
-        await result
-    elif awaiting.is_async(conn):
-        # Its statements were never awaited, so the message would be acked with no effect.
-        raise Unusable("the connection is asynchronous; use an async def handler")
-
-
-async def _call(conn: Connection, function: Callable[[Connection], Any]) -> Any:
-    return await awaiting.run_sync(conn, function) if awaiting.is_async(conn) else function(conn)
 
 
 @asynccontextmanager

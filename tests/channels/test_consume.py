@@ -226,7 +226,7 @@ def test_mistakes_are_raised_and_not_retried(site, service, tmp_path):
         consume(bare)
 
 
-def test_the_relays_key_header_keeps_a_key_in_order_and_a_resend_has_none(site, service):
+def test_the_relays_key_header_keeps_a_key_in_order_and_a_resend_has_it_too(site, service):
     site.add("billing")
     site.send("a1", "a2", key="é 1")
     site.send("b1", key="b")
@@ -245,4 +245,4 @@ def test_the_relays_key_header_keeps_a_key_in_order_and_a_resend_has_none(site, 
         site.reaches({"a1": "acked", "a2": "acked", "b1": "acked"})
 
     consume_during(steps, service, handler, site.url, ordered=True)
-    assert seen[-4:] == [("b1", "b"), ("a1", "é 1"), ("a2", "é 1"), ("a2", None)]
+    assert seen[-4:] == [("b1", "b"), ("a1", "é 1"), ("a2", "é 1"), ("a2", "é 1")]
