@@ -13,6 +13,7 @@ import relay
 from tests.capture.helpers import copy_from, events_in, rows_of
 from tests.capture.test_migrations import ours, rebuild
 from tests.capture.workload import TABLES, write
+from tests.channels.helpers import serve
 from tests.support import outbox
 from tests.support.docs import code_block
 from tests.support.processes import cli, cli_json
@@ -219,3 +220,20 @@ def test_a_relay_that_is_killed_again_and_again(db, conn, to_cdc, start_relay, i
     cli("run", *to_cdc, "--once")
     assert is_copied("t")
     assert is_copied("big")
+
+
+def test_a_channel_tracks_captured_changes(db, conn, shop, new_server, new_client, to_cdc):
+    cli("run", *to_cdc, "--once")
+    where = ("--db", db, "--nats", new_server.url, "--stream", "CDC")
+    cli("channel", "add", "search", *where, "--filter", "cdc.orders")
+    shop("add", "orders", "--backfill")
+    cli("run", *to_cdc, "--once")
+    conn.execute("DELETE FROM orders WHERE id = 2")
+    cli("run", *to_cdc, "--once")
+    serve(new_client, "search", 3, stream="CDC")
+
+    def ledger():
+        cli("run", *to_cdc, "--once")
+        return conn.execute("SELECT status FROM relay_deliveries ORDER BY id").get
+
+    until(lambda: ledger() == ["acked", "acked", "acked", "created"])
