@@ -88,7 +88,7 @@ def test_many_databases_share_the_listings(db, conn, server, client):
         connector = Connector(BrokerOptions((Server(server.url),)), Publishing(), Counters())
         async with connector.connect() as broker:
             for _ in range(100):
-                await LossWatch(database, lambda: asyncio.sleep(0)).on_connect(broker)
+                await LossWatch(database, lambda: asyncio.sleep(0), {}).on_connect(broker)
             await asyncio.gather(*(broker.catalog.refresh() for _ in range(100)))
 
     database = Database(store.open, store.open_files, Counters())
