@@ -10,6 +10,7 @@ import shlex
 import stat
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ def beside(path: Path, suffix: str) -> Path:
     return Path(f"{real_path(path)}{suffix}")
 
 
+@cache
 def user_name(uid: int) -> str:
     try:
         return pwd.getpwuid(uid).pw_name

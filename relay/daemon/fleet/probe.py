@@ -38,8 +38,8 @@ _IF_NO_TURN_MS = 1000
 _NOTHING = SourceState()
 
 _HAS_HISTORY = """
-SELECT EXISTS (SELECT 1 FROM relay_outbox) OR EXISTS (SELECT 1 FROM relay_source_rows)
-    OR EXISTS (SELECT 1 FROM relay_executions) OR EXISTS (SELECT 1 FROM relay_frame_logs)
+SELECT EXISTS (SELECT 1 FROM relay_outbox) OR EXISTS (SELECT 1 FROM relay_source_rows),
+    EXISTS (SELECT 1 FROM relay_executions) OR EXISTS (SELECT 1 FROM relay_frame_logs)
 """
 
 
@@ -110,7 +110,7 @@ def probe(
         for source in pending:
             delayed = count_after(conn, source.timetable, at_ms)
             states[source.name] = replace(states[source.name], delayed=delayed)
-        state = _state(conn, sources, states, settings, in_detail=False)
+        state = _state(conn, sources, states, settings, captured.states(conn), in_detail=False)
         return Findings(state, rows, True, False, at_ms + _IF_NO_TURN_MS, known, live_position)
     for source in pending:
         delayed, first_ms = source.delayed(conn, now_ms=at_ms)
@@ -122,12 +122,13 @@ def probe(
         math.inf if timer_ms is None else timer_ms,
         _next_prune_ms(conn, sources, settings.retention_s, at_ms),
     )
+    tables = captured.states(conn)
     has_chores = (
         chores_ms <= at_ms
-        or upkeep.has_work(conn)
+        or bool(tables and upkeep.has_work(conn))
         or any(not s.is_continuous(conn) and registry.has(conn, s.name) for s in sources)
     )
-    state = _state(conn, sources, states, settings, in_detail=not can_send)
+    state = _state(conn, sources, states, settings, tables, in_detail=not can_send)
     next_ms = min(*times, chores_ms if chores_ms > at_ms else math.inf)
     return Findings(state, rows, can_send, has_chores, next_ms, known, live_position)
 
@@ -144,11 +145,12 @@ def _next_news_ms(conn: apsw.Connection, sources: Sequence[Outbox], after_ms: in
 def _next_prune_ms(
     conn: apsw.Connection, sources: Sequence[Outbox], retention_s: float | None, at_ms: int
 ) -> float:
-    if retention_s is None or not conn.execute(_HAS_HISTORY).get:
+    has_rows, has_executions = conn.execute(_HAS_HISTORY).get
+    if retention_s is None or not (has_rows or has_executions):
         return math.inf
     expiry = Expiry(at_ms - round(retention_s * 1000), HOLDS)
-    plans = retention.prune(conn, expiry), repair.prune(conn, expiry, sources, Selection())
-    if any(chain.from_iterable(plans)):
+    of_rows = repair.prune(conn, expiry, sources, Selection())
+    if any(of_rows) or (has_executions and any(retention.prune(conn, expiry))):
         return at_ms
     return at_ms + max(1.0, retention_s * _PRUNE_LATE) * 1000
 
@@ -158,11 +160,12 @@ def _state(
     sources: Sequence[Outbox],
     states: dict[str, SourceState],
     settings: TenantSettings,
+    tables: list[captured.TableState],
     *,
     in_detail: bool,
 ) -> DatabaseState | None:
     """`in_detail` says why rows are stuck, for a database that no tenant is about to look at."""
-    losses, lanes, tables = streams.losses(conn), counts(conn), captured.states(conn)
+    losses, lanes = streams.losses(conn), counts(conn)
     if not (losses or lanes or tables) and all(each == _NOTHING for each in states.values()):
         return None
     at_ms, holds_key, stuck, held = now_ms(), settings.policy.dead_holds_key, [], 0
