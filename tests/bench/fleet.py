@@ -49,7 +49,11 @@ def _start(made, tenants, count):
     with descriptor_limit(USUAL_LIMIT):
         daemon = Daemon(made.folder, "--databases", tenants.pattern, *made.flags)
         made.stack.enter_context(daemon)
-    until(lambda: daemon.metric("relay_databases", state="idle") == count, 300, interval=0.25 + count / 10_000)
+    until(
+        lambda: daemon.metric("relay_databases", state="idle") == count,
+        300,
+        interval=0.25 + count / 10_000,
+    )
     return daemon, time.perf_counter() - started_s
 
 
