@@ -114,7 +114,7 @@ class Rig:
             found.update(audit_stream(self.client, stream, {key: counts[key] for key in keys}))
         found.update({"dead": outbox.count(self.conn, "dead")})
         found.update(audit_ledger(self.conn, self.service.journal))
-        found.update(audit_unknown(self.conn, self.client, _STREAMS[-1]))
+        found.update(audit_unknown(self.conn, self.client, self.streams[-1]))
         found.update({name: max(0, n - found[name]) for name, n in self.found.items()})
         found["false alarms"] += len(self.losses())
         return found
