@@ -17,10 +17,23 @@ from relay.errors import InvalidArgument
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-_turns: WeakKeyDictionary[Connection, asyncio.Lock] = WeakKeyDictionary()
-#: A token for each turn in progress. Tasks that are started during a turn inherit it.
-_tokens: WeakKeyDictionary[Connection, object] = WeakKeyDictionary()
-_my_tokens: ContextVar[tuple[object, ...]] = ContextVar("relay_turns", default=())
+_locks: WeakKeyDictionary[Connection, asyncio.Lock] = WeakKeyDictionary()
+
+
+class _Block:
+    """The body of a `transaction`, which the tasks that it starts are part of until it ends."""
+
+    def __init__(self, conn: Connection) -> None:
+        self.conn: Connection | None = conn
+        self.lock = asyncio.Lock()
+
+    async def close(self) -> None:
+        async with self.lock:
+            self.conn = None
+
+
+#: The blocks that a task is inside, innermost first.
+_blocks: ContextVar[tuple[_Block, ...]] = ContextVar("relay_blocks", default=())
 
 
 def is_async(conn: Connection) -> bool:
@@ -42,19 +55,33 @@ def _resolved(conn: Connection) -> Connection:
 
 @asynccontextmanager
 async def _turn(conn: Connection) -> AsyncIterator[None]:
-    """Tasks that share a connection take turns, or one's rollback would undo another's commit."""
-    if _tokens.get(conn) in _my_tokens.get():
+    """Tasks that share a connection take turns, or one's rollback would undo another's commit.
+
+    Savepoints are a stack, so the tasks inside one block take turns too.
+    """
+    for block in _blocks.get():
+        if block.conn is conn:
+            async with block.lock:
+                # The block may have ended during the wait.
+                if block.conn is conn:
+                    yield
+                    return
+    async with _locks.setdefault(conn, asyncio.Lock()):
         yield
-        return
-    async with _turns.setdefault(conn, asyncio.Lock()):
-        earlier = _my_tokens.get()
-        _tokens[conn] = token = object()
-        _my_tokens.set((*earlier, token))
-        try:
-            yield
-        finally:
-            del _tokens[conn]
-            _my_tokens.set(earlier)
+
+
+@asynccontextmanager
+async def _block(conn: Connection) -> AsyncIterator[None]:
+    outer, block = _blocks.get(), _Block(conn)
+    _blocks.set((block, *outer))
+    try:
+        yield
+    finally:
+        _blocks.set(outer)
+        if block.lock.locked():
+            # Ending now would commit half of another task's block, or leave it no transaction.
+            await _to_its_end(block.close())
+        block.conn = None
 
 
 async def _call(conn: Connection, function: Callable[[Connection], _T]) -> _T:
@@ -92,7 +119,8 @@ async def transaction(conn: Connection) -> AsyncIterator[None]:
     async with _turn(conn):
         try:
             await _to_its_end(_call(conn, begin))
-            yield
+            async with _block(conn):
+                yield
         except BaseException as error:
             await end(error)
             raise

@@ -176,6 +176,62 @@ def test_tasks_that_share_a_connection_do_not_undo_each_other(run, other):
     run(steps)
 
 
+sharing_kinds = pytest.mark.parametrize("kind", ["aiosqlite", "connection", "session"])
+
+
+async def place_slowly(conn, number, begun, *, fails=False):
+    async with aio.transaction(conn):
+        await place(conn, number)
+        begun.set()
+        await asyncio.sleep(0.05)
+        await place(conn, number + 1)
+        if fails:
+            raise KeyError
+
+
+@sharing_kinds
+def test_tasks_inside_one_block_do_not_undo_each_other(run, other):
+    async def steps(conn):
+        begun = asyncio.Event()
+        async with aio.transaction(conn):
+            failing = asyncio.create_task(place_slowly(conn, 1, begun, fails=True))
+            await begun.wait()
+            await asyncio.gather(place_alone(conn, 3), aio.enqueue(conn, "orders.created", 4))
+        assert isinstance(failing.exception(), KeyError)
+        assert committed(other) == [[3], [3, 4]]
+
+    run(steps)
+
+
+@sharing_kinds
+@pytest.mark.parametrize(("fails", "kept"), [(False, [1, 2, 3]), (True, [3])])
+def test_a_block_ends_only_after_the_block_of_a_task_that_it_started(run, other, fails, kept):
+    async def steps(conn):
+        begun = asyncio.Event()
+        async with aio.transaction(conn):
+            await place(conn, 3)
+            task = asyncio.create_task(place_slowly(conn, 1, begun, fails=fails))
+            await begun.wait()
+        assert [sorted(values) for values in committed(other)] == [kept, kept]
+        assert isinstance(task.exception(), KeyError) == fails
+
+    run(steps)
+
+
+@sharing_kinds
+def test_a_task_that_begins_after_its_block_has_ended_commits_by_itself(run, other):
+    async def steps(conn):
+        with suppress(KeyError):
+            async with aio.transaction(conn):
+                await place(conn, 1)
+                task = asyncio.create_task(place_alone(conn, 2))
+                raise KeyError
+        await task
+        assert committed(other) == [[2], [2]]
+
+    run(steps)
+
+
 @every_kind
 def test_every_other_call_works_inside_run_sync(run, other):
     def calls(conn):
