@@ -227,6 +227,7 @@ class Executions(RuleBasedStateMachine):
         if self.is_legal(job.state in TERMINAL, job, executions.replay):
             job.attempt, job.failures = job.attempt + 1, 0
             job.deadline = job.deadline if job.deadline > self.clock.ms else NEVER
+            job.kept = []
             job.wake(None)
             job.tell("operator.replayed")
 
@@ -280,5 +281,5 @@ class Executions(RuleBasedStateMachine):
             assert executions_in_it == sum(job.state == state for job in self.jobs)
 
 
-TestExecutions = Executions.TestCase
+TestExecutions = pytest.mark.slow(Executions.TestCase)
 TestExecutions.settings = settings(max_examples=150, stateful_step_count=60)
