@@ -182,7 +182,8 @@ class Consuming:
         except Unusable:
             raise
         except Reject as rejection:
-            log.warning("channel %s rejected message %r: %s", self._channel, message.id, rejection)
+            line = "channel %s rejected message %r: %s"
+            log.warning(line, self._channel, message.id, rejection, exc_info=rejection.__cause__)
             return _terminate(nc, str(rejection))
         except Exception as error:
             log.exception("channel %s failed on message %r", self._channel, message.id)

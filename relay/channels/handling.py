@@ -11,7 +11,8 @@ from typing import Any
 from urllib.parse import unquote
 from weakref import WeakValueDictionary
 
-from relay.channels.inbox import first_time
+from relay import clock
+from relay.channels.inbox import first_time, forget
 from relay.channels.write_lock import Unusable, check_no_transaction, locking
 from relay.db import awaiting
 from relay.db.handle import Connection, explain_missing_table, handle, is_django
@@ -21,6 +22,10 @@ from relay.outbox.tracing import continued_trace
 from relay.outbox.wire import KEY_HEADER
 
 _TRY_INBOX = "SELECT 1 FROM relay_inbox LIMIT 0"
+_COMMITTED = (
+    "the handler committed and then raised {}, so part of its work is done;"
+    " leave the commit to consume, and check that part before a redo"
+)
 
 #: Consumers of one file on one loop queue here. SQLite's lock has no queue, so a consumer with a
 #: backlog would keep it from the others.
@@ -72,27 +77,45 @@ async def _on_the_loop(
     locked = locking(source)
     async with locked() as conn:
         is_async = awaiting.is_async(conn)
-        file = await awaiting.run_sync(conn, _checked_file) if is_async else _checked_file(conn)
+        call: Callable[..., Awaitable[Any]] = awaiting.run_sync if is_async else _call_here
+        file = await call(conn, _checked_file)
     queue = _queues.setdefault((asyncio.get_running_loop(), file), asyncio.Lock())
 
     async def apply(message: Received) -> None:
-        with continued_trace(f"process {channel}", message.headers):
+        failed_call_ms = None
+        try:
+            with continued_trace(f"process {channel}", message.headers):
+                async with queue, locked() as conn:
+                    if not await call(conn, first_time, channel, message.id, keep=keep):
+                        return
+                    failed_call_ms = clock.now_ms()
+                    result = handler(conn, message)
+                    if result is not None and inspect.isawaitable(result):
+                        await result
+                    elif is_async:
+                        # Its statements were never awaited, so it would be acked with no effect.
+                        raise Unusable("the connection is asynchronous; use an async def handler")
+                    failed_call_ms = None
+        except Unusable:
+            raise
+        except Exception as error:
+            if failed_call_ms is None:
+                raise
+            # A handler that commits takes the record along, and the next delivery would be acked
+            # as a duplicate with the rest of the work undone.
             async with queue, locked() as conn:
-                if is_async:
-                    is_new = await awaiting.run_sync(
-                        conn, first_time, channel, message.id, keep=keep
-                    )
-                else:
-                    is_new = first_time(conn, channel, message.id, keep=keep)
-                if not is_new:
-                    return
-                if (result := handler(conn, message)) is not None and inspect.isawaitable(result):
-                    await result
-                elif is_async:
-                    # Its statements were never awaited, so it would be acked with no effect.
-                    raise Unusable("the connection is asynchronous; use an async def handler")
+                had_committed = await call(conn, forget, channel, message.id, failed_call_ms, keep)
+            if had_committed and not isinstance(error, Reject):
+                raise Reject(_COMMITTED.format(type(error).__name__)) from error
+            raise
 
     yield apply
+
+
+async def _call_here(
+    conn: Connection, function: Callable[..., object], *args: object, **kwargs: object
+) -> object:
+    return function(conn, *args, **kwargs)
 
 
 @asynccontextmanager

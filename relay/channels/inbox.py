@@ -51,6 +51,12 @@ def first_time(conn: Connection, channel: str, message_id: str, *, keep: float =
     return bool(is_new)
 
 
+def forget(conn: Connection, channel: str, message_id: str, by_ms: int, keep: float) -> bool:
+    """Delete a record that was made by that time. A later one is another worker's, and stays."""
+    values = (channel, message_id, by_ms + math.ceil(keep * 1000))
+    return bool(handle(conn).execute(f"{_FORGET} AND expires_at_ms <= ? RETURNING 1", values))
+
+
 def check_seconds(seconds: float, name: str) -> None:
     if type(seconds) not in (int, float) or not 0 < seconds <= MAX_KEEP_S:
         raise InvalidArgument(f"{name} must be a number of seconds above 0, at most {MAX_KEEP_S:g}")

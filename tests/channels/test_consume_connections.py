@@ -149,3 +149,28 @@ def test_a_connection_keeps_a_busy_handler_of_its_own(conn, db):
     ):
         conn.execute("BEGIN IMMEDIATE")
     assert calls
+
+
+@pytest.mark.parametrize("kind", [k for k in SYNCHRONOUS + ASYNCHRONOUS if "autocommit" not in k])
+def test_a_handler_that_commits_and_then_fails_is_rejected_and_can_be_redone(kind, tmp_path):
+    path, message = tmp_path / "own.db", testing.Enqueued("a", "orders.x", None, {}, b"", None)
+
+    async def invoice(conn, _message):
+        await execute(conn, "INSERT INTO invoices VALUES (1, 1)")
+
+    async def commit_and_fail(conn, message):
+        await invoice(conn, message)
+        done = conn.execute("COMMIT") if kind == "apsw" else conn.commit()
+        if kind in ASYNCHRONOUS:
+            await done
+        raise KeyError
+
+    async def main():
+        async with AsyncExitStack() as stack:
+            witness, conn = await prepared(kind, path, stack), await open_as(kind, path, stack)
+            with pytest.raises(inbox.Reject, match="committed and then raised KeyError"):
+                await testing.deliver_async(conn, "billing", commit_and_fail, [message])
+            await testing.deliver_async(conn, "billing", invoice, [message] * 2)
+            assert witness.execute("SELECT count(*) FROM invoices").fetchall() == [(2,)]
+
+    asyncio.run(main())
