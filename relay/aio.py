@@ -24,9 +24,9 @@ async def enqueue(
     subject: str,
     body: object,
     *,
-    key: str | int | None = None,
+    key: outbox.Key | None = None,
     headers: outbox.Headers | None = None,
-    message_id: str | None = None,
+    message_id: outbox.MessageId | None = None,
     deliver_at: datetime | None = None,
     standalone: bool = False,
 ) -> str:

@@ -60,9 +60,9 @@ def enqueue(
     subject: str,
     event: Event,
     *,
-    key: str | int | None = None,
+    key: outbox.Key | None = None,
     headers: outbox.Headers | None = None,
-    message_id: str | None = None,
+    message_id: outbox.MessageId | None = None,
     deliver_at: datetime | None = None,
     standalone: bool = False,
 ) -> str:

@@ -74,7 +74,7 @@ def check_rows(conn: apsw.Connection, store: Store, sources: list[Outbox]) -> It
     else:
         yield Finding("ok", "relay", "one is running")
     if dead := sum(source.count(conn, "dead") for source in sources):
-        remedy = "see `relay list --status dead`, then `relay retry` or `relay discard`"
+        remedy = "see `relay list --status dead`, then `relay retry`, `edit` or `discard`"
         yield Finding("warn", "rows", counted(dead, "dead row"), remedy)
     for source in (source for source in sources if source.stopped):
         cause, _, remedy = f"{source.name} is stopped: {source.stopped}".rpartition("; ")

@@ -9,6 +9,7 @@ from datetime import datetime
 from relay.clock import to_ms
 from relay.db.handle import Connection, handle
 from relay.db.schema import require
+from relay.outbox.enqueue import MessageId
 from relay.outbox.wire import check_message_id
 
 #: The condition of the two indexes on delayed rows, word for word.
@@ -30,19 +31,19 @@ _CANCEL = _CHANGE.format(
 _RESCHEDULE = _CHANGE.format(f"deliver_at_ms = max(?, {_NOW_MS} + 1, created_at_ms + 1)")
 
 
-def cancel(conn: Connection, message_id: str) -> bool:
+def cancel(conn: Connection, message_id: MessageId) -> bool:
     """Keep a delayed message from being sent. Returns False once it is due or has been tried."""
     return _change(conn, "relay.cancel", _CANCEL, message_id)
 
 
-def reschedule(conn: Connection, message_id: str, deliver_at: datetime) -> bool:
+def reschedule(conn: Connection, message_id: MessageId, deliver_at: datetime) -> bool:
     """Give a delayed message another time. Returns False once it is due or has been tried."""
     at_ms = to_ms(deliver_at, "deliver_at")
     return _change(conn, "relay.reschedule", _RESCHEDULE, message_id, at_ms)
 
 
-def _change(conn: Connection, name: str, sql: str, message_id: str, *values: int) -> bool:
-    check_message_id(message_id)
+def _change(conn: Connection, name: str, sql: str, message_id: MessageId, *values: int) -> bool:
+    message_id = check_message_id(message_id, "pass the id that enqueue returned")
     db = handle(conn)
     require(db, name, _INDEX)
     return bool(db.execute(sql, (*values, message_id, message_id)))

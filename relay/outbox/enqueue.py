@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime
 from functools import lru_cache
+from typing import TYPE_CHECKING, TypeAlias
 
 from relay.clock import to_ms
 from relay.db import threads
@@ -15,7 +16,14 @@ from relay.outbox import wire
 from relay.outbox.subjects import check_subject
 from relay.outbox.tracing import with_trace_context
 
-Headers = Mapping[str, str | int | float | bool | None]
+if TYPE_CHECKING:
+    from uuid import UUID
+else:
+    UUID = object  # Importing the module would slow down `import relay`.
+
+Key: TypeAlias = str | int | UUID
+MessageId: TypeAlias = str | UUID
+Headers = Mapping[str, str | int | float | bool | UUID | None]
 _Values = tuple[str, str, bytes | str, str | None, str | None, int | None]
 
 _INSERT = """
@@ -38,9 +46,9 @@ class Message:
     subject: str
     body: object
     _: KW_ONLY
-    key: str | int | None = None
+    key: Key | None = None
     headers: Headers | None = None
-    message_id: str | None = None
+    message_id: MessageId | None = None
     deliver_at: datetime | None = None
 
 
@@ -49,9 +57,9 @@ def enqueue(
     subject: str,
     body: object,
     *,
-    key: str | int | None = None,
+    key: Key | None = None,
     headers: Headers | None = None,
-    message_id: str | None = None,
+    message_id: MessageId | None = None,
     deliver_at: datetime | None = None,
     standalone: bool = False,
 ) -> str:
@@ -113,9 +121,9 @@ def _insert_all(conn: Connection, rows: list[_Values]) -> None:
 def _values(
     subject: str,
     body: object,
-    key: str | int | None,
+    key: Key | None,
     headers: Headers | None,
-    message_id: str | None,
+    message_id: MessageId | None,
     deliver_at: datetime | None,
 ) -> _Values:
     sent_headers = with_trace_context({} if headers is None else wire.check_headers(headers))
@@ -139,8 +147,8 @@ def _headers_text(headers: dict[str, str]) -> str:
 
 
 def _key_text(key: object) -> str:
-    if not isinstance(key, str | int):
-        raise InvalidMessage(f"key is a {type(key).__name__}; pass text or an integer")
+    if not isinstance(key, str | int) and not isinstance(wire.uuid_as_text(key), str):
+        raise InvalidMessage(f"key is a {type(key).__name__}; pass text, an integer or a UUID")
     text = str(key)
     try:
         size = len(text.encode())

@@ -6,6 +6,7 @@
 import json
 import math
 import re
+import sys
 from collections.abc import Mapping
 
 from relay.errors import InvalidMessage
@@ -32,9 +33,17 @@ def survives_as_header(value: str) -> bool:
     return _ALTERED_IN_TRANSIT.search(value) is None
 
 
-def check_message_id(message_id: object) -> str:
+def uuid_as_text(value: object) -> object:
+    # An application that has not imported the module has made no UUID.
+    uuid = sys.modules.get("uuid")
+    return str(value) if uuid and isinstance(value, uuid.UUID) else value
+
+
+def check_message_id(message_id: object, remedy: str = "leave it out to get a random one") -> str:
+    if not isinstance(message_id, str):
+        message_id = uuid_as_text(message_id)
     if not isinstance(message_id, str) or not message_id:
-        raise InvalidMessage("message_id is empty or not text; leave it out to get a random one")
+        raise InvalidMessage(f"message_id is empty or not text; {remedy}")
     if not survives_as_header(message_id):
         raise InvalidMessage("message_id has a control character, or a space at one end; remove it")
     if len(message_id.encode()) > MAX_MESSAGE_ID_BYTES:
@@ -72,10 +81,11 @@ def check_headers(headers: object) -> dict[str, str]:
 def _header_text(name: str, value: object) -> str:
     if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return to_json(value)
+    value = uuid_as_text(value)
     if not isinstance(value, str):
         raise InvalidMessage(
             f"headers has a {type(value).__name__} in {name};"
-            " use text, a finite number or a boolean"
+            " use text, a UUID, a finite number or a boolean"
         )
     if not survives_as_header(value):
         raise InvalidMessage(

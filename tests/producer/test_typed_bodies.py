@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import relay
-from relay import executions
+from relay import executions, testing
 from relay.outbox.wire import encode_body
 from tests.support import outbox
 from tests.support.docs import code_block
@@ -107,3 +107,16 @@ def test_the_manuals_typed_body(conn):
     page = "docs/producing.md"
     exec(code_block(page, "@dataclass"), {"relay": relay, "conn": conn})
     assert outbox.row(conn, 1)["body"] == code_block(page, "total", "json").strip()
+
+
+def test_a_uuid_is_its_text_as_a_key_an_id_and_a_header(conn):
+    id_, due = UUID(int=7), datetime.now(UTC) + timedelta(hours=1)
+    with relay.transaction(conn):
+        options = {"key": id_, "message_id": id_, "headers": {"Order": id_}, "deliver_at": due}
+        assert relay.enqueue(conn, "orders.created", 1, **options) == str(id_)
+        [sent] = testing.messages(conn)
+        assert (sent.key, sent.id, sent.headers["Order"]) == (str(id_),) * 3
+        assert relay.reschedule(conn, id_, due + timedelta(hours=1))
+        assert relay.cancel(conn, id_)
+        with pytest.raises(relay.InvalidMessage, match="pass the id that enqueue returned"):
+            relay.cancel(conn, 1)
