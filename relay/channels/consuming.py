@@ -28,9 +28,12 @@ from relay.text import printable
 log = logging.getLogger("relay.inbox")
 
 _BATCH = 64
+_DEFAULT_ACK_WAIT_S = 30.0
 _WAIT_S = 2.0
 _SHORTEST_WAIT_S = 0.005
 _LONGEST_RETRY_DELAY_S = 60.0
+#: `relay channel edit` can change the consumer at any time.
+_LOOK_UP_EVERY_S = 1.0
 _LOG_OUTAGE_EVERY_S = 30.0
 _FIRST_WITH_TERM_REASONS = (2, 11)
 
@@ -61,6 +64,7 @@ class Consuming:
         self._apply = apply
         self._retry = Backoff(retry_delay_s, _LONGEST_RETRY_DELAY_S)
         self._max_deliver: int | None = None
+        self._ack_wait_s = _DEFAULT_ACK_WAIT_S
         self._new_hand = OrderedHand if ordered else Hand
         self._hand = self._new_hand()
         self._has_found_channel = False
@@ -93,9 +97,9 @@ class Consuming:
                 yield link.nc
 
     async def _serve(self, nc: Client) -> None:
-        ack_wait_s = await self._look_up(nc)
+        await self._look_up(nc)
         self._hand = self._new_hand()
-        keeping = asyncio.create_task(self._keep_in_hand(nc, ack_wait_s / 3))
+        keeping = asyncio.create_task(self._keep_in_hand(nc))
         try:
             async with Puller(nc, TIMEOUT_S, self._api_prefix).listening() as puller:
                 try:
@@ -130,7 +134,8 @@ class Consuming:
             self._hand.add(await puller.wait(self._stream, self._channel, wait_s, _BATCH))
             info = await self._info(nc)
             last_delivery = info.delivered.consumer_seq if info.delivered else 0
-            self._hand.compare(info.num_ack_pending or 0, last_delivery)
+            floor = info.ack_floor.stream_seq if info.ack_floor else 0
+            self._hand.compare(info.num_ack_pending or 0, last_delivery, floor)
             if time.monotonic() - logged_at_s > _LOG_OUTAGE_EVERY_S:
                 logged_at_s = time.monotonic()
                 log.warning(
@@ -155,8 +160,7 @@ class Consuming:
             raise BrokerError(f"cannot look up the consumer: {error}") from None
         return info
 
-    async def _look_up(self, nc: Client) -> float:
-        """Returns the consumer's ack wait."""
+    async def _look_up(self, nc: Client) -> None:
         config = (await self._info(nc)).config
         if config.deliver_subject or config.ack_policy != "explicit":
             raise ConfigError(
@@ -164,7 +168,7 @@ class Consuming:
                 " `relay channel add`"
             )
         self._has_found_channel, self._max_deliver = True, config.max_deliver
-        return config.ack_wait or 30.0
+        self._ack_wait_s = config.ack_wait or _DEFAULT_ACK_WAIT_S
 
     async def _work_through(self, nc: Client) -> None:
         for delivered in self._hand.ready():
@@ -188,6 +192,8 @@ class Consuming:
         except Exception as error:
             log.exception("channel %s failed on message %r", self._channel, message.id)
             if message.deliveries == self._max_deliver:
+                await self._look_up(nc)  # The limit may have been raised.
+            if message.deliveries == self._max_deliver:
                 # An exception's text can quote the message, so only its type leaves this process.
                 return _terminate(nc, f"{type(error).__name__} at the last delivery")
             delay_s = self._retry.delay_s(message.deliveries)
@@ -195,13 +201,19 @@ class Consuming:
             return None if is_kept else f'-NAK {{"delay": {delay_s * 1e9:.0f}}}'
         return "+ACK"
 
-    async def _keep_in_hand(self, nc: Client, every_s: float) -> None:
+    async def _keep_in_hand(self, nc: Client) -> None:
         """Waiting behind a slow message must not use up the deliveries of the others."""
-        with suppress(LinkLost):
-            while True:
-                await asyncio.sleep(every_s)
-                for message in self._hand.held():
-                    await _say(nc, message, "+WPI")
+        kept_at_s = time.monotonic()
+        while True:
+            await asyncio.sleep(min(self._ack_wait_s / 6, _LOOK_UP_EVERY_S))
+            # The loop that pulls meets the same errors, and acts on them.
+            with suppress(BrokerError, ConfigError):
+                if time.monotonic() - kept_at_s >= self._ack_wait_s / 4:
+                    kept_at_s = time.monotonic()
+                    for message in self._hand.held():
+                        await _say(nc, message, "+WPI")
+                if self._hand.held():
+                    await self._look_up(nc)
 
     async def _hand_back(self, nc: Client) -> None:
         """Let another worker have what is left, and get the last answers out."""

@@ -45,8 +45,8 @@ class Hand:
     def seconds_to_next_try(self) -> float:
         return math.inf
 
-    def compare(self, unanswered: int, last_delivery: int) -> None:
-        """Take the broker's count of what is out, and the number of its latest delivery."""
+    def compare(self, unanswered: int, last_delivery: int, floor: int) -> None:
+        """Take the broker's count of what is out, its latest delivery's number, and its floor."""
 
 
 class OrderedHand(Hand):
@@ -95,8 +95,10 @@ class OrderedHand(Hand):
     def seconds_to_next_try(self) -> float:
         return min(self._due_at_s.values(), default=math.inf) - time.monotonic()
 
-    def compare(self, unanswered: int, last_delivery: int) -> None:
-        if unanswered <= len(self._held):
+    def compare(self, unanswered: int, last_delivery: int, floor: int) -> None:
+        # A message that the stream has dropped is no longer counted, and must not stand in for one
+        # that is.
+        if unanswered <= sum(seq > floor for seq in self._held):
             self.is_incomplete, self._last_delivery = False, last_delivery
 
 

@@ -7,7 +7,9 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 
 from relay import inbox
+from relay.channels.hand import OrderedHand
 from tests.channels.helpers import STREAM, consumer, take
+from tests.support.waiting import until
 
 
 class Channel:
@@ -222,3 +224,53 @@ def test_each_key_stays_in_order_through_failures_stops_and_broker_restarts(chan
                 )
 
     assert sorted(channel.applied(), key=lambda id_: id_[0]) == sorted(ids, key=lambda id_: id_[0])
+
+
+@pytest.mark.min_nats(2, 10)
+def test_a_limit_of_deliveries_that_is_raised_meanwhile_counts(channel):
+    channel.add(max_deliver=2)
+    channel.send("b1")
+
+    @run
+    async def _():
+        async with channel.consuming():
+            await channel.reaches("b1")
+            channel.failing = {"a1"}
+            await asyncio.to_thread(channel.add, max_deliver=50)
+            await asyncio.to_thread(channel.send, "a1 a2")
+            await eventually(lambda: len(channel.tries) > 3)
+            channel.failing = set()
+            await channel.reaches("b1 a1 a2")
+
+
+@pytest.mark.slow
+def test_waiting_messages_are_kept_alive_under_an_ack_wait_that_is_lowered(channel):
+    channel.add(ack_wait_s=600)
+    channel.send("a1 a2")
+    seen = []
+
+    def handler(conn, message):
+        seen.append((message.id, message.deliveries))
+        assert len(seen) > 1
+
+    @run
+    async def _():
+        async with channel.consuming(retry_delay=8, handler=handler):
+            await eventually(lambda: seen)
+            await asyncio.to_thread(channel.add, ack_wait_s=3)
+            await eventually(lambda: len(seen) == 3)
+
+    assert seen == [("a1", 1), ("a1", 2), ("a2", 1)]
+
+
+def test_a_held_message_that_the_stream_dropped_does_not_stand_in_for_a_missing_one(channel):
+    channel.add()
+    channel.send("b1 a1 a2")
+    dropped, missing, later = take(channel.client, "billing", 3)
+    channel.client.api(f"STREAM.MSG.DELETE.{STREAM}", {"seq": 1})
+    info = until(lambda: (i := consumer(channel.client, "billing"))["num_ack_pending"] == 2 and i)
+    hand = OrderedHand()
+    for message, expected in ((dropped, []), (later, []), (missing, [dropped, missing])):
+        hand.add([message])
+        hand.compare(2, 3, info["ack_floor"]["stream_seq"])
+        assert list(hand.ready()) == expected
