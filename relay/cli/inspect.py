@@ -15,6 +15,7 @@ from relay.cli.settings import open_store, with_store, with_stores
 from relay.db.transaction import snapshot
 from relay.monitor.status import show_row
 from relay.outbox import duplicates, report
+from relay.outbox.delayed import CANCELLED
 from relay.outbox.repair import RETRYABLE
 from relay.outbox.report import RowReport
 from relay.outbox.selection import Selection
@@ -115,6 +116,7 @@ def _print_row(row: RowReport) -> None:
     place = row["stream"]
     if place:
         place += f", sequence {row['stream_seq']}" if row["stream_seq"] else ", in a batch"
+    is_cancelled = (row["status"], row["last_error"]) == ("discarded", CANCELLED)
     print_fields(
         {
             "row": f"{row['id']} of {row['source']}",
@@ -127,10 +129,10 @@ def _print_row(row: RowReport) -> None:
             "stream": place,
             "duplicate": _explain_duplicate(row),
             "attempts": row["attempts"] or None,
-            "last error": row["last_error"],
+            "last error": None if is_cancelled else row["last_error"],
             "created": instant(row["created_at_ms"]),
             "deliver at": instant(row["deliver_at_ms"]),
-            "failed": instant(row["failed_at_ms"]),
+            "cancelled" if is_cancelled else "failed": instant(row["failed_at_ms"]),
             "next try": instant(row["retry_at_ms"]),
             "published": instant(row["published_at_ms"]),
             "same id": ", ".join(f"row {r['id']} of {r['source']}" for r in row["same_id"]),

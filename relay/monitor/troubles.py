@@ -217,7 +217,8 @@ def _channels(state: DatabaseState, commands: Commands) -> Iterator[Finding]:
         if expired := state.expired.get(name):
             detail = (
                 f"Stream {channel.stream} dropped {counted(expired.count, 'message')} before {name}"
-                " had acknowledged it. Start the service, or raise the stream's limits."
+                f" had acknowledged {'it' if expired.count == 1 else 'them'}."
+                " Start the service, or raise the stream's limits."
             )
             steps = remedies.for_expired(channel, expired, commands)
             yield Finding("warn", "Messages expired unread", detail, steps, Kind.DELIVERIES_EXPIRED)

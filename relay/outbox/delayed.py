@@ -15,6 +15,9 @@ from relay.outbox.wire import check_message_id
 #: The condition of the two indexes on delayed rows, word for word.
 IS_DELAYED = "deliver_at_ms > created_at_ms AND deliver_at_ms < 1e18 AND status = 'pending'"
 
+#: The `last_error` of a row that `cancel` has discarded.
+CANCELLED = "cancelled"
+
 _INDEX = "relay_outbox_delayed_id"
 _NOW_MS = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)"
 _CHANGE = f"""
@@ -25,7 +28,7 @@ WHERE message_id = ? AND {IS_DELAYED} AND NOT EXISTS (
 RETURNING id
 """
 _CANCEL = _CHANGE.format(
-    f"status = 'discarded', last_error = 'cancelled', failed_at_ms = {_NOW_MS}"
+    f"status = 'discarded', last_error = '{CANCELLED}', failed_at_ms = {_NOW_MS}"
 )
 # The daemon looks only ahead of the time that it has reached.
 _RESCHEDULE = _CHANGE.format(f"deliver_at_ms = max(?, {_NOW_MS} + 1, created_at_ms + 1)")

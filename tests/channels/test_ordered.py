@@ -247,20 +247,15 @@ def test_a_limit_of_deliveries_that_is_raised_meanwhile_counts(channel):
 def test_waiting_messages_are_kept_alive_under_an_ack_wait_that_is_lowered(channel):
     channel.add(ack_wait_s=600)
     channel.send("a1 a2")
-    seen = []
-
-    def handler(conn, message):
-        seen.append((message.id, message.deliveries))
-        assert len(seen) > 1
+    channel.failing = {"a1"}
 
     @run
     async def _():
-        async with channel.consuming(retry_delay=8, handler=handler):
-            await eventually(lambda: seen)
+        async with channel.consuming(retry_delay=60):
+            await eventually(lambda: channel.tries)
             await asyncio.to_thread(channel.add, ack_wait_s=3)
-            await eventually(lambda: len(seen) == 3)
-
-    assert seen == [("a1", 1), ("a1", 2), ("a2", 1)]
+            await asyncio.sleep(4)  # That nothing is delivered again has no condition to wait on.
+            assert consumer(channel.client, "billing")["delivered"]["consumer_seq"] == 2
 
 
 def test_a_held_message_that_the_stream_dropped_does_not_stand_in_for_a_missing_one(channel):

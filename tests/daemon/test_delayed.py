@@ -10,7 +10,7 @@ import relay
 from relay.clock import now_ms
 from tests.support import outbox
 from tests.support.docs import code_block
-from tests.support.processes import environment
+from tests.support.processes import cli, environment
 from tests.support.waiting import until
 
 HOUR = 3600
@@ -47,6 +47,12 @@ def test_only_a_waiting_untried_message_can_be_changed(conn):
     assert relay.cancel(conn, waiting) is True
     assert relay.cancel(conn, waiting) is False
     assert (outbox.count(conn, "discarded"), outbox.row(conn, 1)["last_error"]) == (1, "cancelled")
+
+
+def test_show_does_not_call_a_cancelled_message_failed(db, conn):
+    assert relay.cancel(conn, delay(conn, HOUR))
+    labels = {line.split("  ")[0] for line in cli("show", 1, "--db", db).stdout.splitlines()}
+    assert labels & {"cancelled", "failed", "last error"} == {"cancelled"}
 
 
 def test_change_is_part_of_the_transaction(conn):
