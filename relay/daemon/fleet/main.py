@@ -18,6 +18,8 @@ from relay.version import __version__
 
 _TICK_S = 1.0
 _CLOCK_STEP_S = 0.25
+# Asking thousands of closed databases about a loss may take this share of the time.
+_COMPARE_SHARE, _LONGEST_REST_S = 0.005, 10.0
 
 
 class FleetDaemon:
@@ -26,6 +28,7 @@ class FleetDaemon:
         self._finder = Finder(host)
         self._stop = asyncio.Event()
         self._clock_offset_s = time.time() - time.monotonic()
+        self._compare_at_s = 0.0
         servers = [server.url for server in settings.broker.servers]
         self._monitor = Monitor(
             settings.listen,
@@ -111,5 +114,9 @@ class FleetDaemon:
     def _compare_streams(self) -> None:
         if broker := self._host.broker:
             self._host.lows.note(broker)
-            for keeper in self._finder.keepers.values():
-                keeper.streams_listed()
+            if time.monotonic() >= self._compare_at_s:
+                began_s = time.thread_time()
+                for keeper in self._finder.keepers.values():
+                    keeper.streams_listed()
+                rest_s = (time.thread_time() - began_s) / _COMPARE_SHARE
+                self._compare_at_s = time.monotonic() + min(_LONGEST_REST_S, rest_s)
