@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn, Protocol
 
+import apsw
+
 from relay.db.changes import BLIND_POLL_S, FOLLOW_UPS_S, WalHints
 from relay.db.database import Database
 from relay.logs import log
@@ -136,7 +138,12 @@ class CommitWatcher:
         self._follow(0)
 
     def _follow(self, step: int) -> None:
-        if has_changed := self._look():
+        try:
+            has_changed = self._look()
+        except apsw.Error:
+            # The caller may have hints for other databases. If the fault lasts, `run` raises it.
+            has_changed = False
+        if has_changed:
             self._naps_until_s = 0.0
         if not has_changed and time.monotonic() < self._naps_until_s:
             time.sleep(_NAP_S)

@@ -3,9 +3,11 @@
 The last connection to close moves the WAL's commits into the file. While the relay has it open, the
 application's is not the last, and the WAL keeps them under the file's old name. There a renamed
 file would miss them, and a file that takes the name would be ruined by them. So the relay empties
-the WAL in the application's place.
+the WAL in the application's place. That takes a moment, so only a move that holds the relay's lock
+is sure to lose nothing.
 """
 
+import fcntl
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +19,9 @@ from relay.db.names import is_open_elsewhere
 from relay.db.opened import identity
 from relay.logs import log
 
+#: The length and the start of the bytes that each SQLite connection holds a read lock on.
+_SHARED_BYTES = 510, 0x40000002
+
 
 class Custody:
     """Make it before the process's first connection to the file, and close it after the last."""
@@ -24,7 +29,11 @@ class Custody:
     def __init__(self, path: Path) -> None:
         self._wal = f"{beside(path, '-wal')}"
         self.real_path = self._wal.removesuffix("-wal")
-        self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            # Nothing is written through it, but a write lock needs the access.
+            self._fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+        except OSError:
+            self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         self._seen = os.fstat(self._fd)
         self._our_wal: tuple[int, int] | None = None
 
@@ -57,13 +66,14 @@ class Custody:
         """Call it before the connections close. SQLite leaves the WAL of a file that has moved."""
         if not self.has_moved or not self._has_commits():
             return
-        if self._is_untouched() and not self._is_successor_open():
+        if not self._is_successor_open() and self._keep_others_out() and self._is_untouched():
             self.empty_wal(conn)
         if self._has_commits() and os.fstat(self._fd).st_nlink:
             log.error(
                 "a database was moved while in use, and its last commits stayed behind",
                 wal=self._wal,
-                remedy="move a database only while it is closed, or together with its folder",
+                remedy="check the database for missing rows, and move that WAL away before its name"
+                " is used again; to move a database safely, hold its -relay.lock file with flock",
             )
 
     def _has_commits(self) -> bool:
@@ -73,14 +83,27 @@ class Custody:
             return False
         return wal.st_size > 0 and (wal.st_dev, wal.st_ino) == self._our_wal
 
+    def _keep_others_out(self) -> bool:
+        """Until the connections close. False if another process has the file open.
+
+        One that opens it under its new name has another WAL, and would see half a checkpoint.
+        """
+        try:
+            fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB, *_SHARED_BYTES)
+        except OSError:
+            return False
+        return True
+
     def _is_untouched(self) -> bool:
         """Old pages must not go over those that were written under the new name."""
+        # Whoever wrote there was not the last to close the file either, and so left a WAL.
+        with suppress(OSError):
+            new_name = os.readlink(f"/proc/self/fd/{self._fd}")
+            if os.stat(f"{new_name}-wal").st_size:
+                return False
         info = os.fstat(self._fd)
         # A rename sets only the second of these two times, and a write sets both.
-        is_unwritten = (
-            info.st_mtime_ns == self._seen.st_mtime_ns or info.st_mtime_ns < info.st_ctime_ns
-        )
-        return is_unwritten and not is_open_elsewhere(self._fd)
+        return info.st_mtime_ns == self._seen.st_mtime_ns or info.st_mtime_ns < info.st_ctime_ns
 
     def _is_successor_open(self) -> bool:
         """Whoever has opened the file that took the name is using the same WAL."""
