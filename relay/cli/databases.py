@@ -15,6 +15,7 @@ from relay.cli.command import emit, is_dry_run
 from relay.cli.failures import FAILURES, explain
 from relay.cli.output import hint, progress, say
 from relay.db.files import check_access
+from relay.db.patience import one_after_another
 from relay.db.steps import Bar
 from relay.errors import NotFound, RelayError
 from relay.outbox.source import Outbox
@@ -57,7 +58,7 @@ class Databases:
         if isinstance(self._store, Store):
             return {name: work(name, self._store) for name in names}
         results = {}
-        with progress(doing, len(names)) as advance:
+        with one_after_another(), progress(doing, len(names)) as advance:
             for name in names:
                 path = self.paths[name]
                 try:

@@ -2,13 +2,15 @@
 
 It holds no lock on such a file. So it holds one on a hidden file in the root folder of each of its
 patterns, and a command looks for that in the folders above the database. The file's first line has
-the patterns, and the rest is the daemon's to fill.
+the patterns, and the rest is the daemon's to fill. Anybody can put such a file in a folder like
+/tmp, so a command heeds only one that belongs to root or to the database's owner.
 """
 
 import fcntl
 import glob
 import json
 import os
+import stat
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -63,7 +65,11 @@ class Presence:
                 continue
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                give_to_owner_of(self._root, path)
+                if os.geteuid() == 0 and os.fstat(fd).st_mode & stat.S_IROTH:
+                    # The databases may have several owners, and all of them trust root.
+                    os.fchown(fd, 0, -1)
+                else:
+                    give_to_owner_of(self._root, path)
             except OSError:
                 os.close(fd)
             else:
@@ -93,14 +99,17 @@ def find_post(database: Path) -> Post | None:
         for folder in map(str, path.parents):
             for file in (f"{folder}/{slot}" for slot in _SLOTS):
                 # Nearly all are missing, and this is the cheapest way to learn it.
-                line = os.access(file, os.R_OK) and _first_line_if_held(file)
+                line = os.access(file, os.R_OK) and _first_line_if_held(file, database)
                 if line and (globs := _globs(folder, line)) and (name := globs.name_of(path)):
                     return Post(Path(file), name)
     return None
 
 
-def _first_line_if_held(path: str) -> bytes | None:
-    with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+def _first_line_if_held(path: str, database: Path) -> bytes | None:
+    flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
+    with suppress(OSError), open(os.open(path, flags), "rb") as file:
+        if os.fstat(file.fileno()).st_uid not in (0, database.stat().st_uid):
+            return None
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -1,5 +1,6 @@
 """The operator's commands with --databases, and with --db beside the daemon."""
 
+import fcntl
 import os
 import pty
 import shlex
@@ -8,6 +9,10 @@ from contextlib import suppress
 
 import pytest
 
+from relay.cli.databases import Databases
+from relay.db.globs import Globs
+from relay.db.presence import find_post
+from relay.outbox.store import Stores
 from tests.fleet.helpers import STREAM, await_closed, await_count, stored
 from tests.support.docs import code_block
 from tests.support.processes import RELAY, cli, cli_json, environment
@@ -266,6 +271,39 @@ def test_a_closed_database_is_known_to_be_served_until_the_daemon_dies(tenants, 
     assert await_count(new_client, 1) == [("a", "dead")]
     daemon.kill()
     assert not cli_json("status", *one)["active"]
+
+
+def test_only_root_and_the_owner_can_say_that_a_database_is_served(tenants, serve, monkeypatch):
+    """Only root can give a file away. For anybody else, `fstat` names the other owner."""
+    db, stranger = tenants.add("a"), 61002
+    post = tenants.folder.parent / ".daemon0-relay.status"
+    post.write_text('["tenants/*.db"]\n')
+    with post.open() as held, monkeypatch.context() as patch:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert find_post(db).path == post
+        if os.geteuid() == 0:
+            os.chown(db, 61001, -1)
+            assert find_post(db).path == post
+            os.chown(post, 61001, -1)
+            assert find_post(db).path == post
+            os.chown(post, stranger, -1)
+            os.chown(tenants.folder, stranger, -1)
+        else:
+            info = post.stat()
+            patch.setattr(os, "fstat", lambda _: os.stat_result((*info[:4], stranger, *info[5:])))
+        assert find_post(db) is None
+    serve()
+    assert until(lambda: find_post(db), timeout=10).path.parent == tenants.folder
+
+
+def test_a_command_waits_less_for_one_file_of_many(tenants):
+    stores = Stores(Globs([tenants.pattern]))
+    one = stores.at(tenants.add("a"))
+
+    def timeouts_ms(store):
+        return Databases(store).connect("Look", lambda _, conn, __: conn.pragma("busy_timeout"))
+
+    assert (timeouts_ms(stores), timeouts_ms(one)) == ({"a": 5000}, {"": 30_000})
 
 
 def test_status_and_doctor_say_why_the_daemon_refuses_a_file(
