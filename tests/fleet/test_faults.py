@@ -1,6 +1,7 @@
 """One database's fault is its own, and the process's limits hold."""
 
 import errno
+import resource
 from contextlib import ExitStack
 
 import pytest
@@ -90,6 +91,29 @@ def test_a_lock_taken_while_it_is_open_loses_no_ack(tenants, serve, new_server, 
         conn.execute("ROLLBACK")
         until(lambda: outbox.count(conn, "published") == 2)
     assert new_client.count("ORDERS") == 3
+
+
+def test_a_database_that_can_grow_no_more_is_named_and_holds_nobody_up(tenants, serve, new_client):
+    daemon, limit = serve(), resource.RLIMIT_FSIZE
+    resource.prlimit(daemon.process.pid, limit, (2**21, resource.RLIM_INFINITY))
+    tenants.add("full")
+    with tenants.open("full") as conn:
+        conn.execute("CREATE TABLE ballast AS SELECT zeroblob(3 << 20)")
+        outbox.insert(conn, body="1")
+        assert "free space" in until(lambda: failures(daemon).get("full"))
+        tenants.add("other", "2")
+        until(lambda: tenants.count("other", "published"))
+        assert outbox.count(conn, "pending") == 1
+        resource.prlimit(daemon.process.pid, limit, (resource.RLIM_INFINITY,) * 2)
+        until(lambda: outbox.count(conn, "published"))
+    assert sorted(await_count(new_client, 2)) == [("full", "1"), ("other", "2")]
+
+
+def test_follow_mode_is_refused(tenants, flags, tmp_path):
+    tenants.add("a")
+    config = tmp_path / "relay.toml"
+    config.write_text('[[source]]\ntable = "events"\nmode = "follow"\nsubject = "subject"\n')
+    assert "follow mode" in cli("run", *flags, "--config", config, expect=78).stderr
 
 
 def test_it_waits_for_a_databases_own_relay(tenants, serve, start_relay, new_server, new_client):
