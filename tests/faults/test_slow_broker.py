@@ -14,24 +14,26 @@ STREAM = ("--stream", "ORDERS", "--subjects", "orders.>")
 LOGIN = ("--user", "relay", "--password", "p")
 
 
-@pytest.mark.parametrize("way", ["--batches", "--no-batches"])
+@pytest.mark.parametrize("way", ["allow_batched", "allow_atomic", None])
 @pytest.mark.slow
-@pytest.mark.min_nats(2, 14)
+@pytest.mark.min_nats(2, 15)
 def test_slow_disk_fails_no_row(db, conn, new_server, new_client, start_relay, way):
+    new_client.add_stream("ORDERS", ["orders.>"], **({way: True} if way else {}))
     # A few quick acks say nothing of what a backlog will meet.
     new_client.add_stream("QUICK", ["quick"])
     outbox.fill(conn, 20, subject="quick")
     with SlowStream(new_server, per_second=60) as slow:
-        daemon = start_relay("--db", db, "--nats", slow.url, *STREAM, way)
+        daemon = start_relay("--db", db, "--nats", slow.url)
         until(lambda: outbox.count(conn, "published") == 20)
         outbox.fill(conn, 900, keys=900)
         until(lambda: outbox.count(conn, "published") == 920, timeout=120)
         daemon.stop()
-    outbox.assert_once_and_in_order(new_client.messages("ORDERS"), 900)
+    outbox.assert_once_and_in_order(stored := new_client.messages("ORDERS"), 900)
     attempts, batched = conn.execute("SELECT sum(attempts), count(batch_seq) FROM relay_outbox").get
     assert attempts == 0
+    batched += sum("Nats-Batch-Id" in message.headers for message in stored)
     # A batch that times out leaves its rows to be sent one by one.
-    assert batched >= 600 if way == "--batches" else batched == 0
+    assert batched >= 600 if way else batched == 0
 
 
 def drain_from_afar(db, server, way):

@@ -77,7 +77,8 @@ class Edge:
         port = free_port()
         self.cable = Cable(port)
         # A hub that advertised its own port would let the leaf go round the cable.
-        listen = f"leafnodes {{ listen: 127.0.0.1:{port}, no_advertise: true }}"
+        advertise = f'advertise: "127.0.0.1:{self.cable.port}"'
+        listen = f"leafnodes {{ listen: 127.0.0.1:{port}, {advertise} }}"
         self.hub = NatsServer(Path(folder, "hub"), version, listen, synced=synced, domain=DOMAIN)
         remote = f'remotes: [{{url: "nats://127.0.0.1:{self.cable.port}"}}]'
         self.leaf = NatsServer(
