@@ -25,6 +25,7 @@ def failed(site, broker):
     return site
 
 
+@pytest.mark.slow
 def test_changes_need_only_the_database(failed, new_server):
     new_server.kill()
     assert failed.delivery("clear", "--dry-run") == {"cleared": 3, "dry_run": True}

@@ -80,6 +80,7 @@ def test_events_that_the_broker_is_slow_to_store_are_waited_for(site, broker):
     assert not daemon.events("ended deliveries")
 
 
+@pytest.mark.slow
 def test_stream_made_again_is_reported_and_mended_by_add_and_reconcile(site, broker):
     site.add("billing")
     daemon = site.start()
@@ -195,6 +196,7 @@ def test_batch_in_flight_when_the_channel_is_added_is_tracked(site, broker):
     ],
 )
 @pytest.mark.parametrize("mishap", ["restored", "made again"])
+@pytest.mark.slow
 def test_another_publishers_acks_never_settle_lost_messages(
     site, broker, new_server, tmp_path, mishap, retention, strangers
 ):

@@ -101,6 +101,7 @@ def test_one_duplicate_costs_its_batch_and_no_row(conn, client, add_stream, once
     assert_each_row_has_its_sequence(conn, messages)
 
 
+@pytest.mark.slow
 def test_batches_resume_after_the_duplicates_of_a_crash(conn, client, add_stream, once):
     add_stream()
     outbox.fill(conn, 1500, keys=1)

@@ -57,6 +57,7 @@ def test_batches_are_used_only_where_the_stream_allows_them(conn, client, way, a
 
 
 @pytest.mark.parametrize("place", PLACES)
+@pytest.mark.slow
 def test_row_too_large_for_the_stream_is_not_overtaken(db, conn, client, add_stream, once, place):
     add_stream(max_msg_size=500)
     outbox.fill(conn, COUNT, keys=1)
@@ -108,6 +109,7 @@ def test_small_row_does_not_slip_past_a_large_one_that_did_not_fit(conn, client,
 
 
 @pytest.mark.parametrize("place", PLACES)
+@pytest.mark.slow
 def test_subject_without_a_stream_holds_only_its_key(conn, client, add_stream, once, place):
     add_stream()
     outbox.fill(conn, COUNT, keys=2)

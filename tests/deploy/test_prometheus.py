@@ -122,6 +122,7 @@ def test_every_alert_is_seen_to_fire_and_has_its_section_of_the_runbook():
 
 @pytest.mark.needs("prometheus", "promtool")
 @pytest.mark.min_nats(2, 10)
+@pytest.mark.slow
 def test_a_running_relay_satisfies_the_linter_the_alerts_and_the_dashboard(watched):
     prometheus = watched.prometheus
     assert promtool("check", "metrics", input=watched.daemon.get("/metrics")[1]) == ""

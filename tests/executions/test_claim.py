@@ -21,6 +21,7 @@ def drain(conn, lane="emails", **options):
 
 @settings(max_examples=150)
 @given(st.lists(st.tuples(st.integers(-2, 2), _capabilities), max_size=20), _capabilities)
+@pytest.mark.slow
 def test_a_worker_gets_all_that_it_can_take_by_priority_then_age(jobs, offered):
     conn = relay.connect(":memory:")
     relay.migrate(conn)

@@ -4,6 +4,8 @@ import json
 import math
 from functools import partial
 
+import pytest
+
 import relay
 from relay import executions, frames
 from relay.executions.frames import live
@@ -148,6 +150,7 @@ def test_the_best_effort_window_follows_the_rate_and_spares_other_frames(conn, c
     assert payloads(frames.read(conn, "job", 0)) == ["durable", "{}", *newest]
 
 
+@pytest.mark.slow
 def test_the_best_effort_window_has_a_ceiling(conn, clock, lease):
     with relay.transaction(conn):
         for _ in range(16_400):

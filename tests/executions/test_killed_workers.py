@@ -4,6 +4,8 @@ import json
 import random
 from collections import defaultdict
 
+import pytest
+
 import relay
 from relay import executions
 from relay.executions.queries import counts
@@ -27,6 +29,7 @@ _WORKER = """
 """
 
 
+@pytest.mark.slow
 def test_each_execution_completes_once_and_its_events_arrive_in_order(
     db, conn, server, client, start_relay, cleanup
 ):

@@ -42,6 +42,7 @@ def test_each_rule_of_a_merge_patch(conn, lease, document, patch, expected):
 
 @settings(max_examples=200)
 @given(st.lists(_objects | _values, min_size=1, max_size=6))
+@pytest.mark.slow
 def test_any_series_of_patches_gives_what_sqlites_json_patch_gives(patches):
     conn = relay.connect(":memory:")
     relay.migrate(conn)

@@ -46,6 +46,7 @@ def insert(conn, given):
     return conn.last_insert_rowid()
 
 
+@pytest.mark.slow
 def test_no_value_is_stuck_garbled_or_fatal(db, conn, client, relay_to_orders):
     daemon = relay_to_orders("--on-dead", "skip", "--max-attempts", 1).ready()
     written = {}

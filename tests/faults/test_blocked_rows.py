@@ -43,6 +43,7 @@ def test_invalid_rows_beyond_any_window_do_not_hold_good_ones(conn, client, rela
 
 @pytest.mark.parametrize("cause", ["dead row", "refused row", "no stream", "delayed"])
 @pytest.mark.no_fork
+@pytest.mark.slow
 def test_many_blocked_rows_are_read_once(conn, client, relay_to_orders, cause):
     if cause.endswith("row"):
         outbox.insert(conn, "not valid" if cause == "dead row" else "homeless", key="key-0")
@@ -62,6 +63,7 @@ def test_many_blocked_rows_are_read_once(conn, client, relay_to_orders, cause):
     assert daemon.peak_memory_mib() < 100
 
 
+@pytest.mark.slow
 def test_subject_that_gains_its_stream_drains_in_order(conn, client, relay_to_orders):
     outbox.fill(conn, 30_000, "late.created", keys=100)
     relay_to_orders()

@@ -12,6 +12,7 @@ from tests.support.waiting import until
 
 
 @pytest.mark.parametrize("keys", [1, 200])
+@pytest.mark.slow
 def test_sigkill_again_and_again_loses_and_repeats_nothing(conn, client, relay_to_orders, keys):
     chance = random.Random(keys)
     total = 0
@@ -28,6 +29,7 @@ def test_sigkill_again_and_again_loses_and_repeats_nothing(conn, client, relay_t
     outbox.assert_once_and_in_order(client.messages("ORDERS"), total, keys)
 
 
+@pytest.mark.slow
 def test_repeats_after_the_duplicate_window_are_bounded(conn, client, relay_to_orders):
     client.add_stream("ORDERS", ["orders.>"], duplicate_window=200_000_000)
     daemon = relay_to_orders().ready()
@@ -66,6 +68,7 @@ def test_standby_takes_over_with_its_port(conn, client, relay_to_orders):
 
 
 @pytest.mark.parametrize("fault", ["kill", "stop", "freeze"])
+@pytest.mark.slow
 def test_broker_lost_under_load(conn, server, client, relay_to_orders, fault):
     daemon = relay_to_orders("--max-attempts", 1, "--ack-timeout", "1s").ready()
     outbox.fill(conn, 20_000, keys=20)

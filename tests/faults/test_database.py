@@ -112,6 +112,7 @@ def test_relay_stays_healthy_while_the_application_holds_the_lock(conn, client, 
     assert daemon.metric("relay_broker_connects_total") == 1
 
 
+@pytest.mark.slow
 def test_application_that_writes_flat_out_sees_no_error(db, conn, client, relay_to_orders):
     relay_to_orders().ready()
     application = relay.connect(db, synchronous="NORMAL", busy_timeout=5)
@@ -124,6 +125,7 @@ def test_application_that_writes_flat_out_sees_no_error(db, conn, client, relay_
     outbox.assert_once_and_in_order(client.messages("ORDERS"), total, 7)
 
 
+@pytest.mark.slow
 def test_disk_that_takes_no_more_stops_the_sending(conn, client, relay_to_orders):
     daemon = relay_to_orders().ready()
     resource.prlimit(daemon.process.pid, resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))
@@ -151,6 +153,7 @@ time.time = lambda: time.time_ns() / 1e9
 
 
 @pytest.mark.parametrize("step_s", [3600, -3600])
+@pytest.mark.slow
 def test_clock_step_stalls_and_reorders_nothing(conn, tmp_path, client, relay_to_orders, step_s):
     (offset := tmp_path / "offset").symlink_to("0")
     relay_to_orders(env=with_hook(tmp_path, STEPPED_CLOCK.format(link=str(offset))))

@@ -60,6 +60,7 @@ def test_stream_made_again(db, conn, client, relay_to_orders, reconcile):
 
 
 @pytest.mark.parametrize("lost", [20, 600])
+@pytest.mark.slow
 def test_store_rolled_back_and_overtaken_by_new_rows(
     db, conn, server, client, once, reconcile, lost
 ):

@@ -44,6 +44,7 @@ def drain_from_afar(db, server, way):
 
 
 @pytest.mark.min_nats(2, 14)
+@pytest.mark.slow
 def test_distance_does_not_keep_batches_small(db, conn, new_server):
     outbox.fill(conn, 2500)
     drain_from_afar(db, new_server, "--batches")

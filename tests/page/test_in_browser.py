@@ -89,6 +89,7 @@ def test_the_command_beside_a_dead_row_releases_the_rows_that_it_holds(
     assert new_client.count("ORDERS") == 4
 
 
+@pytest.mark.slow
 def test_the_command_for_a_followed_row_names_its_state_and_source(
     db, conn, new_server, new_client, start_relay, visit
 ):
@@ -119,6 +120,7 @@ def test_a_subject_without_a_stream_is_shown_until_it_has_one(daemon, conn, new_
     shows(page, "h1", "Messages are flowing")
 
 
+@pytest.mark.slow
 def test_a_pause_an_outage_and_a_dead_relay_each_show(daemon, db, conn, new_server, visit):
     page = visit(daemon)
     cli("pause", "--db", db)
@@ -140,6 +142,7 @@ def test_a_pause_an_outage_and_a_dead_relay_each_show(daemon, db, conn, new_serv
     shows(page, "h1", "Messages are flowing")
 
 
+@pytest.mark.slow
 def test_the_command_for_a_lost_stream_resends_its_messages(daemon, conn, new_client, visit):
     outbox.fill(conn, 5)
     until(lambda: conn.execute("SELECT created FROM relay_streams").get)
@@ -212,6 +215,7 @@ def test_executions_are_counted_by_lane(daemon, conn, visit):
     assert (video["Lane"], video["Waiting"], video["Completed"]) == ("video", "0", "1")
 
 
+@pytest.mark.slow
 def test_a_failed_execution_shows_among_many_lanes_and_its_command_replays_it(
     daemon, db, conn, visit
 ):

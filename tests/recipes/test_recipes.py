@@ -58,6 +58,7 @@ def test_django(django, check):
     "operation",
     ["RunSQL({sql!r})", "RunPython(lambda _, editor: relay.migrate(editor.connection))"],
 )
+@pytest.mark.slow
 def test_django_can_add_the_tables_in_a_migration_with_no_app(operation, django, check, tmp_path):
     settings = tmp_path / "settings.py"
     settings.write_text(settings.read_text().replace('"relay.django", ', ""))

@@ -62,6 +62,7 @@ def test_source_adapts_under_load_and_sends_each_row_once(
         ("UPDATE t SET seen = 1", {"exclude": ["seen"]}),
     ],
 )
+@pytest.mark.slow
 def test_change_while_stopped_resends_nothing(
     conn, add, config, stream, once, source, change, more
 ):

@@ -104,6 +104,7 @@ def test_failed_row_is_saved_so_that_it_may_be_deleted(
     assert (numbers(stream), status()["may_delete_through_id"]) == ([0, 2, 4, 1, 3], 5)
 
 
+@pytest.mark.slow
 def test_cursor_goes_on_past_a_key_that_stays_held(conn, log, config, client, stream, once, status):
     log([0], "late.created", key="k")
     log([1], key="k")
@@ -233,6 +234,7 @@ def test_failed_row_too_large_to_copy_is_kept_from_deletion(log, config, stream,
 
 
 @pytest.mark.parametrize("running", [True, False])
+@pytest.mark.slow
 def test_row_that_comes_late_below_the_cursor_is_sent(
     conn, tmp_path, log, config, client, stream, start_relay, status, running
 ):

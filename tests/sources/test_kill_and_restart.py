@@ -26,6 +26,7 @@ MAPPED = {"table": "babelqueue_outbox", "subject": "queue", "body": "body", "key
     ],
     ids=["mapped", "mapped with a state file", "babelqueue", "followed"],
 )
+@pytest.mark.slow
 def test_every_row_arrives_once_and_in_order(conn, config, client, start_relay, source, settings):
     conn.execute(TABLE)
     flags = config(source, stream="S", subjects="orders", **settings)

@@ -66,6 +66,7 @@ def test_outcomes_are_written_in_the_tables_own_terms(conn, add, config, stream,
     [FULL, SPELT, {**LEAST, "published_at": "sent_at"}, LEAST, {**SPELT, "mode": "follow"}],
     ids=["every column", "status", "time", "no column", "followed"],
 )
+@pytest.mark.slow
 def test_operator_commands_work_on_every_kind(db, add, config, client, stream, start_relay, source):
     flags = config(source)
     home = ("--state", db.with_name("state.db")) if source.get("mode") else ("--db", db)
@@ -116,6 +117,7 @@ def test_derived_id_is_stable_across_retries(conn, add, config, client, stream, 
 
 
 @pytest.mark.parametrize("source", [SPELT, LEAST], ids=["marked", "cursor"])
+@pytest.mark.slow
 def test_reused_id_with_the_same_content_is_a_new_message(conn, add, config, stream, once, source):
     for _ in range(3):
         add("ping")
@@ -306,6 +308,7 @@ def test_only_the_active_relay_changes_the_remembered_sources(
 @pytest.mark.parametrize(
     "on_conflict", ["", "ON CONFLICT REPLACE", "ON CONFLICT IGNORE", "ON CONFLICT ROLLBACK"]
 )
+@pytest.mark.slow
 def test_row_whose_mark_is_refused_is_reported_and_the_rest_flow(
     conn, config, stream, once, on_conflict
 ):

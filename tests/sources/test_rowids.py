@@ -45,6 +45,7 @@ def numbers(stream):
 
 
 @pytest.mark.parametrize("kind", ["text", "blob", "composite"])
+@pytest.mark.slow
 def test_state_follows_the_primary_key(conn, config, client, stream, once, kind):
     events, flags = Events(conn, kind), config(MARKED)
     events.add(1, 2, 3, 4)
