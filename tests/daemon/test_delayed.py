@@ -64,13 +64,17 @@ def test_change_is_part_of_the_transaction(conn):
 
 
 def test_change_reads_no_other_row(conn):
-    outbox.fill(conn, 5000)
-    conn.execute("UPDATE relay_outbox SET deliver_at_ms = 1e13")
-    message_id, steps = delay(conn, HOUR), []
-    conn.set_progress_handler(lambda: bool(steps.append(1)), 1)
-    assert relay.reschedule(conn, message_id, after(2 * HOUR))
-    assert relay.cancel(conn, message_id)
-    assert len(steps) < 2500
+    def steps_beside(more_rows):
+        outbox.fill(conn, more_rows)
+        conn.execute("UPDATE relay_outbox SET deliver_at_ms = 1e13")
+        message_id, steps = delay(conn, HOUR), []
+        conn.set_progress_handler(lambda: bool(steps.append(1)), 1)
+        assert relay.reschedule(conn, message_id, after(2 * HOUR))
+        assert relay.cancel(conn, message_id)
+        conn.set_progress_handler(None)
+        return len(steps)
+
+    assert steps_beside(5) + 100 > steps_beside(5000)
 
 
 def test_file_without_the_index_asks_for_migrate(conn):

@@ -12,6 +12,7 @@ def browser():
 @pytest.fixture
 def daemon(db, new_server, start_relay):
     stream = ["--stream", "ORDERS", "--subjects", "orders.>,executions.>"]
+    stream += ["--stream-max-age", "7d"]
     return start_relay("--db", db, "--nats", new_server.url, *stream).ready()
 
 
