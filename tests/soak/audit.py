@@ -1,6 +1,7 @@
 """Comparing the streams with the application's table, and the ledger with the service's journal."""
 
 import json
+from array import array
 from collections import Counter
 
 from relay.channels.model import Why
@@ -9,13 +10,17 @@ from tests.soak.load import REFUSED
 #: Figures that are no damage. An ack's event is lost if the broker stops before it has stored it,
 #: or the node of the events stream is down. That outcome is unknown, and the ledger says so.
 HARMLESS = ("committed", "stored", "tracked", "acked", "refused", "unknown", "tenants deleted")
+#: Faults in a row can keep a message whose ack was lost from being sent again within the window.
+HARMLESS += ("repeated after the window",)
+DUPLICATE_WINDOW_S = 120
 
 
 def audit_stream(client, stream, expected):
     """`expected` has the count of each key."""
-    seen = {key: bytearray(n + 1) for key, n in expected.items()}
+    seen = {key: array("d", [0]) * (n + 1) for key, n in expected.items()}
     highest = Counter()
-    found = Counter(dict.fromkeys(("stored", "invented", "repeated", "out of order"), 0))
+    names = ("stored", "invented", "repeated", "repeated after the window", "out of order")
+    found = Counter(dict.fromkeys(names, 0))
 
     def visit(message):
         if message.subject.endswith(".stranger"):
@@ -25,9 +30,11 @@ def audit_stream(client, stream, expected):
         if not 0 < n <= expected.get(key, 0):
             found["invented"] += 1
         elif seen[key][n]:
-            found["repeated"] += 1
+            is_late = message.at_s - seen[key][n] >= DUPLICATE_WINDOW_S
+            found["repeated after the window" if is_late else "repeated"] += 1
+            seen[key][n] = message.at_s
         else:
-            seen[key][n] = 1
+            seen[key][n] = message.at_s
             found["out of order"] += n < highest[key]
             highest[key] = max(n, highest[key])
 

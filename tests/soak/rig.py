@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import closing
 
 import relay
-from tests.soak.audit import audit_ledger, audit_stream, audit_unknown
+from tests.soak.audit import DUPLICATE_WINDOW_S, audit_ledger, audit_stream, audit_unknown
 from tests.soak.faults import faults_of
 from tests.soak.load import CHANNEL, KEYS, Load, Service
 from tests.support import outbox
@@ -16,9 +16,6 @@ from tests.support.waiting import until
 
 BROKERS = ("single", "cluster", "leaf")
 PATIENCE_S = 900
-
-# The relay stays down for seconds at most, so with this window no repeat is excusable.
-_DUPLICATE_WINDOW_NS = 120 * 10**9
 
 
 class Rig:
@@ -44,7 +41,7 @@ class Rig:
         self.broker = broker
         address = self._start_nodes(stack, folder / "nats", version, durable)
         self.client = stack.enter_context(Client(",".join(n.url for n in self.nodes.values())))
-        config = {"duplicate_window": _DUPLICATE_WINDOW_NS}
+        config = {"duplicate_window": DUPLICATE_WINDOW_S * 10**9}
         config |= {"allow_batched": True, "allow_atomic": True} if version >= (2, 14) else {}
         for name in KEYS:
             self.client.add_stream(name, [f"{name.lower()}.>"], **config)

@@ -17,6 +17,7 @@ class Stored:
     subject: str
     data: bytes
     headers: dict
+    at_s: float
 
     @property
     def message_id(self):
@@ -131,8 +132,8 @@ class Client:
             for _ in range(batch):
                 queued = subscription.pending_msgs
                 message = await subscription.next_msg(None if queued else 30)
-                seq = message.metadata.sequence.stream
-                visit(Stored(seq, message.subject, message.data, message.headers or {}))
+                seq, at_s = message.metadata.sequence.stream, message.metadata.timestamp.timestamp()
+                visit(Stored(seq, message.subject, message.data, message.headers or {}, at_s))
             count -= batch
         await subscription.unsubscribe()
 
