@@ -9,7 +9,7 @@ import secrets
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import apsw
 from msgspec import json
@@ -84,7 +84,7 @@ class Group:
         sizes = list(map(len, events.bodies))
         starts = accumulate(sizes, initial=1)
         index = list(zip(events.keys, events.times_ms, starts, sizes, strict=False))
-        self._values = {
+        self._values: dict[str, Any] = {
             "subject": subject,
             # A key has a lower limit than a subject's and a row's name together.
             "prefix": subject[:128],

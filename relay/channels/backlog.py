@@ -180,7 +180,7 @@ def _create(
         # A resend answers to the delivery that it repeats.
         if not row.subject.startswith(REDO_PREFIX):
             pattern = next((p for p in channel.patterns if matches(p, row.subject)), row.subject)
-            values = {"id": row.id, "pattern": pattern, "now_ms": now_ms()}
+            values: dict[str, Any] = {"id": row.id, "pattern": pattern, "now_ms": now_ms()}
             conn.execute(_CREATE, values | failed[seq]._asdict())
 
 

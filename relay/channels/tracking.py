@@ -72,8 +72,8 @@ def track(conn: apsw.Connection, acks: list[Ack]) -> None:
         values: dict[str, Any] = {"stream": stream, "now_ms": now_ms()}
         groups = _grouped(tuple(c for c in known if c.stream == stream), ours)
         for (duplicate, routes), ids in sorted(groups.items()):
-            group = {"routes": routes, "duplicate": duplicate, "ids": json.dumps(ids)}
-            conn.execute(_CREATE, values | group)
+            values.update(routes=routes, duplicate=duplicate, ids=json.dumps(ids))
+            conn.execute(_CREATE, values)
         resends = [row.id for a in ours for row in a.rows if row.subject.startswith(REDO_PREFIX)]
         if resends:
             conn.execute(_PLACE_RESENDS, {**values, "ids": json.dumps(resends)})
