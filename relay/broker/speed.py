@@ -28,6 +28,8 @@ TIMED_ROWS = 64
 @dataclass(slots=True)
 class Speed:
     _is_quick: bool = False
+    #: A lone message is timed too roughly to tell a fast sync from none. A slow batch overrules it.
+    _is_proven: bool = False
     _slow_until_s: float = 0.0
     _times_slow: int = 0
     _slow_answers: int = 0
@@ -55,10 +57,14 @@ class Speed:
         """The stream stored so many new messages of that size in that time, not atomically."""
         now_s, before_s = time.monotonic(), self._answered_at_s
         self._answered_at_s = now_s
-        if work_s < (rows + 1) * (_QUICK_ROW_S + size * _QUICK_BYTE_S):
-            self._is_quick, self._slow_until_s, self._times_slow = True, 0.0, 0
+        if work_s < rows * (_QUICK_ROW_S + size * _QUICK_BYTE_S):
+            self._is_quick, self._slow_until_s = True, 0.0
+            self._is_proven |= rows > 1
+            self._times_slow = 0 if rows > 1 else self._times_slow
         elif self._is_quick and is_batch:
-            self._is_quick = False
+            if not self._is_proven:
+                self._count_as_slow(now_s)
+            self._is_quick = self._is_proven = False
         elif self._is_quick or self.is_slow or (rows == 1 and now_s - work_s - before_s > _IDLE_S):
             return
         else:
@@ -68,9 +74,12 @@ class Speed:
             is_little = self._slow_answers < _EVIDENCE_ANSWERS or self._slow_work_s < _EVIDENCE_S
             if self._slow_rows < _EVIDENCE_ROWS or (is_little and not self._times_slow):
                 return
-            self._times_slow += 1
-            self._slow_until_s = now_s + _SLOW_LASTS.delay_s(self._times_slow)
+            self._count_as_slow(now_s)
         self._slow_answers, self._slow_rows, self._slow_work_s, self._asked_at_s = 0, 0, 0.0, None
+
+    def _count_as_slow(self, now_s: float) -> None:
+        self._times_slow += 1
+        self._slow_until_s = now_s + _SLOW_LASTS.delay_s(self._times_slow)
 
 
 #: By stream, for one connection.

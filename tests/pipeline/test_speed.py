@@ -37,3 +37,11 @@ def test_large_messages_may_take_longer():
     for _ in range(5):
         speed.observe(32, 65536, 0.01)
     assert not speed.is_slow
+
+
+def test_slow_batch_overrules_a_lone_quick_answer():
+    speed = Speed()
+    speed.observe(1, 256, 0.00005)
+    assert not speed.is_being_timed()
+    speed.observe(200, 256, 0.04, is_batch=True)
+    assert speed.is_slow
