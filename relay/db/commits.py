@@ -18,7 +18,7 @@ _WAKES_PER_S = 400
 _WAKE_BURST = 40
 _REST_S = 0.008
 # A commit shows when its fsync ends, often sooner than the loop's timers can tell: they count whole
-# milliseconds. So the loop itself naps and looks, for a while after a hint.
+# milliseconds. So the loop itself naps and looks, for a while after a hint, unless it is busy.
 _NAP_S = 0.00005
 _NAPS_FOR_S = 0.002
 
@@ -133,7 +133,8 @@ class CommitWatcher:
     def _on_hint(self) -> None:
         if self._follow_up is not None:
             self._follow_up.cancel()
-        if not self._hints.is_shared and time.monotonic() > self._naps_until_s + _NAPS_FOR_S:
+        may_nap = self._credit >= 1 and not self._hints.is_shared
+        if may_nap and time.monotonic() > self._naps_until_s + _NAPS_FOR_S:
             self._naps_until_s = time.monotonic() + _NAPS_FOR_S
         self._follow(0)
 
