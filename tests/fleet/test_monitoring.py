@@ -57,7 +57,8 @@ def test_executions_and_captured_tables_are_added_up(tenants, serve):
         cli("capture", "add", "users", "--db", tenants.path(name))
     daemon = serve()
     until(lambda: daemon.metric("relay_executions", lane="mail") == 2)
-    assert daemon.get("/metrics")[1].count('relay_capture_waiting_changes{table="users"}') == 1
+    series = 'relay_capture_waiting_changes{table="users"}'
+    assert until(lambda: daemon.get("/metrics")[1].count(series)) == 1
 
 
 def test_the_page_lists_the_worst_first_with_commands_that_work(tenants, serve, new_client):
