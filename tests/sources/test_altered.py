@@ -156,3 +156,15 @@ def test_migrations_in_quick_succession_stop_nothing(
         add(20)
     until(lambda: client.count("S") >= 600)
     assert (daemon.stop(), client.count("S")) == (0, 600)
+
+
+@each_kind
+def test_name_that_passes_to_another_column_changes_no_message_id(conn, add, config, once, source):
+    flags = config(source)
+    conn.execute("ALTER TABLE t RENAME note TO away")
+    once(*flags)
+    add(2)
+    before = [row["message_id"] for row in cli_json("list", *flags)]
+    conn.execute("ALTER TABLE t RENAME away TO note; ALTER TABLE t RENAME id TO away")
+    assert [row["message_id"] for row in cli_json("list", *flags)] == before
+    assert len(set(before)) == 2

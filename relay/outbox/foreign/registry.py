@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import dataclass, field, replace
+from difflib import SequenceMatcher
 from enum import Flag, auto
 from pathlib import Path
 from typing import Any
@@ -107,11 +108,7 @@ def fitted(known: Registration | None, projection: Projection) -> Registration:
             f" {'with' if had.has_cursor else 'without'} a cursor, and what is remembered of it"
             " would not fit; give this source another name"
         )
-    renamed = {
-        old: new
-        for old, new in zip(known.columns, columns, strict=False)
-        if old not in columns and new not in known.columns
-    }
+    renamed = _renames(known.columns, columns, is_rebuilt=known.root_page != table.root_page)
     digested = [renamed.get(name, name) for name in known.digested]
     change = Change.NONE if digested == known.digested else Change.RENAMED
     if not all(map(table.has, digested)) or projection.unstable.intersection(digested):
@@ -120,6 +117,20 @@ def fitted(known: Registration | None, projection: Projection) -> Registration:
         change |= Change.REBUILT
     shape: dict[str, Any] = {"columns": columns, "root_page": table.root_page}
     return replace(known, mapping=mapping, digested=digested, change=change, **shape)
+
+
+def _renames(before: list[str], after: list[str], *, is_rebuilt: bool) -> dict[str, str]:
+    """A renamed column keeps its place among the others, and may take a name that another had.
+
+    Only a rebuild can reorder columns, so after one a known name still means the same column.
+    """
+    return {
+        old: new
+        for edit, start, end, new_start, new_end in SequenceMatcher(a=before, b=after).get_opcodes()
+        if edit == "replace"
+        for old, new in zip(before[start:end], after[new_start:new_end], strict=False)
+        if not is_rebuilt or (old not in after and new not in before)
+    }
 
 
 def register(conn: apsw.Connection, new: Registration, database: Path, *, served: bool) -> None:
