@@ -10,6 +10,7 @@ import click
 
 from relay.cli.failures import explain
 from relay.cli.output import fail
+from relay.daemon import signals
 from relay.errors import ConfigError, RelayError
 from relay.stderr import stderr
 from relay.version import __version__
@@ -45,6 +46,14 @@ class _Commands(click.Group):
             return None
         members = vars(import_module(f"relay.cli.{_MODULES[cmd_name]}")).values()
         return next(m for m in members if isinstance(m, click.Command) and m.name == cmd_name)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        # With --once, a status of 0 says that all was sent.
+        if args[0] in ("run", "worker") and "--once" not in args:
+            signals.hear_from_the_start()
+        return super().resolve_command(ctx, args)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in _SECTIONS.items():

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 from typing import Any
 
@@ -41,6 +42,8 @@ def dev(store: Store, port: int | None, **given: Any) -> None:
     if store.is_served():
         raise RelayError(f"another relay is active on {store.home}; stop it first")
     _stop_with_terminal()
+    # Until the daemon hears it, SIGTERM would leave the server running.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with private_server(beside(store.home, "-nats"), port) as url:
         hint(f"nats-server is at {url}, with the stream {STREAM}. Ctrl-C stops it.")
         broker, stream = BrokerOptions(parse_servers(url)), OpenStream(_show)

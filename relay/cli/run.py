@@ -31,7 +31,7 @@ from relay.text import counted
 @click.option("--once", is_flag=True, help="Send what is due and exit: 1 if any of it failed.")
 def run(store: Store | Stores, broker: BrokerOptions, once: bool, **given: Any) -> None:
     """Publish pending rows, oldest first, until stopped."""
-    # Log rotators send it, and systemd takes death by it for success.
+    # With --once too: systemd takes death by it for success.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     chosen = daemon_settings(store, broker, given)
     logs.configure(given["log_level"], given["log_format"])

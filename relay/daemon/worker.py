@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 
-from relay.daemon import systemd
+from relay.daemon import signals, systemd
 from relay.errors import DatabaseError, RelayError
 from relay.executions.workers.attempts import Ending, Outcome
 from relay.executions.workers.connections import Opener
@@ -59,7 +59,8 @@ class WorkerProcess:
         # What handlers print would be lost in the buffer if a stuck thread forces the exit.
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)
-        self._hear_signals()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signals.hear(number, self._on_signal)
         status = 1
         try:
             with ExitStack() as stack:
@@ -72,17 +73,6 @@ class WorkerProcess:
             status = 0
         finally:
             in_background("exit", partial(_exit_soon, status))
-
-    def _hear_signals(self) -> None:
-        for number, hear in (
-            (signal.SIGTERM, self._on_signal),
-            (signal.SIGINT, self._on_signal),
-            # Not SIG_IGN, which the programs that handlers run would inherit.
-            (signal.SIGHUP, lambda *_: None),
-        ):
-            earlier = signal.signal(number, hear) or signal.SIG_DFL
-            # Or a handler could not terminate a process that `multiprocessing` has forked.
-            os.register_at_fork(after_in_child=partial(signal.signal, number, earlier))
 
     def _wait_for(self, dispatching: Future[None]) -> None:
         dispatcher, told = self._dispatcher, False
@@ -106,7 +96,7 @@ class WorkerProcess:
                 f"the worker failed: {error!r}; check the disk, and run `relay doctor`"
             ) from error
 
-    def _on_signal(self, _number: int, _frame: object) -> None:
+    def _on_signal(self) -> None:
         """A second signal ends the drain."""
         systemd.notify("STOPPING=1")
         self._dispatcher.stop(0 if self._dispatcher.is_stopping else self._settings.drain_timeout_s)

@@ -3,8 +3,10 @@
 import json
 import os
 import pty
+import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -150,3 +152,29 @@ def test_dev_prints_each_message_and_leaves_no_server(tmp_path):
     assert process.returncode == 0
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", port))
+
+
+@pytest.mark.parametrize(("flags", "status"), [((), 0), (("--once",), -signal.SIGTERM)])
+def test_sigterm_during_start_up_is_a_clean_stop_unless_0_means_all_sent(
+    db, tmp_path, nowhere, start_relay, flags, status
+):
+    # The relay waits in the middle of its start, to read this.
+    os.mkfifo(config := tmp_path / "relay.toml")
+    daemon = start_relay("--config", config, "--db", db, "--nats", nowhere, *flags)
+    with config.open("w"):
+        daemon.process.terminate()
+    assert daemon.process.wait(60) == status
+
+
+def test_sigterm_while_dev_starts_its_server_stops_the_server(db, tmp_path):
+    server, pid = tmp_path / "slow-server", tmp_path / "pid"
+    server.write_text(f"#!/bin/sh\necho $$ > {pid}\nexec sleep 60\n")
+    server.chmod(0o755)
+    command = [*RELAY, "dev", "--db", db, "--listen", "off"]
+    with subprocess.Popen(command, env=environment(NATS_SERVER=server)) as dev:
+        started = int(until(lambda: pid.exists() and pid.read_text()))
+        # It sleeps between its looks at the server's log.
+        until(lambda: Path(f"/proc/{dev.pid}/stat").read_text().rpartition(") ")[2][0] == "S")
+        dev.terminate()
+        assert dev.wait(60) == 0
+    assert not Path(f"/proc/{started}").exists()

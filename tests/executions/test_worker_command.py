@@ -250,6 +250,20 @@ def test_it_exits_though_a_thread_is_stuck_and_the_database_locked(conn, start_w
     assert worker.events("the database stayed locked, so these leases will lapse")
 
 
+def test_sigterm_while_the_module_is_imported_is_a_clean_stop(tmp_path, start_worker):
+    worker = start_worker("""
+        while True:
+            try:
+                Path("importing").touch()
+                wait_for("never")
+            except BaseException:
+                pass
+    """)
+    until((tmp_path / "importing").exists)
+    worker.process.send_signal(signal.SIGHUP)
+    assert worker.stop() == 0
+
+
 def test_the_drain_ends_at_its_timeout(conn, start_worker):
     [job] = create(conn, "async")
     worker = start_worker(DRAINED, "--drain-timeout", "0.1s")
@@ -301,6 +315,23 @@ def test_a_failure_keeps_a_traceback_that_no_event_has(db, conn, start_worker):
     assert not conn.execute("SELECT 1 FROM relay_outbox WHERE instr(body, 'deep_inside')").get
     assert "deep_inside" in worker.events("attempt ended")[0]["exception"]
     assert worker.events("one\ntwo")[0]["logger"] == "shop"
+
+
+def test_until_idle_ends_though_ticks_outpace_their_handler(conn, start_worker):
+    create(conn, "lane")
+    code = """
+        @worker.lane("lane", concurrency=9)
+        @worker.every("* * * * * *", lane="lane", name="tick")
+        def slow(lease):
+            time.sleep(1.1)
+    """
+    assert start_worker(code, "--until-idle").status() == 0
+    assert [one.state for one in executions.find(conn)] == ["completed"]
+    # The tick that it passed over is due as the next one starts.
+    assert start_worker(None, "--until-idle").status() == 0
+    assert {one.state for one in executions.find(conn, tags={"relay-schedule": "tick"})} == {
+        "completed"
+    }
 
 
 def test_two_workers_make_one_execution_for_each_tick(conn, start_worker):

@@ -170,7 +170,8 @@ class Dispatcher:
         self._share.freed(taken_at_s)
         roster.written(len(endings))
         roster.renewed(renewals)
-        self._quiet_ms |= quiet
+        # Ticks could come faster than they are handled, so `until_idle` makes only the first ones.
+        self._quiet_ms = {} if self._until_idle else self._quiet_ms | quiet
         # Our own commit may have freed a key or made a tick, and changes no `data_version`.
         self._chance_at_s = dict.fromkeys(self._chance_at_s, 0.0)
         self._on_end(settled)
