@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,10 +12,13 @@ from typing import Any, TypeVar
 import click
 
 from relay.cli.output import hint, say
+from relay.errors import RelayError
 from relay.text import printable
 
 T = TypeVar("T")
 Function = Callable[..., Any]
+
+_LONGEST_ANSWER_BYTES = 64 * 1024
 
 
 def flag(*names: str, help: str) -> Callable[[T], T]:
@@ -91,6 +95,15 @@ def emit_list(
         hint(f"There are more than these {limit:,}; raise --limit, or {remedy}.")
 
 
+def ask(question: str, option: str) -> str:
+    """For a value that the option did not give. A pipe may answer too."""
+    if sys.stdin.isatty():
+        return str(click.prompt(question, err=True)).strip()
+    if answer := os.fsdecode(sys.stdin.buffer.readline(_LONGEST_ANSWER_BYTES)).strip():
+        return answer
+    raise click.UsageError(f"there is no terminal to ask for the {question.lower()}; give {option}")
+
+
 # Commands that change many rows.
 
 
@@ -124,8 +137,9 @@ def require_filter(is_everything: bool, which: str) -> None:
 
 def go_ahead(question: str) -> bool:
     """False in a dry run. Otherwise it asks on a terminal, and goes ahead without one."""
-    if not is_dry_run() and not is_set("--yes") and sys.stdin.isatty():
-        click.confirm(printable(question), abort=True, err=True)
+    asks = not is_dry_run() and not is_set("--yes") and sys.stdin.isatty()
+    if asks and not click.confirm(printable(question), err=True):
+        raise RelayError("the answer was no, so nothing was changed")
     return not is_dry_run()
 
 

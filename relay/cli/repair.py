@@ -12,6 +12,7 @@ import click
 from relay.cli.command import (
     Function,
     Verb,
+    ask,
     bulk_options,
     command,
     emit,
@@ -64,12 +65,11 @@ def retry(**given: Any) -> None:
 @source_option
 @click.option(
     "--subject",
-    required=True,
-    prompt="New subject",
-    prompt_required=False,
+    is_flag=False,
+    flag_value="",
     help="The subject to give it. Without a value, it is asked for.",
 )
-def edit(id_: str, store: Store, source_name: str | None, subject: str) -> None:
+def edit(id_: str, store: Store, source_name: str | None, subject: str | None) -> None:
     """Correct the subject of a dead row, and try the row again.
 
     It keeps its message id, and its place among the rows of its key.
@@ -77,6 +77,9 @@ def edit(id_: str, store: Store, source_name: str | None, subject: str) -> None:
     conn, sources = open_store(store, to_write=True)
     # Searching by message id reads the whole table, which the application must not wait for.
     source, row = only(named(conn, chosen(sources, source_name), id_))
+    if not subject:
+        repair.check_editable(conn, source, row)
+        subject = ask("New subject", "--subject SUBJECT")
     with transaction(conn):
         _, row = only(named(conn, [source], str(row["id"])))
         repair.check_editable(conn, source, row)

@@ -1,5 +1,8 @@
 """`relay edit`, `relay show --body`, and options that are given twice."""
 
+import json
+import os
+import pty
 import subprocess
 
 import pytest
@@ -44,6 +47,26 @@ def test_a_refused_edit_says_why_and_changes_nothing(db, conn, columns, subject,
     before = outbox.row(conn, outbox.insert(conn, **columns))
     assert cause in cli("edit", 1, "--db", db, "--subject", subject, expect=1).stderr
     assert outbox.row(conn, 1) == before
+
+
+@pytest.mark.parametrize("flags", [(), ("--subject",), ("--subject", "")])
+def test_with_no_subject_and_no_terminal_it_names_the_option(db, conn, flags):
+    before = outbox.row(conn, outbox.insert(conn, status="dead"))
+    done = cli("edit", 1, "--db", db, *flags, expect=2)
+    assert "no terminal to ask for the new subject; give --subject SUBJECT" in done.stderr
+    assert (done.stdout, outbox.row(conn, 1)) == ("", before)
+
+
+@pytest.mark.parametrize("connect", [os.pipe, lambda: pty.openpty()[::-1]], ids=["pipe", "tty"])
+def test_the_subject_is_asked_for_apart_from_the_result(db, conn, cleanup, connect):
+    outbox.insert(conn, status="dead")
+    stdin, keyboard = connect()
+    cleanup.callback(os.close, stdin)
+    cleanup.callback(os.close, keyboard)
+    os.write(keyboard, b" orders.paid\r\n")
+    command = [*RELAY, "edit", "1", "--subject", "--db", db, "--json"]
+    printed = subprocess.check_output(command, stdin=stdin, env=environment(), timeout=60)
+    assert json.loads(printed)["subject"] == "orders.paid"
 
 
 def test_a_row_of_the_applications_table_is_shown_and_not_edited(db, conn, server):

@@ -10,7 +10,7 @@ from relay.clock import now_ms
 from tests.support import outbox
 from tests.support.nats_server import newest
 from tests.support.processes import RELAY, cli, cli_json, environment
-from tests.support.waiting import until
+from tests.support.waiting import until, until_shown
 
 
 @pytest.fixture
@@ -126,14 +126,17 @@ def test_sweeping_change_needs_a_filter(db, verb):
     assert "say which rows" in cli(verb, "--db", db, expect=2).stderr
 
 
-@pytest.mark.parametrize(("answer", "left"), [(b"n\n", 1), (b"y\n", 0)])
-def test_bulk_change_asks_on_a_terminal(db, conn, answer, left):
+@pytest.mark.parametrize(
+    ("answer", "words", "left"),
+    [(b"n\n", b"the answer was no, so nothing was changed", 1), (b"y\n", b"Discard 1 row?", 0)],
+)
+def test_bulk_change_asks_on_a_terminal(db, conn, answer, words, left):
     outbox.insert(conn, status="dead")
     ours, theirs = pty.openpty()
     os.write(ours, answer)
     command = [*RELAY, "discard", "--db", db, "--status", "dead"]
     subprocess.run(command, stdin=theirs, stderr=theirs, env=environment(), timeout=60)
-    assert b"Discard 1 row?" in os.read(ours, 4096)
+    until_shown(ours, words)
     assert outbox.count(conn, "dead") == left
 
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+import select
 import socket
 import time
 
@@ -16,6 +17,19 @@ def until(condition, timeout=60.0, interval=0.02):
             raise AssertionError(f"the condition at {where} was still {value!r} after {timeout} s")
         time.sleep(interval)
     return value
+
+
+def until_shown(terminal, words):
+    """Read a pseudo-terminal, which passes on what was written a moment later, and in pieces."""
+    shown = bytearray()
+
+    def has_words():
+        while select.select([terminal], [], [], 0)[0]:
+            shown.extend(os.read(terminal, 4096))
+        return words in shown
+
+    until(has_words)
+    return bytes(shown)
 
 
 _ports = random.SystemRandom()
