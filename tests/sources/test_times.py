@@ -1,7 +1,9 @@
 """A mapped time, in every form that is written to SQLite."""
 
 import time
+from calendar import monthrange
 from datetime import UTC, datetime
+from itertools import product
 
 import apsw
 import pytest
@@ -30,6 +32,7 @@ def read(value, column="due"):
         (b"2026-01-02 15:04:05", AT),
         ("2026-01-02", AT - 54_245_000),
         ("20260102T150405Z", AT),
+        ("2026-01-01 24:00:00", AT - 54_245_000),
         ("2026-01-02 15:04:05.123456789 +0000 UTC", AT + 124),
         ("2026-01-02 15:04:05.5 +0900 JST m=+3600.001", TOKYO + 500),
         ("2026-01-02 15:04:05 -0330 -0330", AT + 12_600_000),
@@ -67,11 +70,24 @@ def test_time_is_read(value, unix_ms):
     [
         *("01/02/2026", "now", "15:04", "2026-13-02", "2026-01-02 15:04:05 CST", "tomorrow"),
         *("2026-01-02T15:04:05[Asia/Tokyo]", "2026-01-02 15:04:05 +9900", "2" * 200, b"\xff"),
+        *("2026-02-30", "2026-02-29 12:00:00", "2100-02-29", "2026-04-31T00:30:00+09:00"),
+        *("2026-01-02 24:30:00", "20260230T000000Z", "Mon, 30 Feb 2026 15:04:05 GMT"),
         *(20260102, 20260102150405, 253402300799, float("inf"), float("-inf"), "1e999"),
     ],
 )
 def test_doubtful_time_is_refused_with_its_column(value):
     assert read(value).startswith("cannot read the time in due:")
+
+
+def test_every_real_day_is_read_with_no_call_into_python():
+    conn = apsw.Connection(":memory:")
+    conn.create_scalar_function("relay_time", lambda *_: None)
+    sql = f"SELECT {times.reading('?1', 'NULL', must_be_known=False)}"
+    for year, month, day in product((2026, 2028), range(1, 13), range(1, 32)):
+        text = f"{year}-{month:02}-{day:02}T00:30:00+09:00"
+        exists = day <= monthrange(year, month)[1]
+        unix_ms = datetime.fromisoformat(text).timestamp() * 1000 if exists else None
+        assert conn.execute(sql, (text,)).get == unix_ms
 
 
 def test_name_of_a_column_settles_its_unit():

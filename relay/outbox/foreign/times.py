@@ -47,16 +47,20 @@ _IN_WORDS = re.compile(
     re.ASCII | re.VERBOSE,
 )
 
-# The usual forms need no call into Python. SQLite's own parser also takes "now" and "15:04".
+# The usual forms need no call into Python. SQLite's own parser also takes "now" and "15:04", and
+# rolls a day or an hour that does not exist over into the next.
 _READ = """CASE
     WHEN {value} IS NULL THEN NULL
     WHEN typeof({value}) = 'integer' AND {value} BETWEEN 1e12 AND 1e13 - 1 THEN {value}
     WHEN typeof({value}) = 'integer' AND {value} BETWEEN 1e9 AND 1e10 - 1 THEN {value} * 1000
-    WHEN typeof({value}) = 'text' AND {value} GLOB '[0-9][0-9][0-9][0-9]-*'
-         AND unixepoch({value}) IS NOT NULL
-        THEN CAST(round(unixepoch({value}, 'subsec') * 1000) AS INTEGER)
-    ELSE {function}({name}, iif(typeof({value}) IN ('integer', 'real'), {value},
-                                substr(CAST({value} AS BLOB), 1, {longest} + 1)))
+    ELSE coalesce(
+        CASE WHEN typeof({value}) = 'text' AND {value} GLOB '[0-9][0-9][0-9][0-9]-*'
+             AND (substr({value}, 9, 2) < '29'
+                  OR date(substr({value}, 1, 10)) = substr({value}, 1, 10))
+             AND substr({value}, 12, 5) NOT BETWEEN '24:01' AND '24:59'
+        THEN CAST(round(unixepoch({value}, 'subsec') * 1000) AS INTEGER) END,
+        {function}({name}, iif(typeof({value}) IN ('integer', 'real'), {value},
+                               substr(CAST({value} AS BLOB), 1, {longest} + 1))))
     END"""
 
 
