@@ -22,6 +22,7 @@ SELECT group_concat(printf('%s %s %s %s',
     hex(lower(name)), hex(type), hex(lower(tbl_name)), hex(sql)))
 FROM main.sqlite_master WHERE name LIKE 'relay%'
 """
+_NAMED = "SELECT lower(name) FROM main.sqlite_master WHERE name COLLATE NOCASE IN ({}) LIMIT {}"
 
 _RECOUNT_LANES = """
 UPDATE relay_lanes SET executions = 0;
@@ -118,7 +119,8 @@ def require(conn: Connection, feature: str, *names: str) -> None:
     `explain_missing_table` does as much for a table, at no cost. This is for a trigger or an index,
     whose absence fails no statement.
     """
-    if lacking := sorted(missing(conn).intersection(names)):
+    present = handle(conn).execute(_NAMED.format(", ".join("?" * len(names)), len(names)), names)
+    if lacking := sorted(set(names).difference(name for (name,) in present)):
         raise ConfigError(f"{feature} needs {lacking[0]}, which the database lacks; {MIGRATE}")
 
 

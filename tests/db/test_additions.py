@@ -1,7 +1,9 @@
 """What `schema.sql` has gained since a file was made."""
 
 from contextlib import closing
+from datetime import UTC, datetime
 
+import apsw
 import pytest
 
 import relay
@@ -51,6 +53,19 @@ def test_a_feature_of_the_library_asks_for_what_it_lacks(conn, later_release):
         schema.require(conn, "lookup", "relay_outbox_later")
     relay.migrate(conn)
     schema.require(conn, "lookup", "relay_outbox_later")
+
+
+@pytest.mark.parametrize(
+    "call", [relay.cancel, lambda *given: relay.reschedule(*given, datetime.now(UTC))]
+)
+def test_a_call_that_needs_an_index_reads_no_definitions(conn, call):
+    read = []
+    conn.authorizer = lambda _action, *what: read.append(what[:2]) or apsw.SQLITE_OK
+    assert call(conn, "absent") is False
+    assert ("sqlite_master", "sql") not in read
+    conn.execute("DROP INDEX relay_outbox_delayed_id")
+    with pytest.raises(relay.ConfigError, match=r"needs relay_outbox_delayed_id.*relay\.migrate"):
+        call(conn, "absent")
 
 
 @pytest.mark.parametrize(
