@@ -79,13 +79,14 @@ class Tenant:
         is_watched: Callable[[], bool] = lambda: False,
         lodging: Lodging | None = None,
     ) -> None:
-        """It takes over a lock that has been acquired, and frees it when it is closed."""
+        """The lock has been acquired. Unless it has a lodging, it frees that when it is closed."""
         self._store = store
         self._settings = settings
         self._lodging = lodging
         self._connected_to: str | None = None
         with ExitStack() as stack:
-            stack.enter_context(closing(lock))
+            if lodging is None:
+                stack.enter_context(closing(lock))
             store.prepare(serving=True)
             database = stack.enter_context(
                 closing(

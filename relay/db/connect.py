@@ -6,6 +6,7 @@ import time
 
 import apsw
 
+from relay.db.claims import is_being_moved
 from relay.db.opened import guard_against_forks
 from relay.errors import ConfigError, InvalidArgument
 
@@ -53,6 +54,11 @@ def _turn_on_wal(conn: apsw.Connection, timeout_s: float) -> None:
     deadline = time.monotonic() + timeout_s
     while True:
         try:
+            if is_being_moved(conn.filename):
+                raise apsw.BusyError(
+                    f"database is locked: {conn.filename} is being written, or was moved"
+                    " and a relay has yet to let go of it"
+                )
             conn.execute("PRAGMA journal_mode = WAL").fetchall()
             return
         except apsw.BusyError:

@@ -3,49 +3,52 @@
 The last connection to close moves the WAL's commits into the file. While the relay has it open, the
 application's is not the last, and the WAL keeps them under the file's old name. There a renamed
 file would miss them, and a file that takes the name would be ruined by them. So the relay empties
-the WAL in the application's place. That takes a moment, so only a move that holds the relay's lock
-is sure to lose nothing.
+the WAL in the application's place, and locks other processes out meanwhile, as SQLite would.
+
+Nothing stops an application from closing, moving and opening the file before the relay has run at
+all, unless it heeds the relay's claim. The commits are then stranded, and kept for an operator.
 """
 
 import fcntl
 import os
 from contextlib import suppress
-from pathlib import Path
 
 import apsw
 
-from relay.db.files import beside
-from relay.db.names import is_open_elsewhere
-from relay.db.opened import identity
-from relay.logs import log
-
-#: The length and the start of the bytes that each SQLite connection holds a read lock on.
-_SHARED_BYTES = 510, 0x40000002
+from relay.db import ranges, stranded
+from relay.db.claims import claim
+from relay.db.opened import Identity, identity
 
 
 class Custody:
     """Make it before the process's first connection to the file, and close it after the last."""
 
-    def __init__(self, path: Path) -> None:
-        self._wal = f"{beside(path, '-wal')}"
-        self.real_path = self._wal.removesuffix("-wal")
+    def __init__(self, real_path: str, lock_fd: int) -> None:
+        self.real_path, self._wal = real_path, f"{real_path}-wal"
         try:
             # Nothing is written through it, but a write lock needs the access.
-            self._fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+            self._fd = os.open(real_path, os.O_RDWR | os.O_NONBLOCK)
         except OSError:
-            self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            self._fd = os.open(real_path, os.O_RDONLY | os.O_NONBLOCK)
         self._seen = os.fstat(self._fd)
-        self._our_wal: tuple[int, int] | None = None
+        self._file = self._seen.st_dev, self._seen.st_ino
+        self._our_wal: Identity | None = None
+        self._version_when_empty: tuple[int, int] | None = None
+        claim(self._fd, lock_fd, real_path)
 
     def close(self) -> None:
-        os.close(self._fd)
+        try:
+            # It may have moved while the connections were closing.
+            self._settle()
+        finally:
+            os.close(self._fd)
 
     def connected(self) -> None:
         self._our_wal = identity(self._wal)
 
     @property
     def has_moved(self) -> bool:
-        return identity(self.real_path) != (self._seen.st_dev, self._seen.st_ino)
+        return identity(self.real_path) != self._file
 
     def is_left_with_commits(self) -> bool:
         """Whether the WAL has any, and no other process has the file open."""
@@ -53,28 +56,75 @@ class Custody:
         if self.has_moved:
             return False
         self._seen = info
-        return self._has_commits() and not is_open_elsewhere(self._fd)
+        return self._has_commits() and not ranges.held_elsewhere(self._fd, ranges.SHARED)
 
-    def empty_wal(self, conn: apsw.Connection) -> None:
-        """It gives up if somebody is in the way."""
-        with suppress(apsw.Error):
-            # The first does the slow part, without the write lock.
-            for mode in apsw.SQLITE_CHECKPOINT_PASSIVE, apsw.SQLITE_CHECKPOINT_TRUNCATE:
-                conn.wal_checkpoint(None, mode)
+    def keep_others_out(self) -> bool:
+        """Have other processes wait to open the file. False if one has it open already.
+
+        One that opens it under a new name has another WAL, and would see half a checkpoint.
+        """
+        return self._lock(fcntl.LOCK_EX)
+
+    def checkpoint(self, conn: apsw.Connection) -> None:
+        """For a WAL that has grown long."""
+        if not self.empty_wal(conn) and not self.has_moved:
+            conn.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_PASSIVE)
+
+    def empty_wal(self, conn: apsw.Connection) -> bool:
+        """Give it the connection that writes. False if somebody is in the way."""
+        is_alone = self._has_commits() and self.keep_others_out()
+        try:
+            if is_alone and (not self.has_moved or self._is_wal_still_good()):
+                conn.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_TRUNCATE)
+                self._seen = os.fstat(self._fd)
+            version = self._version(conn)
+            if self._has_commits():
+                return False
+            self._version_when_empty = version
+            return True
+        except apsw.Error:
+            return False
+        finally:
+            if is_alone and not self.has_moved:
+                self._lock(fcntl.LOCK_SH)
 
     def hand_back(self, conn: apsw.Connection) -> None:
         """Call it before the connections close. SQLite leaves the WAL of a file that has moved."""
-        if not self.has_moved or not self._has_commits():
+        if not self.has_moved:
             return
-        if not self._is_successor_open() and self._keep_others_out() and self._is_untouched():
-            self.empty_wal(conn)
-        if self._has_commits() and os.fstat(self._fd).st_nlink:
-            log.error(
-                "a database was moved while in use, and its last commits stayed behind",
-                wal=self._wal,
-                remedy="check the database for missing rows, and move that WAL away before its name"
-                " is used again; to move a database safely, hold its -relay.lock file with flock",
-            )
+        is_all_ours = False
+        if self._has_commits() and not self.empty_wal(conn):
+            with suppress(apsw.Error):
+                is_all_ours = self._version(conn) == self._version_when_empty
+        self._settle(is_all_ours=is_all_ours)
+
+    def _settle(self, *, is_all_ours: bool = False) -> None:
+        """Leave no commits under the old name of a file that has moved, or else say so."""
+        has_commits, self._our_wal = self._has_commits(), None
+        if not has_commits or not self.has_moved:
+            return
+        # Either lock keeps whoever closes the file under its new name from writing to it.
+        if not (is_alone := self.keep_others_out()):
+            self._lock(fcntl.LOCK_SH)
+        new_name = self._new_name()
+        is_used_anew = self._is_written() or bool(new_name and os.path.exists(f"{new_name}-shm"))
+        try:
+            if self._is_successor_open():
+                stranded.report_shared(self.real_path)
+            elif not os.fstat(self._fd).st_nlink:
+                if is_alone:
+                    os.unlink(self._wal)
+            elif is_alone and new_name and self._is_wal_still_good():
+                os.rename(self._wal, f"{new_name}-wal")
+            elif not is_used_anew:
+                stranded.report_left(self._wal, new_name, "another process has it open")
+            elif is_all_ours:
+                os.unlink(self._wal)
+                stranded.report_repeats(new_name)
+            else:
+                stranded.keep(self.real_path, self._fd, new_name, is_whole=not self._is_written())
+        except OSError as error:
+            stranded.report_left(self._wal, new_name, str(error))
 
     def _has_commits(self) -> bool:
         try:
@@ -83,32 +133,41 @@ class Custody:
             return False
         return wal.st_size > 0 and (wal.st_dev, wal.st_ino) == self._our_wal
 
-    def _keep_others_out(self) -> bool:
-        """Until the connections close. False if another process has the file open.
+    def _version(self, conn: apsw.Connection) -> tuple[int, int]:
+        """It changes when another connection commits, or anything is written to the file itself."""
+        return conn.execute("PRAGMA data_version").get, os.fstat(self._fd).st_mtime_ns
 
-        One that opens it under its new name has another WAL, and would see half a checkpoint.
-        """
+    def _lock(self, kind: int) -> bool:
         try:
-            fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB, *_SHARED_BYTES)
+            fcntl.lockf(self._fd, kind | fcntl.LOCK_NB, *ranges.SHARED)
         except OSError:
             return False
         return True
 
-    def _is_untouched(self) -> bool:
+    def _new_name(self) -> str | None:
+        with suppress(OSError):
+            if identity(name := os.readlink(f"/proc/self/fd/{self._fd}")) == self._file:
+                return name
+        return None
+
+    def _is_wal_still_good(self) -> bool:
         """Old pages must not go over those that were written under the new name."""
         # Whoever wrote there was not the last to close the file either, and so left a WAL.
         with suppress(OSError):
-            new_name = os.readlink(f"/proc/self/fd/{self._fd}")
-            if os.stat(f"{new_name}-wal").st_size:
+            if (new_name := self._new_name()) and os.stat(f"{new_name}-wal").st_size:
                 return False
+        return not self._is_written() and not self._is_successor_open()
+
+    def _is_written(self) -> bool:
+        """Whether the file itself has been, since it moved."""
         info = os.fstat(self._fd)
         # A rename sets only the second of these two times, and a write sets both.
-        return info.st_mtime_ns == self._seen.st_mtime_ns or info.st_mtime_ns < info.st_ctime_ns
+        return info.st_mtime_ns != self._seen.st_mtime_ns and info.st_mtime_ns >= info.st_ctime_ns
 
     def _is_successor_open(self) -> bool:
         """Whoever has opened the file that took the name is using the same WAL."""
         try:
             with open(self.real_path, "rb", buffering=0) as successor:
-                return is_open_elsewhere(successor.fileno())
+                return bool(ranges.held_elsewhere(successor.fileno(), ranges.SHARED))
         except OSError:
             return False

@@ -60,6 +60,7 @@ class Database:
         self.cannot_write = Alarm("cannot write the database", "writing the database again")
         #: Has the sources fit their SQL to their tables. Its value changes with any DDL.
         self.refit: Callable[[], object] = lambda: None
+        self.checkpoint: Work[object] = lambda conn: conn.wal_checkpoint("main")
         self._busy_since_s = 0.0
         self._busy_patience_s = _SHARED_BUSY_PATIENCE_S if pool else _BUSY_PATIENCE_S
         self._wal_pages = 0
@@ -173,7 +174,7 @@ class Database:
         if self._wal_pages >= _CHECKPOINT_AT_PAGES:
             self._wal_pages = 0
             with suppress(apsw.Error):
-                self._writing.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_PASSIVE)
+                self.checkpoint(self._writing)
         return result
 
     def _on_commit(self, _conn: apsw.Connection, _schema: str, wal_pages: int) -> int:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from enum import Enum, auto
 
 # From inotify(7).
-_MODIFY, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x40, 0x80, 0x100, 0x200
+_MODIFY, _CLOSE_WRITE, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x8, 0x40, 0x80, 0x100, 0x200
 _DELETE_SELF, _MOVE_SELF, _OVERFLOW, _ONLY_FOLDER = 0x400, 0x800, 0x4000, 0x1000000
 _CAME = _MOVED_TO | _CREATE
 _WENT = _MOVED_FROM | _DELETE | _DELETE_SELF | _MOVE_SELF
@@ -16,10 +16,20 @@ _WENT = _MOVED_FROM | _DELETE | _DELETE_SELF | _MOVE_SELF
 
 class Change(Enum):
     WRITTEN = auto()
+    #: By one that could have written it.
+    CLOSED = auto()
     CAME = auto()
     WENT = auto()
     #: Events were lost, so anything may have happened.
     UNKNOWN = auto()
+
+
+_CHANGES = {
+    _MODIFY: Change.WRITTEN,
+    _CLOSE_WRITE: Change.CLOSED,
+    _CAME: Change.CAME,
+    _WENT: Change.WENT,
+}
 
 
 class FolderWatch:
@@ -44,7 +54,7 @@ class FolderWatch:
     def add(self, folder: str) -> bool:
         """Says whether this folder was not watched by that path before. Raises OSError."""
         try:
-            watch = self._inotify.add_watch(folder, _MODIFY | _CAME | _WENT | _ONLY_FOLDER)
+            watch = self._inotify.add_watch(folder, sum(_CHANGES) | _ONLY_FOLDER)
         except OSError as error:
             self._remove(folder)
             if error.errno in (errno.ENOENT, errno.ENOTDIR):
@@ -66,11 +76,9 @@ class FolderWatch:
         for watch, mask, _, name in dict.fromkeys(self._inotify.read(timeout=0)):
             if mask & _OVERFLOW:
                 yield Change.UNKNOWN, ""
-            elif mask & (_MODIFY | _CAME | _WENT):
-                change = Change.CAME if mask & _CAME else Change.WENT
+            elif change := next((_CHANGES[bits] for bits in _CHANGES if mask & bits), None):
                 for folder in tuple(self._folders.get(watch, ())):
-                    path = os.path.join(folder, name) if name else folder
-                    yield Change.WRITTEN if mask & _MODIFY else change, path
+                    yield change, os.path.join(folder, name) if name else folder
 
     def _remove(self, folder: str) -> None:
         if (watch := self._watches.pop(folder, None)) is None:

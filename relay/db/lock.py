@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from relay.db.claims import LOCK_SUFFIX
 from relay.db.files import beside, give_to_owner_of
 from relay.db.opened import identity
 from relay.errors import ConfigError
@@ -13,7 +14,7 @@ from relay.errors import ConfigError
 
 class ActiveLock:
     def __init__(self, database: Path) -> None:
-        self.path = beside(database, "-relay.lock")
+        self.path = beside(database, LOCK_SUFFIX)
         self._database = database
         self._fd: int | None = None
 
@@ -37,6 +38,10 @@ class ActiveLock:
             time.sleep(0.002)
         os.close(fd)
         return False
+
+    def fileno(self) -> int:
+        assert self._fd is not None
+        return self._fd
 
     def close(self) -> None:
         if self._fd is not None:

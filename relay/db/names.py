@@ -7,20 +7,16 @@ mounted without its folder, gives one database two logs, which loses commits and
 import fcntl
 import os
 import re
-import struct
 import sys
 import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from relay.db import ranges
 from relay.db.patience import is_patient
 from relay.errors import ConfigError
 
-#: Linux's `struct flock`: type, whence, start, length and pid.
-_FLOCK = struct.Struct("hhqqi4x")
-#: Bytes 18 and 19 of the header.
-_WAL_MODE = b"\x02\x02"
 # A process that is opening or closing the file also locks it and not the -shm, for a moment.
 _LOOKS = 40
 _BETWEEN_LOOKS_S = 0.025
@@ -56,29 +52,19 @@ def second_name(path: Path) -> str | None:
     return None
 
 
-def is_open_elsewhere(fd: int) -> bool:
-    """Whether another process has a connection to this database. False where none can tell."""
-    return sys.platform == "linux" and _lock_on(fd) != fcntl.F_UNLCK
-
-
 def _is_locked_without_shm(path: Path) -> bool:
     try:
         with path.open("rb", buffering=0) as file:
             # Each connection to a WAL database holds a read lock on it, and one on its -shm.
-            if file.read(20)[18:] != _WAL_MODE or _lock_on(file.fileno()) != fcntl.F_RDLCK:
+            held = ranges.held_elsewhere(file.fileno(), ranges.SHARED)
+            if not held or held.kind != fcntl.F_RDLCK or not ranges.is_in_wal_mode(file.fileno()):
                 return False
         with suppress(FileNotFoundError), open(f"{path.resolve()}-shm", "rb", buffering=0) as shm:
-            return _lock_on(shm.fileno()) == fcntl.F_UNLCK
+            return not ranges.held_elsewhere(shm.fileno())
     except OSError:
         # SQLite meets the same error next, and that one is explained.
         return False
     return True
-
-
-def _lock_on(fd: int) -> int:
-    """The kind of lock that another process has on any part of the file, in any container."""
-    query = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
-    return int(_FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_GETLK, query))[0])
 
 
 @cache

@@ -13,7 +13,8 @@ from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import apsw
 
-from relay.db.names import refuse_if_open_under_another
+from relay.db.claims import has_replaced_a_claimed_file
+from relay.db.names import OpenUnderAnotherName, refuse_if_open_under_another
 from relay.errors import DatabaseError
 
 Identity = tuple[int, int]
@@ -57,6 +58,11 @@ def open_by_its_one_name(path: Path, flags: int) -> apsw.Connection:
             refuse_if_open_under_another(path)
         conn = apsw.Connection(real_path(path).as_uri(), flags=flags | apsw.SQLITE_OPEN_URI)
         _remember(conn)
+    if has_replaced_a_claimed_file(conn.filename):
+        conn.close()
+        raise OpenUnderAnotherName(
+            f"{path} was just replaced, and a relay has yet to let go of the old file; try again"
+        )
     return conn
 
 

@@ -3,7 +3,8 @@
 import asyncio
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import apsw
@@ -11,14 +12,23 @@ import pytest
 from structlog.testing import capture_logs
 
 import relay
+from relay.db.claims import is_being_moved
 from relay.db.commits import CommitWatcher, SharedHints
 from relay.db.custody import Custody
+from relay.db.files import open_outbox
+from relay.db.globs import Globs
+from relay.db.lock import ActiveLock
+from relay.db.stamps import stamp
 from relay.jobs import Signal
-from tests.fleet.helpers import await_count
+from tests.fleet.helpers import STREAM, await_count, stored
 from tests.support import outbox
 from tests.support.docs import code_block
+from tests.support.processes import cli
 from tests.support.tenants import Tenants
+from tests.support.waiting import until
 
+STAYED = "a database was moved while in use, and its last commits stayed behind"
+INSERT = "INSERT INTO relay_outbox (subject, body) VALUES ('orders.created', '{}')"
 READ = """
 import apsw, sys
 try:
@@ -30,6 +40,29 @@ except apsw.BusyError:
 
 def read_elsewhere(path):
     return subprocess.check_output([sys.executable, "-c", READ, path], text=True).strip()
+
+
+def write_elsewhere(path, body, then=""):
+    """As an application does that knows nothing of the relay."""
+    command = [sys.executable, "-m", "apsw", path, f"{INSERT.format(body)}; {then}"]
+    subprocess.run(command, check=True, capture_output=True)
+
+
+def bodies_in(path):
+    with closing(relay.connect(path)) as conn:
+        assert conn.pragma("integrity_check") == "ok"
+        return [body for (body,) in conn.execute("SELECT body FROM relay_outbox ORDER BY id")]
+
+
+@contextmanager
+def in_custody(path):
+    """A relay that does nothing until the test lets it."""
+    with closing(ActiveLock(path)) as lock:
+        assert lock.acquire()
+        custody = Custody(str(path), lock.fileno())
+        with closing(custody), closing(open_outbox(path)) as conn:
+            custody.connected()
+            yield custody, conn
 
 
 @pytest.mark.slow
@@ -48,43 +81,148 @@ def test_the_manuals_move_loses_nothing(tenants, serve, new_client, tmp_path, mo
     tenants.send("acme", "last")
     subprocess.run(script, shell=True, cwd=tmp_path, check=True, capture_output=True)
     tenants.send(name, "after")
-    with tenants.open(name) as conn:
-        assert conn.pragma("integrity_check") == "ok"
-        bodies = [body for (body,) in conn.execute("SELECT body FROM relay_outbox ORDER BY id")]
+    bodies = bodies_in(tenants.path(name))
     assert bodies == [*kept, "after"]
     expected = {"first", "last", *bodies}
     assert {body for _, body in await_count(new_client, len(expected))} == expected
 
 
-def test_nobody_opens_a_renamed_file_while_its_old_wal_is_emptied(tenants, monkeypatch):
-    old, new, seen = tenants.add("old"), tenants.path("new"), []
-    with closing(Custody(old)) as custody, closing(relay.connect(old)) as conn:
-        custody.connected()
+def test_an_application_that_connects_through_the_library_may_move_files_at_once(
+    tenants, serve, new_client, tmp_path
+):
+    daemon, spares = serve(), Tenants(tmp_path / "spares")
+    for n in range(3):
+        tenants.add(f"old{n}", f"first{n}")
+        until(lambda n=n: f"first{n}" in dict(map(reversed, stored(new_client))))
+        tenants.send(f"old{n}", f"last{n}")
+        tenants.path(f"old{n}").rename(tenants.path(f"new{n}"))
+        spares.add("a", f"spare{n}").rename(tenants.path(f"old{n}"))
+        tenants.send(f"new{n}", f"after{n}")
+        tenants.send(f"old{n}", f"successor{n}")
+    for n in range(3):
+        assert bodies_in(tenants.path(f"new{n}")) == [f"first{n}", f"last{n}", f"after{n}"]
+        assert bodies_in(tenants.path(f"old{n}")) == [f"spare{n}", f"successor{n}"]
+    assert len(set(await_count(new_client, 15))) == 15
+    assert not daemon.events(STAYED)
+
+
+def test_the_wal_is_emptied_when_the_application_closes_although_the_relay_is_busy(
+    tenants, serve, new_server, new_client
+):
+    serve()
+    path = tenants.add("a")
+    with tenants.open("a") as conn:
         outbox.insert(conn)
-        old.rename(new)
+        until(lambda: outbox.count(conn, "published"))
+        new_server.freeze()
+        outbox.insert(conn)
+    until(lambda: not stamp(str(path)).wal_size)
+    new_server.thaw()
 
-        def empty_wal(conn):
-            seen.append(read_elsewhere(new))
-            Custody.empty_wal(custody, conn)
 
-        monkeypatch.setattr(custody, "empty_wal", empty_wal)
+@pytest.mark.parametrize("move", ["rename", "replace"])
+def test_connect_waits_for_a_moved_file_to_be_handed_back(tenants, move):
+    old, new = tenants.add("old"), tenants.path("new")
+    with in_custody(old) as (custody, conn):
+        write_elsewhere(old, "last")
+        assert not is_being_moved(str(old))
+        if move == "rename":
+            old.rename(new)
+        else:
+            new = tenants.add("new", "restored").rename(old)
+        with pytest.raises(apsw.BusyError, match="was moved"):
+            relay.connect(new, busy_timeout=0)
+        if move == "replace":
+            with pytest.raises(relay.ConfigError, match="was just replaced"):
+                open_outbox(new)
         custody.hand_back(conn)
+    assert bodies_in(new) == ["last" if move == "rename" else "restored"]
+
+
+@pytest.mark.parametrize("way", ["empty_wal", "checkpoint", "hand_back"])
+def test_nobody_opens_a_file_that_is_renamed_while_its_wal_is_emptied(tenants, way):
+    old, new, seen = tenants.add("old"), tenants.path("new"), []
+    with in_custody(old) as (custody, conn):
+        write_elsewhere(old, "last")
+        if way == "hand_back":
+            old.rename(new)
+
+        def wal_checkpoint(*arguments):
+            if old.exists():
+                old.rename(new)
+            seen.append(read_elsewhere(new))
+            conn.wal_checkpoint(*arguments)
+
+        getattr(custody, way)(SimpleNamespace(execute=conn.execute, wal_checkpoint=wal_checkpoint))
     assert [*seen, read_elsewhere(new)] == ["busy", "1"]
 
 
-def test_an_old_wal_is_not_written_under_commits_made_since_the_rename(tenants):
+def test_the_wal_follows_a_file_that_moves_as_the_relay_closes_it(tenants):
     old, new = tenants.add("old"), tenants.path("new")
-    with capture_logs() as logged, closing(Custody(old)) as custody, tenants.open("old") as conn:
-        custody.connected()
-        outbox.insert(conn, deliver_at_ms=2**50)
-        old.rename(new)
-        insert = "INSERT INTO relay_outbox (subject, body) VALUES ('a', 'after')"
-        subprocess.run([sys.executable, "-m", "apsw", new, insert], check=True)
+    with in_custody(old) as (custody, conn):
+        write_elsewhere(old, "last")
         custody.hand_back(conn)
-    with tenants.open("new") as conn:
-        assert conn.pragma("integrity_check") == "ok"
-        assert conn.execute("SELECT body FROM relay_outbox").get == "after"
-    assert [each["wal"] for each in logged if "stayed behind" in each["event"]] == [f"{old}-wal"]
+        old.rename(new)
+    assert bodies_in(new) == ["last"]
+
+
+def test_stranded_commits_are_kept_in_a_copy_that_can_be_published(tenants, new_server, new_client):
+    old, new = tenants.add("old", "first"), tenants.path("new")
+    with capture_logs() as logged, in_custody(old) as (custody, conn):
+        write_elsewhere(old, "last")
+        old.rename(new)
+        write_elsewhere(new, "after")
+        custody.hand_back(conn)
+    [report] = logged
+    assert (report["event"], report["moved_to"]) == (STAYED, str(new))
+    assert bodies_in(new) == ["first", "after"]
+    assert bodies_in(tenants.add("old")) == []
+    assert bodies_in(report["copy"]) == ["first", "last"]
+    assert list(Globs([f"{tenants.folder}/*"]).scan().databases) == ["new.db", "old.db"]
+    cli("run", "--db", report["copy"], "--nats", new_server.url, *STREAM, "--once")
+    assert new_client.count("ORDERS") == 2
+
+
+def test_a_stranded_wal_is_kept_when_the_file_no_longer_fits_it(tenants):
+    old, new = tenants.add("old"), tenants.path("new")
+    with capture_logs() as logged, in_custody(old) as (custody, conn):
+        write_elsewhere(old, "last")
+        old.rename(new)
+        write_elsewhere(new, "after", then="PRAGMA wal_checkpoint(TRUNCATE)")
+        custody.hand_back(conn)
+    [report] = logged
+    assert b"last" in Path(report["wal"]).read_bytes()
+    assert "copy" not in report
+    assert bodies_in(new) == ["after"]
+
+
+def test_no_loss_is_reported_when_only_the_relays_marks_stay_behind(tenants):
+    old, new = tenants.add("old"), tenants.path("new")
+    with capture_logs() as logged, in_custody(old) as (custody, conn):
+        write_elsewhere(old, "last")
+        assert custody.empty_wal(conn)
+        conn.execute("UPDATE relay_outbox SET attempts = 1")
+        old.rename(new)
+        write_elsewhere(new, "after")
+        custody.hand_back(conn)
+    assert [each["log_level"] for each in logged] == ["warning"]
+    assert bodies_in(new) == ["last", "after"]
+    assert not Path(f"{old}-wal").exists()
+    assert not list(tenants.folder.glob("*stranded*"))
+
+
+def test_the_wal_is_left_to_an_application_that_has_the_moved_file_open(tenants):
+    old, new = tenants.add("old"), tenants.path("new")
+    shell = [sys.executable, "-u", "-m", "apsw", old]
+    with subprocess.Popen(shell, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as app:
+        print(f"{INSERT.format('last')}; SELECT 1;", file=app.stdin, flush=True)
+        assert app.stdout.readline() == "1\n"
+        with capture_logs() as logged, in_custody(old) as (custody, conn):
+            old.rename(new)
+            custody.hand_back(conn)
+    [report] = logged
+    Path(report["wal"]).rename(f"{new}-wal")
+    assert bodies_in(new) == ["last"]
 
 
 def test_a_ruined_file_fails_its_own_task_and_not_whoever_passes_on_the_hints(tenants):

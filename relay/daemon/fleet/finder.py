@@ -194,6 +194,9 @@ class Finder:
             if change is Change.WRITTEN:
                 if keeper := self._by_path.get(path.removesuffix("-wal")):
                     keeper.written()
+            elif change is Change.CLOSED:
+                if keeper := self._by_path.get(path):
+                    keeper.closed()
             elif change is Change.UNKNOWN:
                 self._must_compare = True
                 self._stirred.fire()

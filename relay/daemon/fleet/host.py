@@ -22,7 +22,7 @@ from relay.db.custody import Custody
 from relay.db.drift import require_sound
 from relay.db.lock import ActiveLock
 from relay.db.names import OpenUnderAnotherName
-from relay.db.opened import Identity, identity
+from relay.db.opened import Identity, identity, real_path
 from relay.db.pool import in_thread
 from relay.db.stamps import Stamp, birthmark, stamp
 from relay.db.transaction import snapshot
@@ -109,10 +109,15 @@ class Host:
         lodging = Lodging(self.pool, era, hints, live_position, survived, upkeep_after_s)
         tenant, custody, resources = await in_thread(self.pool, self._lodge, path, lodging)
         try:
+            # What was written to open it, such as its identity, is now safe from a rename.
+            await tenant.database.beside_writes(custody.empty_wal)
             yield tenant, custody
         finally:
             await tenant.database.emptied()
-            await in_thread(self.pool, resources.close)
+            try:
+                await tenant.database.beside_writes(custody.hand_back)
+            finally:
+                await in_thread(self.pool, resources.close)
 
     def forget(self, path: Path) -> None:
         """Leave nothing of a database that is gone."""
@@ -157,7 +162,7 @@ class Host:
                 refuse_channels(conn)
                 tenant = Tenant(store, lock, self.settings, self.counters, self.is_watched, lodging)
             stack.enter_context(closing(tenant))
-            stack.callback(custody.hand_back, tenant.database.conn)
+            tenant.database.checkpoint = custody.checkpoint
             return tenant, custody, stack.pop_all()
 
     @contextmanager
@@ -170,7 +175,7 @@ class Host:
             with closing(ActiveLock(path)) as lock:
                 if not lock.acquire():
                     raise Taken
-                with closing(Custody(path)) as custody:
+                with closing(Custody(str(real_path(path)), lock.fileno())) as custody:
                     yield lock, custody
         finally:
             del self._open[file]

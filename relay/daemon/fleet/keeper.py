@@ -116,10 +116,14 @@ class Keeper:
         else:
             self.wake(urgent=True)
 
+    def closed(self) -> None:
+        if self._turn:
+            self._turn.closed_elsewhere()
+
     def moved(self) -> None:
         """Its file has come or gone."""
         if self._turn:
-            self._turn.nudged.fire()
+            self._turn.moved()
         self.wake(urgent=True)
 
     def clock_stepped(self) -> None:

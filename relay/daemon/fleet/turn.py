@@ -32,14 +32,14 @@ class Turn:
     def __post_init__(self) -> None:
         self._stop = asyncio.Event()
         #: Brings the next check forward.
-        self.nudged = Signal()
+        self._nudged = Signal()
         self._began_s = self._active_s = time.monotonic()
         self._commits = -1
-        self._is_leaving = False
+        self._is_leaving = self._was_left = False
 
     async def run(self) -> None:
         try:
-            async with alongside(Job(self._check, _CHECK_EVERY_S, after=self.nudged).run()):
+            async with alongside(Job(self._check, _CHECK_EVERY_S, after=self._nudged).run()):
                 await self.tenant.run(self._host.connector, self._stop)
         finally:
             for gate in self._gates:
@@ -47,6 +47,16 @@ class Turn:
 
     def stop(self) -> None:
         self._stop.set()
+
+    def closed_elsewhere(self) -> None:
+        """Whoever has closed the file may move it next."""
+        self._was_left = True
+        self._nudged.fire()
+
+    def moved(self) -> None:
+        if self._custody.has_moved:
+            self._custody.keep_others_out()
+            self._nudged.fire()
 
     async def _check(self) -> None:
         database, now_s = self.tenant.database, time.monotonic()
@@ -68,5 +78,7 @@ class Turn:
             for gate in self._gates:
                 gate.leaving += 1
             self.stop()
-        elif self._custody.is_left_with_commits() and not self.tenant.is_busy:
-            await database.beside_writes(self._custody.empty_wal)
+        elif self._was_left or not self.tenant.is_busy:
+            self._was_left = False
+            if self._custody.is_left_with_commits():
+                await database.beside_writes(self._custody.empty_wal)

@@ -1,0 +1,43 @@
+"""Locks on ranges of a file's bytes, which is how SQLite's connections know of each other."""
+
+import fcntl
+import os
+import struct
+import sys
+from typing import NamedTuple
+
+#: A length and a start. Each connection to a WAL database holds a read lock on the first.
+SHARED, RESERVED = (510, 0x40000002), (1, 0x40000001)
+_WHOLE = 0, 0
+#: Linux's `struct flock`: type, whence, start, length and pid.
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+class Held(NamedTuple):
+    kind: int
+    start: int
+    length: int
+
+
+def is_in_wal_mode(fd: int) -> bool:
+    return os.pread(fd, 2, 18) == b"\x02\x02"
+
+
+def held_elsewhere(fd: int, span: tuple[int, int] = _WHOLE) -> Held | None:
+    """A lock that another process has there, in any container. None where none can tell."""
+    if sys.platform != "linux":
+        return None
+    found = fcntl.fcntl(fd, fcntl.F_GETLK, _describe(fcntl.F_WRLCK, span))
+    kind, _, start, length, _ = _FLOCK.unpack(found)
+    return None if kind == fcntl.F_UNLCK else Held(kind, start, length)
+
+
+def hold(fd: int, span: tuple[int, int]) -> None:
+    """Take a read lock that is the descriptor's own, so that closing another does not drop it."""
+    if sys.platform == "linux":
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _describe(fcntl.F_RDLCK, span))
+
+
+def _describe(kind: int, span: tuple[int, int]) -> bytes:
+    length, start = span
+    return _FLOCK.pack(kind, os.SEEK_SET, start, length, 0)
