@@ -47,14 +47,6 @@ class _Commands(click.Group):
         members = vars(import_module(f"relay.cli.{_MODULES[cmd_name]}")).values()
         return next(m for m in members if isinstance(m, click.Command) and m.name == cmd_name)
 
-    def resolve_command(
-        self, ctx: click.Context, args: list[str]
-    ) -> tuple[str | None, click.Command | None, list[str]]:
-        # With --once, a status of 0 says that all was sent.
-        if args[0] in ("run", "worker") and "--once" not in args:
-            signals.hear_from_the_start()
-        return super().resolve_command(ctx, args)
-
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in _SECTIONS.items():
             commands = filter(None, (self.get_command(ctx, name) for name in names))
@@ -77,6 +69,9 @@ def relay() -> None:
 
 
 def main() -> NoReturn:
+    # With --once, a status of 0 says that all was sent.
+    if sys.argv[1:2] in (["run"], ["worker"]) and "--once" not in sys.argv:
+        signals.hear_from_the_start()
     _stand_in_for_closed_streams()
     try:
         _run()
