@@ -4,7 +4,6 @@ import asyncio
 from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 
 import apsw
 
@@ -18,7 +17,7 @@ from relay.channels.deliveries import count_errors
 from relay.channels.events import events_stream
 from relay.channels.holds import HOLDS
 from relay.channels.inspection import Inspection
-from relay.channels.model import Channel, Spec
+from relay.channels.model import Channel, ChannelState
 from relay.channels.sweeper import EVENT_DELAY_S
 from relay.channels.tracker import Tracker
 from relay.channels.tracking import track, tracked_streams
@@ -38,26 +37,6 @@ _AFTER_FAILURE = Backoff(first_s=0.5, cap_s=1.0)
 _AFTER_DENIAL = Backoff(first_s=30.0, cap_s=60.0)
 # So many failures in a row take half a minute or more, which is longer than an election.
 _LONG_OUTAGE = 30
-
-
-@dataclass(frozen=True)
-class ChannelState:
-    name: str
-    stream: str
-    #: Messages that the service has not been handed yet.
-    lag: int
-    #: Messages that it has been handed, and has not answered.
-    unacknowledged: int
-    #: This database's deliveries in `error`.
-    errors: int
-    #: Why the ledger cannot follow the channel, if it cannot.
-    problem: str | None = None
-    #: How it was added.
-    spec: Spec | None = None
-
-    @property
-    def is_broken(self) -> bool:
-        return self.problem is not None
 
 
 class Channels(Feature):

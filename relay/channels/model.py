@@ -67,6 +67,26 @@ class Channel(Spec):
     survived_seq: int
 
 
+@dataclass(frozen=True)
+class ChannelState:
+    name: str
+    stream: str
+    #: Messages that the service has not been handed yet.
+    lag: int
+    #: Messages that it has been handed, and has not answered.
+    unacknowledged: int
+    #: This database's deliveries in `error`.
+    errors: int
+    #: Why the ledger cannot follow the channel, if it cannot.
+    problem: str | None = None
+    #: How it was added.
+    spec: Spec | None = None
+
+    @property
+    def is_broken(self) -> bool:
+        return self.problem is not None
+
+
 class Placed(NamedTuple):
     """A message that the stream had at this sequence, no later than this time."""
 

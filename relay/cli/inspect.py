@@ -13,7 +13,7 @@ from relay.cli.filters import chosen, source_option, with_selection
 from relay.cli.output import hint, print_fields, print_table, say_bytes
 from relay.cli.settings import open_store, with_store, with_stores
 from relay.db.transaction import snapshot
-from relay.monitor.status import show_row
+from relay.monitor.show import show_row
 from relay.outbox import duplicates, report
 from relay.outbox.delayed import CANCELLED
 from relay.outbox.repair import RETRYABLE

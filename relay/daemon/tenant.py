@@ -27,7 +27,7 @@ from relay.executions.feature import Executions
 from relay.jobs import Job, alongside
 from relay.logs import log
 from relay.monitor.snapshot import DatabaseState
-from relay.monitor.stuck import StuckSearch
+from relay.monitor.stuck_search import StuckSearch
 from relay.monitor.survey import Survey
 from relay.outbox import eras, repair
 from relay.outbox.control import is_paused

@@ -1,5 +1,6 @@
 """The read-only HTTP server. It has its own threads, so it answers even when the loop does not."""
 
+import errno
 import socket
 import socketserver
 import threading
@@ -10,6 +11,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
+from relay.errors import ConfigError, RelayError
 from relay.logs import log
 
 #: One more closes the oldest, so clients that never finish a request cannot keep others out.
@@ -25,6 +27,15 @@ class Response:
 
 
 Routes = Mapping[str, Callable[[], Response]]
+
+
+def cannot_listen(address: tuple[str, int], error: OSError) -> RelayError:
+    """It is a `ConfigError` unless the port is in use, and so may be free after a restart."""
+    kind = RelayError if error.errno == errno.EADDRINUSE else ConfigError
+    return kind(
+        f"cannot listen on {address[0]}:{address[1]}: {error.strerror};"
+        " choose another with --listen"
+    )
 
 
 class HttpServer(socketserver.ThreadingTCPServer):

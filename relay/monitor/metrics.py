@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate
 
 import apsw
 from prometheus_client import core
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from relay.counters import LATENCY_BUCKETS_S, Histogram
+from relay.monitor.exposition import buckets
 from relay.monitor.fleet import Case, kinds
 from relay.monitor.snapshot import Fleet, Snapshot, Standing
 from relay.monitor.troubles import Finding, Kind
@@ -121,8 +121,3 @@ def _labelled(
 def _histogram(name: str, meaning: str, histogram: Histogram) -> Metric:
     name = f"relay_{name}_seconds"
     return core.HistogramMetricFamily(name, meaning, buckets(histogram), histogram.total)
-
-
-def buckets(histogram: Histogram) -> list[tuple[str, float]]:
-    labels = [*map(str, histogram.bounds[:-1]), "+Inf"]
-    return list(zip(labels, map(float, accumulate(histogram.counts)), strict=True))

@@ -10,7 +10,7 @@ import apsw
 from relay.capture.report import states
 from relay.channels.deliveries import count_created, count_errors
 from relay.channels.expired import find_expired
-from relay.channels.feature import ChannelState
+from relay.channels.model import ChannelState
 from relay.channels.registry import channels
 from relay.clock import now_ms
 from relay.db import drift
@@ -19,7 +19,7 @@ from relay.monitor import troubles
 from relay.monitor.commands import Commands
 from relay.monitor.snapshot import DatabaseState
 from relay.monitor.status_file import Status, ask_daemon
-from relay.monitor.stuck import count_held, find_stuck
+from relay.monitor.stuck import Stuck, count_held, stuck_rows
 from relay.monitor.troubles import Finding
 from relay.outbox import streams
 from relay.outbox.control import is_paused
@@ -97,10 +97,15 @@ def _state(
 ) -> DatabaseState:
     """The daemon's state, brought up to date with all that is quick to read."""
     state, paused = daemon.database if daemon else DatabaseState(), is_paused(conn)
-    suspect = [v for v in views if any(map(each[v.name].counts.get, ("dead", "failing")))]
-    holds, at_ms = state.dead_holds_key, now_ms()
-    stuck = [s for v in suspect for s in find_stuck(conn, v, at_ms, dead_holds_key=holds)]
-    held = sum(count_held(conn, view, at_ms) for view in suspect if holds)
+    holds, held = state.dead_holds_key, 0
+    stuck: list[Stuck] = []
+    for view in views:
+        dead, failing = (bool(each[view.name].counts[name]) for name in ("dead", "failing"))
+        if dead or failing:
+            rows = stuck_rows(conn, view, dead_holds_key=holds, may_be_failing=failing)
+            stuck += map(Stuck, rows)
+        if dead and holds:
+            held += count_held(conn, view, now_ms())
     is_partial = any("failing" in found.bounds for found in each.values())
     if daemon and is_partial:
         # The daemon has read the whole backlog, if not just now.

@@ -1,24 +1,19 @@
 """For each thing that can be wrong, the steps that mend its cause."""
 
-import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from relay.broker.changes import Refused
 from relay.channels.expired import Expired
-from relay.channels.feature import ChannelState
+from relay.channels.model import ChannelState
 from relay.errors import InvalidMessage
 from relay.executions.failures import FailedExecution
 from relay.monitor.commands import Commands, positional
 from relay.monitor.snapshot import DatabaseState
-from relay.monitor.stuck import Stuck
 from relay.outbox.report import RowReport
 from relay.outbox.subjects import RESEND_PREFIX, check_subject
 
 #: A cause that starts with one of these is a value that no broker would take.
 _COLUMNS = ("message_id", "key", "headers", "deliver_at_ms")
-_NO_STREAM = "no stream takes"
-_USUAL_HEADER_BYTES = 1024
+NO_STREAM = "no stream takes"
 
 
 @dataclass(frozen=True)
@@ -37,7 +32,7 @@ def for_row(row: RowReport, state: DatabaseState, commands: Commands) -> list[St
     if row["status"] == "pending":
         if state.connected_to is None:
             return [Step("It is tried again when the relay reaches the broker.")]
-        if cause.startswith(_NO_STREAM) and row["refusals"]:
+        if cause.startswith(NO_STREAM) and row["refusals"]:
             typo = Step(f"If the subject is a mistake, give up on row {id_}:", discard)
             return [Step("Give the subject a stream, and then:", retry), typo]
         return [Step("The row is not at fault. Check the broker:", commands.connected("doctor"))]
@@ -53,25 +48,10 @@ def for_row(row: RowReport, state: DatabaseState, commands: Commands) -> list[St
         return [Step("Correct the row or the source's subject, and then:", retry), give_up]
     if (column := cause.partition(" ")[0]) in _COLUMNS:
         return [Step(f"Correct its {column} with SQL, and then:", retry), give_up]
-    if cause.startswith(_NO_STREAM) and edit:
+    if cause.startswith(NO_STREAM) and edit:
         rename = Step("Or give it another subject:", edit)
         return [Step("Give the subject a stream, and then:", retry), rename, give_up]
     return [Step("Mend the cause, and then:", retry), give_up]
-
-
-def refused(stuck: Iterable[Stuck]) -> Refused:
-    """The rows for which a stream may have to change."""
-    homeless: set[str] = set()
-    sizes: dict[str, int] = {}
-    for row in (each.row for each in stuck):
-        cause, size = row["last_error"] or "", row["body_bytes"]
-        # The cause has the subject as it was sent, after any template.
-        if found := re.match(rf"{_NO_STREAM} (\S+);", cause):
-            homeless.add(found[1])
-        elif cause.startswith("the stream refused it"):
-            size += _USUAL_HEADER_BYTES * ("max_msg_size" in cause)
-            sizes[row["subject"]] = max(size, sizes.get(row["subject"], 0))
-    return Refused(homeless, sizes)
 
 
 def _is_good_subject(subject: str, cause: str) -> bool:

@@ -1,30 +1,28 @@
 """Where snapshots are shown: the four HTTP routes with their port, and the status file."""
 
 import asyncio
-import errno
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from math import inf
 
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector
 from prometheus_client.core import Metric
-from prometheus_client.exposition import generate_latest
 
 from relay.broker.changes import Change, Refused
 from relay.db.globs import Globs
-from relay.errors import ConfigError, RelayError
+from relay.errors import ConfigError
 from relay.jobs import Job
 from relay.logs import log
 from relay.monitor import fleet, troubles
 from relay.monitor.commands import Commands
-from relay.monitor.http import HttpServer, Response
+from relay.monitor.exposition import metrics_route
+from relay.monitor.http import HttpServer, Response, cannot_listen
 from relay.monitor.metrics import metrics
 from relay.monitor.page.document import respond_with
 from relay.monitor.page.facts import Facts
 from relay.monitor.page.history import SAMPLE_EVERY_S, History
-from relay.monitor.remedies import refused
+from relay.monitor.refusals import refused
 from relay.monitor.snapshot import Snapshot
 from relay.monitor.status_file import FleetStatusFiles, Status, StatusFile
 
@@ -54,9 +52,7 @@ class Monitor:
         self._has_written = self._closed = False
         self._viewed_at_s = -inf
         self._http: HttpServer | None = None
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+        self._metrics = metrics_route(self)
         self.jobs = [Job(self.try_to_bind, _BIND_EVERY_S), Job(self._sample, SAMPLE_EVERY_S)]
         self.jobs.append(Job(self._write_status))
 
@@ -73,16 +69,11 @@ class Monitor:
             self._bind()
         except OSError as error:
             assert self._listen is not None
-            host, port = self._listen
-            cause = (
-                f"cannot listen on {host}:{port}: {error.strerror}; choose another with --listen"
-            )
-            if error.errno != errno.EADDRINUSE:
-                raise ConfigError(cause) from None
+            failure = cannot_listen(self._listen, error)
             # Another relay may have the default port, and that is no reason to hold up messages.
-            if active and self._listen != DEFAULT_LISTEN:
-                raise RelayError(cause) from None
-            log.warning("no HTTP until its port is free", cause=cause)
+            if isinstance(failure, ConfigError) or (active and self._listen != DEFAULT_LISTEN):
+                raise failure from None
+            log.warning("no HTTP until its port is free", cause=str(failure))
 
     async def try_to_bind(self) -> None:
         with suppress(OSError):
@@ -109,8 +100,7 @@ class Monitor:
         self._viewed_at_s, now = time.monotonic(), self._snapshot()
         verdict, cases = self._judge(now)
         parts = now.health, now.counters, now.total, verdict, self._commands, self._servers
-        states = now.fleet.states if now.fleet else [now.database]
-        changes = self._stream_changes(refused(s for state in states for s in state.stuck))
+        changes = self._stream_changes(refused(s for state in now.states for s in state.stuck))
         return respond_with(Facts(*parts, self._history, cases, changes, fleet=now.fleet))
 
     def _judge(self, now: Snapshot) -> tuple[list[troubles.Finding], list[fleet.Case]]:
@@ -130,9 +120,6 @@ class Monitor:
             self._has_written = True
             await asyncio.to_thread(self._status_file.write, status)
         return min(_STATUS_AT_LEAST_EVERY_S, max(_STATUS_EVERY_S, rest_s))
-
-    def _metrics(self) -> Response:
-        return Response(200, generate_latest(self._registry), CONTENT_TYPE_LATEST)
 
     def _probe(self, quality: str) -> Response:
         health = self._snapshot().health

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from relay.capture.report import TableState
 from relay.channels.expired import Expired
-from relay.channels.feature import ChannelState
+from relay.channels.model import ChannelState
 from relay.counters import Counters
 from relay.executions.failures import FailedExecution
 from relay.executions.model import State

@@ -1,32 +1,17 @@
-"""Finding the rows that are not moving. It reads the whole backlog, so it runs off the loop."""
+"""Finding the rows that are not moving, and those that wait for them."""
 
-import time
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from math import inf
 from typing import Any
 
 import apsw
 
-from relay.clock import now_ms
-from relay.db.database import Database
-from relay.jobs import Job
 from relay.outbox import report
 from relay.outbox.report import RowReport
 from relay.outbox.selection import Selection
 from relay.outbox.view import IN_IDS, IS_DUE, View, id_list
-from relay.pipeline.supervisor import Supervisor
 
 #: Of each kind, in each source.
 MOST_ROWS = 10
-
-# A search takes as long as the backlog is large, so it is held to a share of the time.
-_SHARE = 0.001
-# While somebody is looking, or when what was last found is surely out of date.
-_URGENT_SHARE = 0.03
-# Longer than the cap of the backoff, so a row that is still failing has failed within it.
-_SUSPECT_FOR_S = 60.0
 
 _BLOCKERS = f"""
 SELECT id, status, CAST(key AS BLOB), CAST(subject AS BLOB) FROM ({{rows}})
@@ -70,46 +55,6 @@ class Stuck:
     first_held: RowReport | None = None
 
 
-@dataclass(eq=False)
-class StuckSearch:
-    """Searches ahead of time, so that a request for the page runs no query."""
-
-    _database: Database
-    _supervisors: Sequence[Supervisor]
-    _dead_holds_key: bool
-    _is_watched: Callable[[], bool]
-
-    def __post_init__(self) -> None:
-        self._commits = -1
-        self._signs: list[int] = []
-        self._began_s, self._took_s = -inf, 0.0
-        self.found: list[Stuck] = []
-        self.held = 0
-        self.job = Job(self._search_if_due, every_s=1.0)
-
-    async def _search_if_due(self) -> None:
-        states, now_s = [each.state for each in self._supervisors], time.monotonic()
-        signs = [count for state in states for count in (state.dead, state.held_keys)]
-        failed_at_s = max(each.recorder.failed_at_s for each in self._supervisors)
-        signs.append(now_s - failed_at_s < _SUSPECT_FOR_S)
-        suspect = self.found or any(signs)
-        signs.append(self._database.counters.events["connects"])
-        share = _URGENT_SHARE if self._is_watched() or signs != self._signs else _SHARE
-        rested = (now_s - self._began_s) * share >= self._took_s
-        if not self._signs or (
-            suspect and rested and self._commits != self._database.commits.count
-        ):
-            self._commits, self._signs, self._began_s = self._database.commits.count, signs, now_s
-            find = partial(find_stuck, now_ms=now_ms(), dead_holds_key=self._dead_holds_key)
-            found, held, read = [], 0, self._database.read
-            for source in (each.source for each in self._supervisors):
-                rows = await read(partial(find, source=source))
-                if rows and self._dead_holds_key:
-                    held += await read(partial(count_held, source=source, now_ms=now_ms()))
-                found += rows
-            self.found, self.held, self._took_s = found, held, time.monotonic() - now_s
-
-
 def count_held(conn: apsw.Connection, source: View, now_ms: int) -> int:
     """The due rows that wait behind any dead row."""
     counts = " + ".join(map(_HELD_IN_PART.format, source.pending))
@@ -122,20 +67,29 @@ def count_held(conn: apsw.Connection, source: View, now_ms: int) -> int:
     return held
 
 
+def stuck_rows(
+    conn: apsw.Connection, source: View, *, dead_holds_key: bool, may_be_failing: bool = True
+) -> list[RowReport]:
+    """The oldest dead rows, and the oldest failing ones, which no index leads to."""
+    dead = report.rows(conn, source, Selection(["dead"]), MOST_ROWS)
+    failing = report.failing(conn, source, MOST_ROWS) if may_be_failing else []
+    holding = dead if dead_holds_key else []
+    # An outage is charged to the oldest row even if that is held, and it then keeps the mark.
+    return dead + [
+        row
+        for row in failing
+        if not any(row["key"] and row["key"] == d["key"] and row["id"] > d["id"] for d in holding)
+    ]
+
+
 def find_stuck(
     conn: apsw.Connection, source: View, now_ms: int, *, dead_holds_key: bool
 ) -> list[Stuck]:
-    dead = report.rows(conn, source, Selection(["dead"]), MOST_ROWS)
-    holding = dead if dead_holds_key else []
-    # An outage is charged to the oldest row even if that is held, and it then keeps the mark.
-    failing = [
-        row
-        for row in report.failing(conn, source, MOST_ROWS)
-        if not any(row["key"] and row["key"] == d["key"] and row["id"] > d["id"] for d in holding)
-    ]
-    held = _held_by(conn, source, [row["id"] for row in holding + failing], now_ms)
-    found = []
-    for row in dead + failing:
+    """The same rows, each with those that wait for it."""
+    rows = stuck_rows(conn, source, dead_holds_key=dead_holds_key)
+    blockers = [row["id"] for row in rows if dead_holds_key or row["status"] == "pending"]
+    held, found = _held_by(conn, source, blockers, now_ms), []
+    for row in rows:
         if row["id"] in held:
             first_id, count = held[row["id"]]
             [first] = report.rows(conn, source, Selection(["pending"], ids=[first_id]), 1)

@@ -9,7 +9,7 @@ from math import inf
 import apsw
 
 from relay.channels.expired import Expired, find_expired
-from relay.channels.feature import ChannelState
+from relay.channels.model import ChannelState
 from relay.db.database import Database
 from relay.executions.failures import FailedExecution, latest_failures
 from relay.jobs import Job

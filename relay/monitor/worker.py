@@ -1,26 +1,22 @@
 """A worker's metrics and health, and the HTTP routes that show them."""
 
-import errno
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
     HistogramMetricFamily,
     Metric,
 )
-from prometheus_client.exposition import generate_latest
 
 from relay.counters import Histogram
-from relay.errors import ConfigError, RelayError
 from relay.executions.workers.attempts import Ending, Outcome
 from relay.executions.workers.definition import Plan
 from relay.executions.workers.dispatcher import Dispatcher
-from relay.monitor.http import HttpServer, Response
-from relay.monitor.metrics import buckets
+from relay.monitor.exposition import buckets, metrics_route
+from relay.monitor.http import HttpServer, Response, cannot_listen
 
 #: The dispatcher goes round at least once a second, even while the database is locked.
 _STUCK_AFTER_S = 15.0
@@ -52,22 +48,10 @@ class WorkerMonitor:
         return time.monotonic() - self._dispatcher.heartbeat_s < _STUCK_AFTER_S
 
     def serve(self, address: tuple[str, int]) -> HttpServer:
-        registry = CollectorRegistry()
-        registry.register(self)
-        ProcessCollector(registry=registry)
-        routes = {
-            "/metrics": lambda: Response(200, generate_latest(registry), CONTENT_TYPE_LATEST),
-            "/healthz": self._health,
-        }
         try:
-            return HttpServer(address, routes)
+            return HttpServer(address, {"/metrics": metrics_route(self), "/healthz": self._health})
         except OSError as error:
-            # A port that is in use may be free after a restart.
-            kind = RelayError if error.errno == errno.EADDRINUSE else ConfigError
-            raise kind(
-                f"cannot listen on {address[0]}:{address[1]}: {error.strerror};"
-                " choose another with --listen"
-            ) from None
+            raise cannot_listen(address, error) from None
 
     def collect(self) -> Iterator[Metric]:
         roster, lane = self._dispatcher.roster, ["lane"]

@@ -5,12 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from relay.channels.feature import ChannelState
+from relay.channels.model import ChannelState
 from relay.clock import now_ms
 from relay.counters import LATENCY_BUCKETS_S, Counters, Histogram
 from relay.jobs import Signal
 from relay.monitor.page.history import History, quantile
-from relay.monitor.stuck import MOST_ROWS, StuckSearch, count_held, find_stuck
+from relay.monitor.stuck import MOST_ROWS, count_held, find_stuck
+from relay.monitor.stuck_search import StuckSearch
 from relay.monitor.survey import LagTrend
 from relay.outbox.own import OwnTable
 from relay.pipeline.supervisor import SourceState
@@ -133,6 +134,8 @@ def test_searches_take_a_small_share_of_the_time(dead, committing, watched, sear
             clock.now_s += job.every_s
             database.commits.count += 1000 * committing
 
-    monkeypatch.setattr("relay.monitor.stuck.time", SimpleNamespace(monotonic=lambda: clock.now_s))
+    monkeypatch.setattr(
+        "relay.monitor.stuck_search.time", SimpleNamespace(monotonic=lambda: clock.now_s)
+    )
     asyncio.run(five_minutes())
     assert clock.searches == pytest.approx(searches, rel=0.05)

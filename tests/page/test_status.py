@@ -7,8 +7,7 @@ import time
 import pytest
 
 from relay.channels.expired import Expired
-from relay.channels.feature import ChannelState
-from relay.channels.model import Spec
+from relay.channels.model import ChannelState, Spec
 from relay.clock import now_ms
 from relay.monitor.commands import Commands
 from relay.monitor.snapshot import DatabaseState

@@ -1,0 +1,19 @@
+"""What `relay status` reads, counted in SQLite's instructions."""
+
+from relay.clock import now_ms
+from relay.monitor.commands import Commands
+from relay.monitor.overview import overview
+from relay.outbox.store import Store
+from relay.outbox.totals import totals
+from tests.executions.helpers import steps
+from tests.support import outbox
+
+
+def test_an_exact_status_reads_little_more_than_its_counts_need(db, conn):
+    outbox.insert(conn, status="dead", key="k")
+    outbox.fill(conn, 5000, keys=100)
+    with Store(db).connect() as (reader, [source]):
+        counting = steps(reader, lambda: totals(reader, source, now_ms(), None))
+        whole = steps(reader, lambda: overview(reader, [source], Commands(Store(db)), exact=True))
+    # Only the count of the rows behind dead ones reads the backlog again.
+    assert whole < 2.5 * counting
