@@ -43,6 +43,13 @@ async def edit(
 
     The broker goes first, so a run that is killed halfway can be repeated.
     """
+
+    async def extend_backlog() -> None:
+        if spec.patterns != known.patterns:
+            last_seq = (await provision.require_stream(link, spec.stream)).state.last_seq
+            with transaction(conn):
+                backlog.extend(conn, spec.name, last_seq)
+
     add_missing(conn)
     async with Dialer(broker).connect() as link:
         consumer = await provision.require_consumer(link, known)
@@ -50,16 +57,16 @@ async def edit(
         spec = await provision.fitted(link, replace(before, **changes))
         others = await provision.other_users(link, known)
         await provision.update(link, spec)
+        # Once the channel is saved, a run that is repeated cannot tell that its patterns changed.
+        await extend_backlog()
         with transaction(conn):
             current = registry.require(conn, known.name)
             if current.consumer != known.consumer:
                 raise IllegalTransition(f"channel {known.name} was made again meanwhile; try again")
             registry.save(conn, replace(current, **asdict(spec)))
             announce_change(conn)
-        if spec.patterns != known.patterns:
-            last_seq = (await provision.require_stream(link, spec.stream)).state.last_seq
-            with transaction(conn):
-                backlog.extend(conn, spec.name, last_seq)
+        # For what was published meanwhile, under the old patterns.
+        await extend_backlog()
     changed = spec != before or asdict(spec) != settings_of(known)
     return Edited(spec, changed, _close_unwanted(conn, spec), others)
 

@@ -26,11 +26,11 @@ from relay.cli.values import PATTERNS, STREAM_NAME, Parsed, duration
 from relay.errors import BrokerError, ConfigError
 from relay.outbox.store import Store
 
-_LONGEST_ACK_WAIT_S = 365 * 86400
 _FILTER = "The subjects that it gets. Repeat it, or use commas."
 _MAX_DELIVER = "Deliveries of a message, the first included, before it is an error."
 _ACK_WAIT = "How long the service may take before the broker delivers again."
 _EVENTS_MIB = "The size of the stream that captures acks, if that is made now."
+_WAIT = duration(least_s=0.1, most_s=365 * 86400)
 _NAME = Parsed("name", check_name)
 
 
@@ -48,7 +48,7 @@ def channel() -> None:
 @click.option("--stream", type=STREAM_NAME, required=True, help="The stream that has its messages.")
 @click.option("--filter", "filters", type=PATTERNS, multiple=True, required=True, help=_FILTER)
 @click.option("--max-deliver", **number(_MAX_DELIVER, 10**6, default=DEFAULT_MAX_DELIVER))
-@click.option("--ack-wait", **setting(_ACK_WAIT, duration(least_s=0.1), default="30s"))
+@click.option("--ack-wait", **setting(_ACK_WAIT, _WAIT, default="30s"))
 @click.option("--from-start", is_flag=True, help="Also deliver what the stream holds already.")
 @click.option("--no-resend", is_flag=True, help="Do without retry and redo, as 2.9 servers must.")
 @click.option("--events-mib", **number(_EVENTS_MIB, 2**30, default=1024))
@@ -70,10 +70,9 @@ def add(
     It is safe to repeat, and then puts back whatever the broker has lost. Run it for each database
     that publishes to the stream.
     """
-    ack_wait_ms = _ack_wait_ms(ack_wait)
     _refuse_follower()
     conn, _ = open_store(Store(db))
-    spec = Spec(name, stream, sum(filters, ()), max_deliver, ack_wait_ms, not no_resend)
+    spec = Spec(name, stream, sum(filters, ()), max_deliver, round(ack_wait * 1000), not no_resend)
     adding = admin.add(conn, broker, spec, from_start, events_mib * 2**20)
     added, changed, warning = asyncio.run(adding)
     if warning:
@@ -88,7 +87,7 @@ def add(
 @with_conn
 @click.option("--filter", "filters", type=PATTERNS, multiple=True, help=_FILTER)
 @click.option("--max-deliver", **number(_MAX_DELIVER, 10**6))
-@click.option("--ack-wait", **setting(_ACK_WAIT, duration(least_s=0.1)))
+@click.option("--ack-wait", **setting(_ACK_WAIT, _WAIT))
 @click.option("--resend", is_flag=True, help="Allow retry and redo, after --no-resend.")
 @with_broker
 def edit(
@@ -108,7 +107,7 @@ def edit(
     given = {
         "patterns": sum(filters, ()),
         "max_deliver": max_deliver,
-        "ack_wait_ms": ack_wait and _ack_wait_ms(ack_wait),
+        "ack_wait_ms": ack_wait and round(ack_wait * 1000),
         "resends": resend,
     }
     changes = {field: value for field, value in given.items() if value}
@@ -123,12 +122,6 @@ def edit(
     )
     result = {"changed": done.changed, "closed": done.closed, "other_databases": others}
     emit({**admin.settings_of(spec), **result}, words)
-
-
-def _ack_wait_ms(seconds: float) -> int:
-    if seconds > _LONGEST_ACK_WAIT_S:
-        raise click.UsageError("--ack-wait is more than the most, 365d")
-    return round(seconds * 1000)
 
 
 def _refuse_follower() -> None:

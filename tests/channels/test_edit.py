@@ -3,7 +3,11 @@
 import json
 
 import pytest
+from click.testing import CliRunner
 
+from relay.broker.link import Link
+from relay.channels import registry
+from relay.cli.channel import channel
 from tests.channels.helpers import STREAM, answer, broker_state, consumer, serve, take
 from tests.channels.test_backlog import exhaust
 from tests.support.processes import cli_json
@@ -55,6 +59,28 @@ def test_a_subject_that_goes_is_closed_and_one_that_comes_has_its_failures_shown
     site.reaches({"created": "closed", "paid": "error", "sent": "error"})
 
 
+def test_an_edit_that_is_killed_once_saved_still_shows_the_new_subjects_failures(
+    site, broker, monkeypatch
+):
+    site.add("billing", patterns="orders.created")
+    site.send("paid", subject="orders.paid")
+    site.once()
+    api = Link.api
+
+    async def dying(*arguments):
+        if registry.require(site.conn, "billing").patterns == ("orders.paid",):
+            raise SystemExit(137)
+        return await api(*arguments)
+
+    monkeypatch.setattr(Link, "api", dying)
+    arguments = ["edit", "billing", "--filter", "orders.paid", "--db", site.db, "--nats", site.url]
+    assert CliRunner().invoke(channel, list(map(str, arguments))).exit_code == 137
+    edit(site, "--filter", "orders.paid")
+    serve(broker, "billing", 1, "+TERM")
+    site.start()
+    site.reaches({"paid": "error"})
+
+
 def test_a_new_limit_of_deliveries_takes_effect(site, broker):
     site.add("billing")
     edit(site, "--max-deliver", 1)
@@ -91,6 +117,7 @@ def test_a_refused_edit_changes_nothing(site, broker):
     assert "no channel" in site.channel("edit", "billing", expect=1).stderr
     site.add("billing")
     before = broker_state(broker), site.channels()
+    assert "365d" in site.channel("edit", "billing", "--ack-wait", "366d", expect=2).stderr
     assert "outside" in site.channel("edit", "billing", "--filter", "x.y", expect=1).stderr
     assert (broker_state(broker), site.channels()) == before
     broker.api(f"CONSUMER.DELETE.{STREAM}.billing")
