@@ -8,7 +8,7 @@ import apsw
 from msgspec.structs import replace
 
 from relay.capture import groups, registry, upkeep
-from relay.capture.diagnosis import diagnose, has_changes, is_emptied
+from relay.capture.diagnosis import diagnose, is_emptied
 from relay.capture.groups import Finished
 from relay.capture.registry import Capture, Phase
 from relay.capture.rows import Rows
@@ -38,15 +38,6 @@ class Copier:
 
     def is_checked(self, conn: apsw.Connection) -> bool:
         return bool(conn.pragma("schema_version") == self._version)
-
-    def has_work(self) -> bool:
-        conn = self._database.conn
-        with snapshot(conn):
-            return not self._reload(conn) or any(
-                not capture.error
-                and (capture.phase is not Phase.LIVE or has_changes(conn, capture))
-                for capture in self.running
-            )
 
     async def check(self) -> None:
         """Look at every table again if anything has happened to one, and repair it."""

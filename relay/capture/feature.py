@@ -43,10 +43,6 @@ class Captures(Feature):
         self._finished: set[int] = set()
         self.tables: list[TableState] = []
 
-    def has_work(self) -> bool:
-        """Whether a table that is not stopped has notes, a backfill or a repair waiting."""
-        return self._copier.has_work()
-
     def jobs(self) -> list[Job]:
         commits = self._database.commits
         watch = Job(self._watch, after=commits, gap_s=_WATCH_GAP_S, share=_WATCH_SHARE)

@@ -1,11 +1,11 @@
 """The application's names, as SQLite compares them and as parts of SQL, subjects and commands."""
 
 import re
-import shlex
 import string
 from urllib.parse import quote
 
 from relay.outbox.subjects import check_subject
+from relay.text import shell
 
 _LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
 _NOT_IN_A_TOKEN = re.compile(r"[\s\x00-\x1f\x7f-\x9f.*>%]")
@@ -24,7 +24,7 @@ def unquoted(token: str) -> str:
 
 def command(*words: str) -> str:
     """A remedy that can be pasted into a shell."""
-    return f"`relay capture {shlex.join(words)}`"
+    return f"`{shell('relay', 'capture', *words)}`"
 
 
 def subject_of(prefix: str, table: str) -> str:

@@ -81,8 +81,8 @@ def _edited(names: Sequence[str], plus: Sequence[str], minus: Sequence[str]) -> 
     return tuple(merged.values())
 
 
-def add(conn: apsw.Connection, table: str, choice: Choice) -> bool:
-    """Capture a table, or change how it is captured. Says if it was not captured before."""
+def add(conn: apsw.Connection, table: str, choice: Choice) -> None:
+    """Capture a table, or change how it is captured."""
     shape = describe(conn, table)
     known = _existing(conn, shape)
     chosen = _chosen(known, shape, choice)
@@ -90,7 +90,7 @@ def add(conn: apsw.Connection, table: str, choice: Choice) -> bool:
         id_ = max((each.id for each in registry.everything(conn)), default=0) + 1
         _install(conn, diagnose(conn, capture := Capture(id_, chosen)))
         registry.save(conn, capture)
-        return True
+        return
     before, capture = diagnose(conn, known), replace(known, definition=chosen)
     if chosen.subject != known.subject:
         capture = restarted(capture, Phase.RESET)
@@ -102,24 +102,21 @@ def add(conn: apsw.Connection, table: str, choice: Choice) -> bool:
     repair(conn, after)
     if before.reshaped or before.rows is None or before.rows.columns != after.rows.columns:
         backfill(conn, table)
-    return False
 
 
-def backfill(conn: apsw.Connection, table: str, *, reset: bool = False) -> Capture:
+def backfill(conn: apsw.Connection, table: str, *, reset: bool = False) -> None:
     """Have every row sent from the start, and with `reset`, a `t` before them."""
     diagnosis = diagnose(conn, require(conn, table))
     if diagnosis.stop:
         raise IllegalTransition(diagnosis.stop)
     capture = restarted(repair(conn, diagnosis), Phase.RESET if reset else Phase.BACKFILL)
     registry.save(conn, capture)
-    return capture
 
 
-def remove(conn: apsw.Connection, table: str) -> Capture:
+def remove(conn: apsw.Connection, table: str) -> None:
     capture = require(conn, table)
     _drop(conn, capture, notes=True)
     registry.forget(conn, capture)
-    return capture
 
 
 def require(conn: apsw.Connection, table: str) -> Capture:

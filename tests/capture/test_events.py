@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import re
+import subprocess
 import time
 from itertools import combinations
 
@@ -221,14 +223,17 @@ def test_strays_are_the_ids_between_and_around_open_groups(conn):
     assert groups.strays(conn, []) == []
 
 
-def test_has_work(conn, cdc, orders):
-    async def work(feature, _):
-        for change in "DELETE FROM orders WHERE id = 1", "ALTER TABLE orders ADD COLUMN more":
-            await feature._copier.check()
-            assert not feature.has_work()
-            conn.execute(change)
-            assert feature.has_work()
-            while await feature._copy() == 0:
-                pass
+def test_a_change_or_a_migration_is_work_until_its_events_are_settled(conn, cdc, orders):
+    for change in "DELETE FROM orders WHERE id = 1", "ALTER TABLE orders ADD COLUMN more":
+        cdc.drain()
+        assert not upkeep.has_work(conn)
+        conn.execute(change)
+        assert upkeep.has_work(conn)
 
-    cdc.run(work)
+
+def test_a_remedy_names_a_table_with_a_line_break_as_a_shell_reads_it(db, conn, cdc):
+    conn.execute('CREATE TABLE "a\nb" (id INTEGER PRIMARY KEY)')
+    cdc.add("a\nb")
+    conn.execute('DROP TABLE "a\nb"')
+    table = re.search("`relay capture remove (.*)`", cli("capture", "list", "--db", db).stdout)[1]
+    assert subprocess.check_output(["bash", "-c", f"printf %s {table}"]) == b"a\nb"
