@@ -116,7 +116,8 @@ def test_a_running_relay_follows_every_change(db, conn, shop, to_cdc, start_rela
     with relay.transaction(conn):
         rebuild(conn, "code, secret, total, more")
     until(lambda: is_copied(without=["secret"]))
-    [said] = daemon.events("put a table's triggers back; a `t` event and a backfill follow")
+    event = "put a table's triggers back; a `t` event and a backfill follow"
+    [said] = until(lambda: daemon.events(event))
     assert (said["table"], said["cause"]) == ("orders", "the table was rebuilt")
     conn.execute("BEGIN; DROP TABLE relay_captures; DROP TABLE relay_capture_1_notes; COMMIT")
     until(lambda: "relay_capture_1_notes" in ours(conn))

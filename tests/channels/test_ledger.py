@@ -116,7 +116,9 @@ def test_database_without_channels_asks_the_broker_nothing_more(site, broker):
     calls = broker.listen("$JS.API.>")
     fill(site.conn, 500)
     site.once()
-    assert {call.subject for call in calls} == {"$JS.API.STREAM.LIST"}
+    # The server answers this after it has passed on every earlier call.
+    broker.run(broker.nc.flush())
+    assert {call.subject for call in until(lambda: calls)} == {"$JS.API.STREAM.LIST"}
     assert site.conn.execute("SELECT count(batch_seq) FROM relay_outbox").get == 500
     assert site.ledger() == {}
 

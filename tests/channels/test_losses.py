@@ -90,7 +90,7 @@ def test_stream_made_again_is_reported_and_mended_by_add_and_reconcile(site, bro
     broker.delete_stream(STREAM)
     broker.add_stream(STREAM, ["orders.>"])
     site.reaches({"done": "acked", "open": "error"})
-    assert daemon.metric("relay_channel_broken", channel="billing") == 1
+    until(lambda: daemon.metric("relay_channel_broken", channel="billing") == 1)
     assert "channel add" in site.channels()["billing"]["problem"]
 
     site.add("billing")

@@ -47,6 +47,7 @@ def test_show_says_where_an_event_is_and_what_holds_it(db, conn, relay_to_orders
     assert held(1) == ("no_relay", None)
     relay_to_orders()
     until(lambda: outbox.row(conn, 4)["attempts"] and outbox.count(conn, "published"))
+    until(lambda: outbox.count(conn, "dead"))
     assert "ORDERS, sequence 1" in cli("show", "sent", "--db", db).stdout
     assert list(map(held, (3, 4, 5, 6, 7))) == [
         ("dead_row", 2),

@@ -69,7 +69,7 @@ def test_old_executions_are_pruned_with_their_frames(conn, lease, new_server, re
     daemon = relay_on(new_server, "--retention", "0s")
     until(lambda: count(conn, "relay_frame_logs") == 0)
     assert (count(conn, "relay_frames"), state(conn, "stays")) == (0, "waiting")
-    assert daemon.metric("relay_executions_pruned_total") == 1
+    until(lambda: daemon.metric("relay_executions_pruned_total") == 1)
 
 
 def test_once_ends_timers_and_prunes(db, conn, lease, new_server):

@@ -62,7 +62,8 @@ def test_what_handlers_start_does_not_hang_the_worker(conn, create, start_worker
             finally:
                 Path("cancelled").touch()
 
-        worker.lane("hidden", timeout=0.1)(lambda lease: sleep_for_ever())
+        # A coroutine that has not begun when its time is up never runs.
+        worker.lane("hidden", timeout=1)(lambda lease: sleep_for_ever())
     """
     worker = start_worker(code, "--until-idle")
     assert worker.status() == 0

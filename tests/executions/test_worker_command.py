@@ -135,7 +135,7 @@ def test_a_timeout_frees_the_place_and_refuses_a_late_completion(tmp_path, conn,
     until((tmp_path / "refused True").exists)
     until(lambda: worker.metric("relay_worker_abandoned") == 0)
     assert ended(conn, late).last_failure == "the attempt timed out after 0.3 s"
-    assert worker.outcomes() == ["timed_out"]
+    assert until(worker.outcomes) == ["timed_out"]
 
 
 def test_a_stuck_handler_loses_the_write_lock_and_commits_nothing(tmp_path, conn, start_worker):
