@@ -3,6 +3,7 @@
 import os
 import shlex
 import unicodedata
+from collections.abc import Sequence
 
 from relay.clock import from_ms
 
@@ -31,6 +32,12 @@ def span(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(names: Sequence[str], most: int = 5) -> str:
+    """The first of the names, and how many more there are."""
+    more = len(names) - most
+    return ", ".join(names[:most]) + f" and {more:,} more" * (more > 0)
 
 
 def instant(unix_ms: object) -> str | None:

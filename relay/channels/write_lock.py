@@ -22,7 +22,15 @@ import apsw
 
 from relay.backoff import Backoff
 from relay.db import awaiting
-from relay.db.handle import Connection, Handle, handle, is_django, is_sqlalchemy, session_of
+from relay.db.handle import (
+    Connection,
+    Handle,
+    handle,
+    is_django,
+    is_locked,
+    is_sqlalchemy,
+    session_of,
+)
 from relay.db.transaction import transaction
 from relay.errors import ConfigError
 
@@ -101,8 +109,7 @@ async def _keep_trying(begin: Callable[[], Awaitable[None]]) -> None:
             await begin()
             return
         except Exception as error:
-            # Each library has an exception of its own, and they share only SQLite's words.
-            if "database is locked" not in str(error):
+            if not is_locked(error):
                 raise
         if time.monotonic() - logged_at_s > _LOG_WAIT_EVERY_S:
             logged_at_s = time.monotonic()

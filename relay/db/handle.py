@@ -166,6 +166,11 @@ def session_of(conn: Connection) -> Connection:
     return conn if hasattr(conn, "in_transaction") else conn()
 
 
+def is_locked(error: Exception) -> bool:
+    # Each library has an exception of its own, and they share only SQLite's words.
+    return "database is locked" in str(error)
+
+
 class _ExplainMissingTable(AbstractContextManager[None]):
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         # Each library has an exception of its own, and they share only SQLite's words.

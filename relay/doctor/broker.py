@@ -18,7 +18,7 @@ from relay.channels.model import Channel
 from relay.doctor.database import Waiting
 from relay.doctor.findings import Finding, failure
 from relay.doctor.interest import unwanted_subjects
-from relay.text import counted, span
+from relay.text import counted, some, span
 
 _MOST_NAMED = 5
 
@@ -117,15 +117,13 @@ async def _check_streams(advisor: Advisor, needs: Needs) -> AsyncIterator[Findin
         yield Finding("warn", "stream", "the broker has no stream", create)
     elif not homeless:
         yield Finding("ok", "subjects", "every pending row has a stream")
+    subjects = needs.sent | {item.subject for item in needs.waiting}
     # Before anything has been sent, any of the streams may be the one that is meant.
     for name in sorted(used or catalog.streams):
         if name not in catalog.streams:
             yield Finding("warn", "stream", f"{name} does not exist", create)
         else:
-            stream, subjects = (
-                catalog.streams[name],
-                needs.sent | {w.subject for w in needs.waiting},
-            )
+            stream = catalog.streams[name]
             risks = [*_risks(advisor, stream), *await unwanted_subjects(link, stream, subjects)]
             if name in largest and (full := advisor.for_room(stream, largest[name])):
                 risks.append(_finding("fail", full))
@@ -140,8 +138,7 @@ async def _check_streams(advisor: Advisor, needs: Needs) -> AsyncIterator[Findin
 def _within(waiting: Iterable[Waiting]) -> str:
     """Such as " in acme, zeta". Nothing for the one database of --db."""
     names = list(dict.fromkeys(item.database for item in waiting if item.database))
-    more = f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
-    return f" in {', '.join(names[:_MOST_NAMED])}{more}" if names else ""
+    return f" in {some(names)}" if names else ""
 
 
 def _finding(level: Literal["warn", "fail"], change: Change, check: str = "stream") -> Finding:

@@ -11,8 +11,8 @@ from relay.channels.patterns import common
 from relay.channels.transforms import transformed
 from relay.doctor.findings import Finding
 from relay.outbox.subjects import RESEND_PREFIX, matches
+from relay.text import some
 
-_MOST_NAMED = 3
 _REMEDY = "add a consumer, or use limits retention"
 
 
@@ -38,11 +38,11 @@ async def unwanted_subjects(link: Link, stream: Stream, used: Collection[str]) -
         return any(common(each, transformed(stream, subject) or subject) for each in filters)
 
     if lost := [s for s in used if stream.takes(s) and not may_have_consumer(s)]:
-        detail = f"{has} and no consumer for {_named(lost)}, so it acks and discards those"
+        detail = f"{has} and no consumer for {some(sorted(lost))}, so it acks and discards those"
         return [Finding("fail", "stream", detail, _REMEDY)]
     patterns = [s for s in stream.config.subjects if not s.startswith(RESEND_PREFIX)]
     if risky := [pattern for pattern in patterns if not has_consumer(pattern)]:
-        detail = f"{has}, and discards whatever part of {_named(risky)} has no consumer"
+        detail = f"{has}, and discards whatever part of {some(sorted(risky))} has no consumer"
         return [Finding("warn", "stream", detail, _REMEDY)]
     return []
 
@@ -54,8 +54,3 @@ async def _filters(link: Link, stream: str) -> set[str]:
         configs += [msgspec.convert(each["config"], Config) for each in page["consumers"] or []]
         if not page["consumers"] or len(configs) >= page["total"]:
             return {pattern for config in configs for pattern in config.filters}
-
-
-def _named(subjects: list[str]) -> str:
-    more = len(subjects) - _MOST_NAMED
-    return ", ".join(sorted(subjects)[:_MOST_NAMED]) + f" and {more:,} more" * (more > 0)

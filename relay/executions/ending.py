@@ -57,8 +57,3 @@ def end_transaction(conn: Connection, *, commit: bool) -> None:
         (conn.commit if commit else conn.rollback)()
     elif has_open_transaction(conn):
         handle(conn).execute("COMMIT" if commit else "ROLLBACK")
-
-
-def is_locked(error: Exception) -> bool:
-    # Each library has an exception of its own, and they share only SQLite's words.
-    return "database is locked" in str(error)

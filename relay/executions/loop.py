@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from relay.db.handle import Connection, is_sqlalchemy, session_of
+from relay.db.handle import Connection, is_locked, is_sqlalchemy, session_of
 from relay.errors import InvalidArgument, LeaseLost
 from relay.executions import checks, leases
 from relay.executions.access import has_open_transaction
@@ -19,7 +19,6 @@ from relay.executions.ending import (
     commit_with_completion,
     complete_unless_ended,
     end_transaction,
-    is_locked,
 )
 from relay.executions.model import Lease
 from relay.executions.renewal import Renewer

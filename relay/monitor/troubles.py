@@ -11,12 +11,11 @@ from relay.monitor import remedies
 from relay.monitor.commands import Commands
 from relay.monitor.remedies import Step
 from relay.monitor.snapshot import BEHIND_AFTER_S, DatabaseState, Health
-from relay.text import counted, shell, span
+from relay.text import counted, shell, some, span
 
 Tone = Literal["bad", "warn", "quiet", "good"]
 
 _GRAVEST_FIRST = ("bad", "warn", "quiet", "good")
-_MOST_NAMES = 5
 
 
 class Kind(StrEnum):
@@ -151,7 +150,7 @@ def _stoppages(state: DatabaseState, commands: Commands) -> Iterator[Finding]:
             detail = f"No row of {name} is sent: {source.stopped}."
             yield Finding("bad", "A source is stopped", detail, kind=Kind.SOURCE_STOPPED)
     if state.losses:
-        names = _some(list(dict.fromkeys(loss.stream for loss in state.losses)))
+        names = some(list(dict.fromkeys(loss.stream for loss in state.losses)))
         detail = f"{names} was deleted, made again or rolled back."
         steps = [Step("Resend what it has lost:", commands.connected("reconcile"))]
         yield Finding("bad", "A stream has lost messages", detail, steps, Kind.STREAM_LOSS)
@@ -233,17 +232,12 @@ def _executions(state: DatabaseState, commands: Commands) -> Iterator[Finding]:
     counts = sorted((-states[State.FAILED], lane) for lane, states in state.lanes.items())
     if failed := [f"{-count:,} in {lane}" for count, lane in counts if count]:
         steps = [Step("List them:", commands.relay("execution list", "--state", "failed"))]
-        detail = f"{_some(failed)}."
+        detail = f"{some(failed)}."
         yield Finding("warn", "Some executions have failed", detail, steps, Kind.EXECUTIONS_FAILED)
 
 
 def _doctor(commands: Commands) -> list[Step]:
     return [Step("Check the broker:", commands.connected("doctor"))]
-
-
-def _some(names: list[str]) -> str:
-    more = f", and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
 
 
 def _sentence(cause: str) -> str:

@@ -7,12 +7,13 @@ import inspect
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 from urllib.parse import quote
 
 from relay.channels.handling import Handler, Received, applying
 from relay.channels.inbox import KEEP_S, first_time
+from relay.clock import from_ms
 from relay.db.handle import Connection
 from relay.db.transaction import transaction
 from relay.errors import InvalidArgument
@@ -89,4 +90,4 @@ def _as_received(message: Enqueued) -> Received:
 
 
 def _instant(ms: int | None) -> datetime | None:
-    return None if ms is None else datetime.fromtimestamp(ms / 1000, UTC)
+    return None if ms is None else from_ms(ms)

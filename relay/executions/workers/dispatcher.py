@@ -11,10 +11,9 @@ from queue import Empty, SimpleQueue
 from relay import clock
 from relay.db.changes import POLL_S, WalWatch
 from relay.db.files import FileGuard
-from relay.db.handle import Handle
+from relay.db.handle import Handle, is_locked
 from relay.executions.access import reading, writing
 from relay.executions.claiming import Claimant
-from relay.executions.ending import is_locked
 from relay.executions.model import Lease
 from relay.executions.workers import settling
 from relay.executions.workers.attempts import Ending, Outcome
