@@ -13,6 +13,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
@@ -82,7 +83,7 @@ class Link:
         self._cause: str | None = None
         self._lost = asyncio.Event()
 
-    @property
+    @cached_property
     def version(self) -> tuple[int, int, int]:
         version = self.nc.connected_server_version
         return version.major, version.minor, version.patch

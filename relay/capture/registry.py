@@ -106,7 +106,7 @@ def lost(conn: apsw.Connection) -> list[Capture]:
         except DecodeError:
             continue
         found[int(copy[1])] = Capture(int(copy[1]), definition, Phase.RESET)
-    known = {capture.id for capture in captures(conn)}
+    known = {capture.id for capture in captures(conn)} if found else ()
     return [capture for id_, capture in found.items() if id_ not in known]
 
 

@@ -15,6 +15,7 @@ from relay.daemon.fleet.main import FleetDaemon
 from relay.daemon.fleet.once import run_fleet_once
 from relay.daemon.main import Daemon, run_loop, run_once
 from relay.daemon.settings import Settings, TenantSettings
+from relay.db.pool import stop_counting_memory
 from relay.errors import ConfigError, RelayError
 from relay.outbox.envelope import Envelope
 from relay.outbox.store import Store, Stores
@@ -35,6 +36,8 @@ def run(store: Store | Stores, broker: BrokerOptions, once: bool, **given: Any) 
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     chosen = daemon_settings(store, broker, given)
     logs.configure(given["log_level"], given["log_format"])
+    if chosen.databases:
+        stop_counting_memory()
     if not once:
         run_loop((FleetDaemon if chosen.databases else Daemon)(chosen).run())
         return

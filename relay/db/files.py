@@ -144,10 +144,11 @@ def check_access(path: Path, *, writable: bool) -> None:
     if not stat.S_ISREG(info.st_mode):
         raise ConfigError(f"{path} is not a file; give the path of the database itself")
     owner = user_name(info.st_uid)
-    companions = [beside(path, "-wal"), beside(path, "-shm")]
+    real = real_path(path)
+    companions = [f"{real}-wal", f"{real}-shm"]
     if writable:
         # SQLite opens a file that it cannot write as read-only, and says nothing.
-        for file in (path, *companions):
+        for file in (str(path), *companions):
             if _is_read_only(file):
                 raise ConfigError(
                     f"{file} is read-only for {user_name(os.geteuid())}; make it writable,"
@@ -162,13 +163,13 @@ def check_access(path: Path, *, writable: bool) -> None:
         )
 
 
-def _is_read_only(path: Path) -> bool:
+def _is_read_only(path: str) -> bool:
     # The last connection to close deletes the -wal and -shm files, which may happen at any moment.
     try:
-        mode = path.stat().st_mode
+        mode = os.stat(path).st_mode
     except FileNotFoundError:
         return False
-    denied = not os.access(path, os.W_OK, effective_ids=True) and path.exists()
+    denied = not os.access(path, os.W_OK, effective_ids=True) and os.path.exists(path)
     return not mode & 0o222 or (denied and not os.access(path, os.W_OK, effective_ids=True))
 
 

@@ -1,7 +1,6 @@
 """One inotify instance, for what happens to the files in any number of folders."""
 
 import errno
-import os
 import sys
 from collections.abc import Iterator, Set
 from contextlib import suppress
@@ -10,8 +9,6 @@ from enum import Enum, auto
 # From inotify(7).
 _MODIFY, _CLOSE_WRITE, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x8, 0x40, 0x80, 0x100, 0x200
 _DELETE_SELF, _MOVE_SELF, _OVERFLOW, _ONLY_FOLDER = 0x400, 0x800, 0x4000, 0x1000000
-_CAME = _MOVED_TO | _CREATE
-_WENT = _MOVED_FROM | _DELETE | _DELETE_SELF | _MOVE_SELF
 
 
 class Change(Enum):
@@ -24,12 +21,10 @@ class Change(Enum):
     UNKNOWN = auto()
 
 
-_CHANGES = {
-    _MODIFY: Change.WRITTEN,
-    _CLOSE_WRITE: Change.CLOSED,
-    _CAME: Change.CAME,
-    _WENT: Change.WENT,
-}
+_CHANGES = {_MODIFY: Change.WRITTEN, _CLOSE_WRITE: Change.CLOSED}
+_CHANGES |= dict.fromkeys((_MOVED_TO, _CREATE), Change.CAME)
+_CHANGES |= dict.fromkeys((_MOVED_FROM, _DELETE, _DELETE_SELF, _MOVE_SELF), Change.WENT)
+_WANTED = sum(_CHANGES)
 
 
 class FolderWatch:
@@ -54,7 +49,7 @@ class FolderWatch:
     def add(self, folder: str) -> bool:
         """Says whether this folder was not watched by that path before. Raises OSError."""
         try:
-            watch = self._inotify.add_watch(folder, sum(_CHANGES) | _ONLY_FOLDER)
+            watch = self._inotify.add_watch(folder, _WANTED | _ONLY_FOLDER)
         except OSError as error:
             self._remove(folder)
             if error.errno in (errno.ENOENT, errno.ENOTDIR):
@@ -71,14 +66,14 @@ class FolderWatch:
         for folder in self._watches.keys() - folders:
             self._remove(folder)
 
-    def read(self) -> Iterator[tuple[Change, str]]:
-        """Each change so far, with the path of its file or folder."""
+    def read(self, ignored: tuple[str, ...] = ()) -> Iterator[tuple[Change, str]]:
+        """Each change so far, with the path of its file or folder, unless that ends so."""
         for watch, mask, _, name in dict.fromkeys(self._inotify.read(timeout=0)):
             if mask & _OVERFLOW:
                 yield Change.UNKNOWN, ""
-            elif change := next((_CHANGES[bits] for bits in _CHANGES if mask & bits), None):
+            elif (change := _CHANGES.get(mask & _WANTED)) and not name.endswith(ignored):
                 for folder in tuple(self._folders.get(watch, ())):
-                    yield change, os.path.join(folder, name) if name else folder
+                    yield change, f"{folder.rstrip('/')}/{name}" if name else folder
 
     def _remove(self, folder: str) -> None:
         if (watch := self._watches.pop(folder, None)) is None:

@@ -9,6 +9,7 @@ import threading
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import quote
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import apsw
@@ -46,17 +47,18 @@ def identity(path: str | Path) -> Identity | None:
     return info.st_dev, info.st_ino
 
 
-def real_path(path: Path) -> Path:
+def real_path(path: Path) -> str:
     """Absolute, and no symbolic link itself. To resolve each folder too is slow, and no use."""
-    return path.resolve() if os.path.islink(path) else path.absolute()
+    return str(path.resolve() if os.path.islink(path) else path.absolute())
 
 
 def open_by_its_one_name(path: Path, flags: int) -> apsw.Connection:
     """Open a file that exists, unless another process has it open under another name."""
+    uri = f"file://{quote(os.fsencode(real_path(path)))}"
     with _opening:
         if not _in_use(identity(path)):
             refuse_if_open_under_another(path)
-        conn = apsw.Connection(real_path(path).as_uri(), flags=flags | apsw.SQLITE_OPEN_URI)
+        conn = apsw.Connection(uri, flags=flags | apsw.SQLITE_OPEN_URI)
         _remember(conn)
     if has_replaced_a_claimed_file(conn.filename):
         conn.close()

@@ -6,7 +6,21 @@ from concurrent.futures import Executor
 from contextvars import copy_context
 from typing import Any, TypeVar
 
+import apsw
+
 T = TypeVar("T")
+
+
+def stop_counting_memory() -> None:
+    """SQLite counts each allocation under one mutex, which makes two threads slower than one.
+
+    The setting takes a restart of the library. So call it before any thread starts, and it does
+    nothing while somebody may be using SQLite.
+    """
+    if apsw.using_amalgamation and not apsw.connections():
+        apsw.shutdown()
+        apsw.config(apsw.SQLITE_CONFIG_MEMSTATUS, False)
+        apsw.initialize()
 
 
 def in_thread(pool: Executor, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:

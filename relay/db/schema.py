@@ -22,6 +22,7 @@ SELECT group_concat(printf('%s %s %s %s',
     hex(lower(name)), hex(type), hex(lower(tbl_name)), hex(sql)))
 FROM main.sqlite_master WHERE name LIKE 'relay%'
 """
+_NAMES = "SELECT group_concat(hex(lower(name))) FROM main.sqlite_master WHERE name LIKE 'relay%'"
 _NAMED = "SELECT lower(name) FROM main.sqlite_master WHERE name COLLATE NOCASE IN ({}) LIMIT {}"
 
 _RECOUNT_LANES = """
@@ -109,8 +110,14 @@ def expected() -> Mapping[str, Definition]:
         return definitions(conn)
 
 
-def missing(conn: Connection) -> set[str]:
-    return expected().keys() - definitions(conn)
+def missing(conn: Connection) -> frozenset[str]:
+    return _all_but(handle(conn).execute(_NAMES)[0][0] or "")
+
+
+@lru_cache(maxsize=8)
+def _all_but(names: str) -> frozenset[str]:
+    found = {bytes.fromhex(name).decode(errors="replace") for name in names.split(",")}
+    return frozenset(expected().keys() - found)
 
 
 def require(conn: Connection, feature: str, *names: str) -> None:

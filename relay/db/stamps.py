@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-# File times count in ticks, which on some file systems are whole seconds.
-_TICK_NS = 2 * 10**9
+# File times count in the kernel's ticks, of 10 ms at most, or on some file systems in seconds.
+_FINE_TICK_NS, _COARSE_TICK_NS = 10**8, 2 * 10**9
 
 _AT_FDCWD = -100
 _STATX_BTIME = 0x800
@@ -26,7 +26,8 @@ class Stamp(NamedTuple):
     @property
     def is_fresh(self) -> bool:
         """Whether another write could still leave it the same."""
-        return abs(time.time_ns() - self.written_ns) < _TICK_NS
+        tick_ns = _FINE_TICK_NS if self.written_ns % 10**9 else _COARSE_TICK_NS
+        return abs(time.time_ns() - self.written_ns) < tick_ns
 
 
 def stamp(real_path: str) -> Stamp | None:

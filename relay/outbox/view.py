@@ -103,8 +103,9 @@ class View:
         return None
 
     def backlog(self, conn: apsw.Connection, now_ms: int) -> Backlog:
-        oldest = self.first_due(conn, DUE_AT_MS, now_ms=now_ms)
-        return Backlog(self.count(conn, "pending"), self.count(conn, "dead"), oldest and oldest[0])
+        pending = self.count(conn, "pending")
+        oldest = self.first_due(conn, DUE_AT_MS, now_ms=now_ms) if pending else None
+        return Backlog(pending, self.count(conn, "dead"), oldest and oldest[0])
 
 
 #: Joins a statement to a list of ids that `id_list` made.

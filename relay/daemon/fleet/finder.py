@@ -190,7 +190,7 @@ class Finder:
 
     def _read_events(self) -> None:
         assert self._watch is not None
-        for change, path in self._watch.read():
+        for change, path in self._watch.read(ignored=_OUR_OWN):
             if change is Change.WRITTEN:
                 if keeper := self._by_path.get(path.removesuffix("-wal")):
                     keeper.written()
@@ -200,7 +200,7 @@ class Finder:
             elif change is Change.UNKNOWN:
                 self._must_compare = True
                 self._stirred.fire()
-            elif not path.endswith((*_OUR_OWN, "-wal")):
+            elif not path.endswith("-wal"):
                 self._on_move(path, has_come=change is Change.CAME)
         before_s, self._read_at_s = self._read_at_s, time.monotonic()
         if self._read_at_s - before_s < _EVENT_GAP_S:

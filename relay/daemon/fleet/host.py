@@ -38,8 +38,9 @@ _DESCRIPTORS_SPARE = 88
 _MOST_OPEN = 128
 # More would only make each other's pages and batches smaller.
 _BACKLOGS_AT_ONCE = 4
-_THREADS = 6
-_PROBES_AT_ONCE = 2
+_THREADS = 4
+# More only fight for the interpreter. Each has its next look queued, so as not to wait for one.
+_PROBE_THREADS, _PROBES_AT_ONCE = 2, 4
 
 #: What a moment's bad timing beside the application can raise.
 PASSING = (apsw.BusyError, apsw.ProtocolError, OpenUnderAnotherName)
@@ -58,8 +59,10 @@ class Gone(DatabaseError):
 @dataclass(frozen=True, slots=True)
 class Look:
     findings: Findings
-    #: From before the reading, so that any later write changes it.
+    #: From before the reading.
     stamp: Stamp
+    #: Whether it was so new that a later write might not change it.
+    is_stamp_fresh: bool
     #: False if a commit may have been under way, whose writes to the WAL were over.
     is_final: bool
     #: Nothing that was found happened later.
@@ -77,6 +80,7 @@ class Host:
         self.probes, self.places = Gate(_PROBES_AT_ONCE), Gate(_places())
         self.backlogs = Gate(_BACKLOGS_AT_ONCE)
         self.pool = ThreadPoolExecutor(_THREADS, "databases")
+        self._probing = ThreadPoolExecutor(_PROBE_THREADS, "probes")
         self.is_watched: Callable[[], bool] = lambda: False
         self._template = settings.subject_template
         #: The files that are open. One that is renamed must be closed under its old name first.
@@ -85,6 +89,7 @@ class Host:
         self._holders: dict[str, Path] = {}
 
     def close(self) -> None:
+        self._probing.shutdown()
         self.pool.shutdown()
 
     @property
@@ -92,7 +97,7 @@ class Host:
         return latest if isinstance(latest := self.connector.latest, Broker) else None
 
     async def look(self, path: Path, tried: Tried | None = None) -> Look:
-        return await in_thread(self.pool, self._look, path, tried)
+        return await in_thread(self._probing, self._look, path, tried)
 
     @asynccontextmanager
     async def tenant(
@@ -128,6 +133,7 @@ class Host:
         with self._holding(path) as (_, custody):
             if (before := stamp(custody.real_path)) is None:
                 raise Gone
+            is_fresh = before.is_fresh
             conn, store = self.stores.open(path)
             with closing(conn):
                 custody.connected()
@@ -149,8 +155,8 @@ class Host:
                 finally:
                     custody.hand_back(conn)
             # No other relay has written since the stamp, so it dates all the acks.
-            by_ms = now_ms() if before.is_fresh else min(now_ms(), before.written_ns / 1e6 + 1000)
-            return Look(findings, before, is_final, by_ms)
+            by_ms = now_ms() if is_fresh else min(now_ms(), before.written_ns / 1e6 + 1000)
+            return Look(findings, before, is_fresh, is_final, by_ms)
 
     def _lodge(self, path: Path, lodging: Lodging) -> tuple[Tenant, Custody, ExitStack]:
         with ExitStack() as stack:
@@ -175,7 +181,7 @@ class Host:
             with closing(ActiveLock(path)) as lock:
                 if not lock.acquire():
                     raise Taken
-                with closing(Custody(str(real_path(path)), lock.fileno())) as custody:
+                with closing(Custody(real_path(path), lock.fileno())) as custody:
                     yield lock, custody
         finally:
             del self._open[file]

@@ -219,7 +219,7 @@ class Keeper:
         state = look.findings.state
         if self._live_position is None or (state and state.total.paused):
             self._live_position = look.findings.live_position
-        self.stamp = None if look.stamp.is_fresh else look.stamp
+        self.stamp = None if look.is_stamp_fresh else look.stamp
         return look
 
     async def _take_turn(self, look: Look, *, urgent: bool) -> None:

@@ -37,9 +37,12 @@ _PRUNE_LATE = 0.1
 _IF_NO_TURN_MS = 1000
 _NOTHING = SourceState()
 
-_HAS_HISTORY = """
-SELECT EXISTS (SELECT 1 FROM relay_outbox) OR EXISTS (SELECT 1 FROM relay_source_rows),
+# Every statement is compiled anew for each database, so this spares those about empty tables.
+_OVERVIEW = """
+SELECT max(epoch), max(paused),
+    EXISTS (SELECT 1 FROM relay_outbox) OR EXISTS (SELECT 1 FROM relay_source_rows),
     EXISTS (SELECT 1 FROM relay_executions) OR EXISTS (SELECT 1 FROM relay_frame_logs)
+FROM relay_meta
 """
 
 
@@ -92,7 +95,7 @@ def probe(
     """Call it in one snapshot. Where a turn is sure to follow, it leaves the rest to that."""
     refuse_channels(conn)
     at_ms = now_ms()
-    epoch, paused = conn.execute("SELECT max(epoch), max(paused) FROM relay_meta").get
+    epoch, paused, has_rows, has_executions = conn.execute(_OVERVIEW).get
     states = {
         s.name: SourceState(**vars(s.backlog(conn, at_ms)), paused=bool(paused), stopped=s.stopped)
         for s in sources
@@ -117,11 +120,10 @@ def probe(
         states[source.name] = replace(states[source.name], delayed=delayed)
         times.append(math.inf if paused else first_ms)
     require_sound(conn)
-    timer_ms = timers.next_sweep_ms(handle(conn), at_ms)
-    chores_ms = min(
-        math.inf if timer_ms is None else timer_ms,
-        _next_prune_ms(conn, sources, settings.retention_s, at_ms),
-    )
+    timer_ms = timers.next_sweep_ms(handle(conn), at_ms) if has_executions else None
+    chores_ms = math.inf if timer_ms is None else timer_ms
+    if (kept_s := settings.retention_s) is not None and (has_rows or has_executions):
+        chores_ms = min(chores_ms, _next_prune_ms(conn, sources, kept_s, at_ms, has_executions))
     tables = captured.states(conn)
     has_chores = (
         chores_ms <= at_ms
@@ -143,11 +145,12 @@ def _next_news_ms(conn: apsw.Connection, sources: Sequence[Outbox], after_ms: in
 
 
 def _next_prune_ms(
-    conn: apsw.Connection, sources: Sequence[Outbox], retention_s: float | None, at_ms: int
+    conn: apsw.Connection,
+    sources: Sequence[Outbox],
+    retention_s: float,
+    at_ms: int,
+    has_executions: bool,
 ) -> float:
-    has_rows, has_executions = conn.execute(_HAS_HISTORY).get
-    if retention_s is None or not (has_rows or has_executions):
-        return math.inf
     expiry = Expiry(at_ms - round(retention_s * 1000), HOLDS)
     of_rows = repair.prune(conn, expiry, sources, Selection())
     if any(of_rows) or (has_executions and any(retention.prune(conn, expiry))):
