@@ -26,8 +26,8 @@ class Batch(ABC):
     ) -> None:
         self.stream = stream
         self.rows = rows
-        #: The time spent waiting for the server's work.
-        self.work_s = 0.0
+        #: The time spent waiting for the server's work, and the loop's own work meanwhile.
+        self.work_s = self.own_s = 0.0
         self._link = link
         self._after_seq = after_seq
         self._on_wait = on_wait
@@ -75,11 +75,12 @@ class Batch(ABC):
 
     async def _hear(self, timeout_s: float) -> bool:
         self._on_wait()
-        started_s = time.perf_counter()
+        started_s, worked_s = time.perf_counter(), time.thread_time()
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 await self._news.wait()
         self.work_s += self._link.work_since(started_s)
+        self.own_s += time.thread_time() - worked_s
         heard = self._news.is_set()
         self._news.clear()
         return heard

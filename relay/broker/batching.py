@@ -98,7 +98,7 @@ class BatchPublisher(Publisher):
                 singly = self._adapt(refused_rows=singly)
             elif not singly and not ack.duplicates:
                 speed, size = self._speeds[batch.stream], batch.rows[-1].size
-                speed.observe(len(ack.rows), size, batch.work_s, is_batch=True)
+                speed.observe(len(ack.rows), size, batch.work_s, batch.own_s, is_batch=True)
             self._results = Results([ack] if ack.rows else [], [], batch.rows, singly)
             self._batch = None
             self._on_news()

@@ -105,8 +105,9 @@ class JetStreamPublisher(_OneByOne):
         #: The ids in flight that do not count against the pace.
         self._excused: set[int] = set()
         self._excusing = True
-        #: By the reply subject of a recent send's last row: when it left, and its place in line.
-        self._timed: dict[bytes, tuple[float, int]] = {}
+        #: By the reply subject of a recent send's last row: when it left, by the clock and by the
+        #: loop's CPU time, and its place in line.
+        self._timed: dict[bytes, tuple[float, float, int]] = {}
         #: In this round of answers: the broker's longest time, and the rows that were in line.
         self._slowest = (0.0, 0)
         self._round_began_s = 0.0
@@ -142,7 +143,7 @@ class JetStreamPublisher(_OneByOne):
         self._link.write(frames.with_replies(rows, subjects))
         self._waiting.update(zip(subjects, rows, strict=True))
         self._sends.append((time.monotonic(), self._sent))
-        self._timed[subjects[-1]] = time.perf_counter(), self._in_line
+        self._timed[subjects[-1]] = time.perf_counter(), time.thread_time(), self._in_line
         if len(self._timed) > _MOST_IN_FLIGHT:
             del self._timed[next(iter(self._timed))]
         if self._excusing and not self.room and self.in_flight < _MOST_IN_FLIGHT:
@@ -178,11 +179,13 @@ class JetStreamPublisher(_OneByOne):
             cause = replace(cause, has_stream=False)
         super()._fail(row, cause)
 
-    def _time(self, sent_s: float, in_line: int, ack: replies.Reply, row: Row | None) -> None:
+    def _time(
+        self, sent_s: float, worked_s: float, in_line: int, ack: replies.Reply, row: Row | None
+    ) -> None:
         """Only an ack, however late, sets the pace: silence may be about one subject alone."""
         work_s = self._link.work_since(sent_s)
         if row and not ack.duplicate:
-            self._speeds[ack.stream].observe(in_line, row.size, work_s)
+            self._speeds[ack.stream].observe(in_line, row.size, work_s, time.thread_time() - worked_s)
         if work_s > self._pace.aim_s and ack.stream not in self._catalog.streams:
             # A stream that this user cannot list, such as another account's, is slow.
             self._excusing = False

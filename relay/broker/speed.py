@@ -19,6 +19,8 @@ _EVIDENCE_ROWS = 16
 _EVIDENCE_S = 0.025
 # A server that was idle is slow to wake, so a lone message after a pause proves nothing.
 _IDLE_S = 0.005
+# A busy loop also waits, for the interpreter and for a core, about as long as it works.
+_OWN_WEIGHT = 2
 _SLOW_LASTS = Backoff(first_s=1.0, cap_s=60.0)
 _PATIENCE_S = 0.1
 #: So many rows go at a time while a stream is being timed.
@@ -53,14 +55,22 @@ class Speed:
         self._asked_at_s = self._asked_at_s or time.monotonic()
         return self.awaits_verdict
 
-    def observe(self, rows: int, size: int, work_s: float, *, is_batch: bool = False) -> None:
-        """The stream stored so many new messages of that size in that time, not atomically."""
+    def observe(
+        self, rows: int, size: int, work_s: float, own_s: float = 0.0, *, is_batch: bool = False
+    ) -> None:
+        """The stream stored so many new messages of that size in that time, not atomically.
+
+        The loop was at work for `own_s` of it, as for other databases, and could not have heard.
+        """
         now_s, before_s = time.monotonic(), self._answered_at_s
         self._answered_at_s = now_s
-        if work_s < rows * (_QUICK_ROW_S + size * _QUICK_BYTE_S):
+        quick_s = rows * (_QUICK_ROW_S + size * _QUICK_BYTE_S)
+        if work_s < quick_s:
             self._is_quick, self._slow_until_s = True, 0.0
             self._is_proven |= rows > 1
             self._times_slow = 0 if rows > 1 else self._times_slow
+        elif work_s - _OWN_WEIGHT * own_s < quick_s:
+            return
         elif self._is_quick and is_batch:
             if not self._is_proven:
                 self._count_as_slow(now_s)

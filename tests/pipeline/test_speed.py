@@ -45,3 +45,13 @@ def test_slow_batch_overrules_a_lone_quick_answer():
     assert not speed.is_being_timed()
     speed.observe(200, 256, 0.04, is_batch=True)
     assert speed.is_slow
+
+
+def test_a_wait_that_the_loops_own_work_explains_proves_nothing():
+    speed = Speed()
+    for _ in range(5):
+        speed.observe(200, 256, 0.05, own_s=0.045, is_batch=True)
+    assert speed.is_being_timed()
+    for _ in range(5):
+        speed.observe(200, 256, 0.05, own_s=0.005, is_batch=True)
+    assert speed.is_slow
