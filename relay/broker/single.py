@@ -185,7 +185,9 @@ class JetStreamPublisher(_OneByOne):
         """Only an ack, however late, sets the pace: silence may be about one subject alone."""
         work_s = self._link.work_since(sent_s)
         if row and not ack.duplicate:
-            self._speeds[ack.stream].observe(in_line, row.size, work_s, time.thread_time() - worked_s)
+            self._speeds[ack.stream].observe(
+                in_line, row.size, work_s, time.thread_time() - worked_s
+            )
         if work_s > self._pace.aim_s and ack.stream not in self._catalog.streams:
             # A stream that this user cannot list, such as another account's, is slow.
             self._excusing = False
