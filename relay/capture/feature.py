@@ -2,8 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Mapping
-from typing import ClassVar
 
 import apsw
 
@@ -31,8 +29,6 @@ _WATCH_SHARE = 0.02
 
 
 class Captures(Feature):
-    holds: ClassVar[Mapping[str, str]] = {"relay_outbox": groups.IS_HELD}
-
     def __init__(self, database: Database, dead_holds_key: bool) -> None:
         self._database = database
         self._copier = Copier(database, dead_holds_key)

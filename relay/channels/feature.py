@@ -15,7 +15,6 @@ from relay.broker.stream_reader import StreamReader
 from relay.channels import registry
 from relay.channels.deliveries import count_errors
 from relay.channels.events import events_stream
-from relay.channels.holds import HOLDS
 from relay.channels.inspection import Inspection
 from relay.channels.model import Channel, ChannelState
 from relay.channels.sweeper import EVENT_DELAY_S
@@ -40,8 +39,6 @@ _LONG_OUTAGE = 30
 
 
 class Channels(Feature):
-    holds = HOLDS
-
     def __init__(self, database: Database) -> None:
         self._database = database
         #: Replaced whole, so that another thread can read it.

@@ -4,12 +4,12 @@
 UNSETTLED = "(status = 'created' OR status = 'error')"
 RESENT = "resend_id IS NOT NULL AND status <> 'acked'"
 
-_ROW_IS_HELD = f"""
+ROW_IS_HELD = f"""
 EXISTS (SELECT 1 FROM main.relay_deliveries WHERE outbox_id = relay_outbox.id AND {UNSETTLED})
 """
 
 # An event gets its deliveries only once it is published, and retention must not get there first.
-_EXECUTION_IS_HELD = f"""
+EXECUTION_IS_HELD = f"""
 EXISTS (SELECT 1 FROM relay_deliveries INDEXED BY relay_deliveries_execution
         WHERE execution_id = relay_executions.id AND {UNSETTLED})
 OR EXISTS (SELECT 1 FROM relay_channels) AND EXISTS (
@@ -17,5 +17,3 @@ OR EXISTS (SELECT 1 FROM relay_channels) AND EXISTS (
     WHERE execution_id = relay_executions.id AND +status IN ('pending', 'dead')
 )
 """
-
-HOLDS = {"relay_outbox": _ROW_IS_HELD, "relay_executions": _EXECUTION_IS_HELD}

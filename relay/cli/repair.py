@@ -26,6 +26,7 @@ from relay.cli.filters import chosen, source_option, with_selection
 from relay.cli.output import hint
 from relay.cli.settings import open_store, settings, with_store, with_stores
 from relay.clock import now_ms
+from relay.daemon.holds import HOLDS
 from relay.db.steps import Plan, run_steps, total_of
 from relay.db.transaction import transaction
 from relay.errors import ConfigError, NotFound, RelayError
@@ -189,8 +190,6 @@ def prune(
     A row goes if it was finished before --older-than, or else before the retention, and meets
     the other filters.
     """
-    from relay.daemon.tenant import HOLDS
-
     older_than = selection.before_ms
     if older_than is None:
         if retention is None:

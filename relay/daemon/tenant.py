@@ -16,6 +16,7 @@ from relay.capture.feature import Captures
 from relay.channels.feature import Channels
 from relay.clock import now_ms
 from relay.counters import Counters
+from relay.daemon.holds import HOLDS
 from relay.daemon.settings import TenantSettings
 from relay.db.commits import CommitWatcher, Hints, OwnHints
 from relay.db.database import Database
@@ -39,15 +40,6 @@ from relay.pipeline.retention import Retention
 from relay.pipeline.supervisor import Supervisor
 from relay.recovery.duplicates import Duplicates
 from relay.recovery.watch import LossWatch
-
-_FEATURES = (LossWatch, Executions, Channels, Captures)
-
-#: By table, what any feature needs retention to keep.
-HOLDS = {
-    table: " OR ".join(f"({f.holds[table]})" for f in _FEATURES if table in f.holds)
-    for feature in _FEATURES
-    for table in feature.holds
-}
 
 _AFTER_SENDING_S = 2.0
 _CHECK_FILES_EVERY_S = 1.0

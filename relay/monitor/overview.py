@@ -27,7 +27,7 @@ from relay.outbox.report import RowReport
 from relay.outbox.source import Outbox
 from relay.outbox.totals import QUICK_ROWS, Oldest, Totals, totals
 from relay.outbox.view import View
-from relay.pipeline.supervisor import SourceState
+from relay.pipeline.state import SourceState
 
 _PROBLEMS_OF_A_KIND = 3
 _LEDGER_SPAN = """

@@ -15,7 +15,7 @@ from relay.executions.failures import FailedExecution
 from relay.executions.model import State
 from relay.monitor.stuck import Stuck
 from relay.outbox.streams import Loss
-from relay.pipeline.supervisor import SourceState
+from relay.pipeline.state import SourceState
 
 _STALLED_AFTER_S = 20.0
 #: For a due row, and for a channel's lag.

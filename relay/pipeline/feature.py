@@ -1,7 +1,6 @@
 """How a package adds to the work on a database, without the core knowing of it."""
 
-from collections.abc import Collection, Mapping
-from typing import ClassVar
+from collections.abc import Collection
 
 import apsw
 
@@ -13,9 +12,6 @@ from relay.outbox.source import Source
 
 class Feature:
     """Any error but `LinkLost` that comes out of it ends the work on its database."""
-
-    #: By table, an SQL condition on the rows that retention must keep.
-    holds: ClassVar[Mapping[str, str]] = {}
 
     def jobs(self) -> list[Job]:
         """They run while the database is open, broker or no broker."""

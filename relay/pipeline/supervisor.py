@@ -5,7 +5,6 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
 
 import apsw
 
@@ -19,40 +18,22 @@ from relay.outbox.control import is_paused
 from relay.outbox.envelope import Envelope
 from relay.outbox.row import COLUMNS, HUGE_BYTES, Cause, Failure, Reason, Row, decode
 from relay.outbox.source import Source
-from relay.outbox.view import Backlog
 from relay.pipeline.budget import Budget, Share
 from relay.pipeline.feature import Feature
 from relay.pipeline.pipeline import Pipeline
 from relay.pipeline.reader import Reader, Stale
 from relay.pipeline.recorder import Recorder
 from relay.pipeline.schedule import Policy, Schedule
+from relay.pipeline.state import SourceState
 from relay.pipeline.timetable import count_after
 
 BeforePublish = Callable[[Link, list[Row]], Awaitable[None]]
 
-_SUMMED = ("pending", "dead", "held_keys", "delayed")
 _COUNT_EVERY_S = 0.5
 _COUNT_SHARE = 0.01
 _PATIENCE_FOR_WRITE_S = 0.1
 _RESTART_PAUSE_S = 0.02
 _CHEAP_TO_MARK = f"coalesce(octet_length(body), 0) <= {HUGE_BYTES}"
-
-
-@dataclass(frozen=True)
-class SourceState(Backlog):
-    held_keys: int = 0
-    delayed: int = 0
-    paused: bool = False
-    #: Why it cannot be read.
-    stopped: str | None = None
-
-    def __add__(self, other: Self) -> Self:
-        both = (self, other)
-        oldest = min(filter(None, (state.oldest_due_at_ms for state in both)), default=None)
-        sums: dict[str, Any] = {
-            name: sum(getattr(state, name) for state in both) for name in _SUMMED
-        }
-        return replace(self, oldest_due_at_ms=oldest, paused=self.paused or other.paused, **sums)
 
 
 @dataclass(eq=False)

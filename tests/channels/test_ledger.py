@@ -6,7 +6,7 @@ import pytest
 
 from relay import executions, frames
 from relay.clock import now_ms
-from relay.daemon.tenant import HOLDS
+from relay.daemon.holds import HOLDS
 from relay.db.steps import run_steps
 from relay.executions import retention
 from relay.outbox.source import Expiry

@@ -19,15 +19,19 @@ def modules_loaded_by(command, folder):
     "command",
     [
         "init",
+        "status",
         "list",
+        "prune",
         "retry",
         "unit",
         "capture list",
         "delivery list",
         "execution list",
+        "worker jobs --no-broker --until-idle",
     ],
 )
 def test_a_command_that_needs_no_broker_loads_no_client(db, command):
+    db.with_name("jobs.py").write_text("from relay.executions import Worker\nworker = Worker()")
     loaded = modules_loaded_by(command, db.parent)
     assert "apsw" in loaded
     assert "nats" not in loaded

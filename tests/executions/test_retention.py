@@ -2,7 +2,7 @@
 
 import relay
 from relay import executions, frames
-from relay.daemon.tenant import HOLDS
+from relay.daemon.holds import HOLDS
 from relay.db.steps import run_steps
 from relay.executions import retention
 from relay.executions.queries import counts

@@ -14,7 +14,7 @@ from relay.monitor.stuck import MOST_ROWS, count_held, find_stuck
 from relay.monitor.stuck_search import StuckSearch
 from relay.monitor.survey import LagTrend
 from relay.outbox.own import OwnTable
-from relay.pipeline.supervisor import SourceState
+from relay.pipeline.state import SourceState
 from tests.support import outbox
 
 

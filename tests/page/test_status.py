@@ -16,7 +16,7 @@ from relay.monitor.troubles import of_database
 from relay.outbox.own import OwnTable
 from relay.outbox.store import Store
 from relay.outbox.totals import QUICK_ROWS, Oldest, totals
-from relay.pipeline.supervisor import SourceState
+from relay.pipeline.state import SourceState
 from tests.support import outbox
 from tests.support.processes import cli, cli_json
 from tests.support.waiting import until

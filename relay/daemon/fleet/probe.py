@@ -11,8 +11,8 @@ from relay.capture import report as captured
 from relay.capture import upkeep
 from relay.channels.registry import channels
 from relay.clock import now_ms
+from relay.daemon.holds import HOLDS
 from relay.daemon.settings import TenantSettings
-from relay.daemon.tenant import HOLDS
 from relay.db.drift import require_sound
 from relay.db.handle import handle
 from relay.db.schema import missing
@@ -28,7 +28,7 @@ from relay.outbox.selection import Selection
 from relay.outbox.source import Expiry, Outbox
 from relay.outbox.streams import Known
 from relay.outbox.totals import QUICK_ROWS, Oldest, totals
-from relay.pipeline.supervisor import SourceState
+from relay.pipeline.state import SourceState
 from relay.pipeline.timetable import count_after
 
 #: A closed database's finished rows outlast their retention by up to this share of it.
