@@ -24,12 +24,23 @@ TABLE = "relay_outbox"
 _SHORTEST_RUN = 32
 _PRUNE_STEP_ROWS = 2000
 
+# With no function and no ABORT in an UPDATE, SQLite need not first copy each page that it changes.
+# So the rows are checked apart. An id that was sent has no line end.
+_IS_INTACT = """
+SELECT count(*) = :last - :first + 1 AND CAST(group_concat(message_id, char(10)) AS BLOB) = :tokens
+FROM main.relay_outbox WHERE id BETWEEN :first AND :last AND +status = 'pending'
+"""
 _MARK_RUN = """
-UPDATE main.relay_outbox
+UPDATE {or_fail} main.relay_outbox
 SET status = 'published', published_at_ms = :at_ms, retry_at_ms = NULL, stream = :stream,
     stream_seq = :first_seq + (id - :first), batch_seq = :batch_seq
 WHERE id BETWEEN :first AND :last AND +status = 'pending'
-  AND CAST(message_id AS BLOB) = substr(:tokens, (id - :first) * :width + 1, :width)
+"""
+# OR FAIL would override the conflict clauses in an application's trigger.
+_OR_FAIL = """
+SELECT iif(count(*), '', 'OR FAIL') FROM main.sqlite_master
+WHERE type = 'trigger' AND tbl_name = 'relay_outbox' COLLATE NOCASE
+  AND name NOT GLOB 'relay_*'
 """
 
 _MARK_EACH = """
@@ -104,25 +115,28 @@ class OwnTable(Outbox):
 
     def prepare(self, acks: list[Ack], failures: list[Failure]) -> list[Write]:
         # A row can fail and then succeed within one group, never the other way round.
-        statements: list[tuple[str, Any]] = [
-            (_MARK_FAILED, (failures_json(layer),)) for layer in layers(failures)
-        ]
-        loose = []
+        statements = [(_MARK_FAILED, failures_json(layer)) for layer in layers(failures)]
+        runs, loose = [], []
         for ack in acks:
             if run := _as_run(ack):
-                statements.append((_MARK_RUN, run))
+                runs.append((ack, run))
             else:
                 loose.append(ack)
         if loose:
-            statements.append((_MARK_EACH, (acks_json(loose),)))
+            statements.append((_MARK_EACH, acks_json(loose)))
         huge = [failure.row.id for failure in failures if failure.row.size > HUGE_BYTES]
 
         def write(conn: apsw.Connection) -> None:
             with ExitStack() as stack:
                 for (id_,) in conn.execute(_STILL_HUGE, id_list(huge)).fetchall() if huge else ():
                     stack.enter_context(set_aside(conn, TABLE, "body", cast(int, id_)))
-                for sql, values in statements:
-                    conn.execute(sql, values)
+                for sql, outcomes in statements:
+                    conn.execute(sql, (outcomes,))
+            for ack, run in runs:
+                if conn.execute(_IS_INTACT, run).get:
+                    conn.execute(_MARK_RUN.format(or_fail=conn.execute(_OR_FAIL).get), run)
+                else:
+                    conn.execute(_MARK_EACH, (acks_json([ack]),))
 
         return [write]
 
@@ -168,8 +182,7 @@ def _as_run(ack: Ack) -> dict[str, Any] | None:
     rows, seqs, first = ack.rows, ack.seqs, ack.rows[0]
     if len(rows) < _SHORTEST_RUN or not _is_run(list(map(_id, rows))):
         return None
-    tokens = list(map(_token, rows))
-    if (seqs and not _is_run(list(seqs))) or len(set(map(len, tokens))) > 1:
+    if seqs and not _is_run(list(seqs)):
         return None
     return {
         "first": first.id,
@@ -178,8 +191,7 @@ def _as_run(ack: Ack) -> dict[str, Any] | None:
         "stream": ack.stream,
         "first_seq": seqs[0] if seqs else None,
         "batch_seq": ack.batch_seq,
-        "width": len(first.token),
-        "tokens": b"".join(tokens),
+        "tokens": b"\n".join(map(_token, rows)),
     }
 
 
