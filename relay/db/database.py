@@ -8,7 +8,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from itertools import count, islice
 from pathlib import Path
 from typing import TypeVar
@@ -17,6 +17,7 @@ import apsw
 
 from relay.backoff import Backoff
 from relay.counters import Counters
+from relay.db.checkpoints import Checkpoints
 from relay.db.files import FileGuard
 from relay.db.pool import Lane
 from relay.db.schema import is_emptied, refill
@@ -38,8 +39,6 @@ _SHARED_BUSY_PATIENCE_S = 0.002
 _LONGEST_BUSY_REST_S = 0.25
 _SHARED_CACHE_KIB = 256
 _AFTER_DISK_ERROR = Backoff(first_s=0.25, cap_s=1.0)
-# SQLite's own automatic checkpoint, made by hand so that it is not timed as holding the lock.
-_CHECKPOINT_AT_PAGES = 1000
 
 
 class Database:
@@ -63,14 +62,14 @@ class Database:
         self.checkpoint: Work[object] = lambda conn: conn.wal_checkpoint("main")
         self._busy_since_s = 0.0
         self._busy_patience_s = _SHARED_BUSY_PATIENCE_S if pool else _BUSY_PATIENCE_S
-        self._wal_pages = 0
         with ExitStack() as stack:
             #: For reads on the loop that take a millisecond or so. End each before awaiting.
             self.conn = stack.enter_context(closing(connect()))
             self.schema = SchemaWatch(self.conn)
             self._reading = stack.enter_context(closing(connect()))
             self._writing = stack.enter_context(closing(connect()))
-            self._reader = Lane(pool or stack.enter_context(ThreadPoolExecutor(1, "reader")))
+            readers = pool or stack.enter_context(ThreadPoolExecutor(1, "reader"))
+            self._reader = Lane(readers)
             self._writer = Lane(pool or stack.enter_context(ThreadPoolExecutor(1, "writer")))
             self._writing.set_busy_handler(self._wait_for_lock)
             # An UPDATE of many rows keeps a statement journal, which need not touch the disk. And
@@ -79,7 +78,8 @@ class Database:
                 each.pragma("temp_store", "MEMORY")
                 if pool:
                     each.pragma("cache_size", -_SHARED_CACHE_KIB)
-            self._writing.set_wal_hook(self._on_commit)
+            elsewhere = None if pool else (readers, self._reading)
+            self._checkpoints = Checkpoints(lambda c: self.checkpoint(c), self._writing, elsewhere)
             self._guard = FileGuard(*files)
             self._resources = stack.pop_all()
 
@@ -171,15 +171,8 @@ class Database:
         held_s, counters = time.perf_counter() - locked_at_s, self.counters
         counters.write_lock = counters.write_lock.plus([held_s])
         counters.longest_write_lock_s = max(counters.longest_write_lock_s, held_s)
-        if self._wal_pages >= _CHECKPOINT_AT_PAGES:
-            self._wal_pages = 0
-            with suppress(apsw.Error):
-                self.checkpoint(self._writing)
+        self._checkpoints.after_write()
         return result
-
-    def _on_commit(self, _conn: apsw.Connection, _schema: str, wal_pages: int) -> int:
-        self._wal_pages = wal_pages
-        return apsw.SQLITE_OK
 
     def _wait_for_lock(self, tries: int) -> bool:
         if tries == 0:
