@@ -44,6 +44,9 @@ from relay.recovery.watch import LossWatch
 _AFTER_SENDING_S = 2.0
 _CHECK_FILES_EVERY_S = 1.0
 
+# The first rows go before any housekeeping.
+_UPKEEP_AFTER_S = 0.1
+
 
 @dataclass(frozen=True)
 class Lodging:
@@ -169,7 +172,7 @@ class Tenant:
     async def run(self, connector: Connector, stop: asyncio.Event) -> None:
         """Serve the database until told to stop, and then wait for the last acks."""
         clock = asyncio.get_running_loop().time
-        after_s = self._lodging.upkeep_after_s if self._lodging else 0.0
+        after_s = self._lodging.upkeep_after_s if self._lodging else _UPKEEP_AFTER_S
         jobs = [*(job.run(after_s) for job in self._upkeep), *(job.run() for job in self._jobs)]
         async with alongside(*self._groundwork(), *jobs):
             async with alongside(self._use(connector)):

@@ -104,8 +104,8 @@ class CommitWatcher:
     """Fires the database's `commits` signal."""
 
     def __init__(self, database: Database, hints: Hints, poll_s: float) -> None:
+        self._database = database
         self._conn = conn = database.conn
-        self._commits = database.commits
         self._hints = hints
         self._poll_s = poll_s
         self._pragmas = [f"PRAGMA {schema}.data_version" for schema in conn.db_names()]
@@ -133,7 +133,8 @@ class CommitWatcher:
     def _on_hint(self) -> None:
         if self._follow_up is not None:
             self._follow_up.cancel()
-        may_nap = self._credit >= 1 and not self._hints.is_shared
+        # While the relay itself is at work, the hint is most likely of its own write.
+        may_nap = self._credit >= 1 and not self._hints.is_shared and not self._database.is_busy
         if may_nap and time.monotonic() > self._naps_until_s + _NAPS_FOR_S:
             self._naps_until_s = time.monotonic() + _NAPS_FOR_S
         self._follow(0)
@@ -173,5 +174,5 @@ class CommitWatcher:
         if versions == self._versions:
             return False
         self._versions = versions
-        self._commits.fire()
+        self._database.commits.fire()
         return True

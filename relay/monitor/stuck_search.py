@@ -46,7 +46,9 @@ class StuckSearch:
         signs.append(self._database.counters.events["connects"])
         share = _URGENT_SHARE if self._is_watched() or signs != self._signs else _SHARE
         rested = (now_s - self._began_s) * share >= self._took_s
-        if not self._signs or (
+        # A search reads every pending row. So does a busy pipeline, and a failure there is a sign.
+        may_wait = not self._is_watched() and any(each.is_busy for each in self._supervisors)
+        if (not self._signs and not may_wait) or (
             suspect and rested and self._commits != self._database.commits.count
         ):
             self._commits, self._signs, self._began_s = self._database.commits.count, signs, now_s

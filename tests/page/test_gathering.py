@@ -111,10 +111,19 @@ def test_the_plots_widen_to_ten_minutes_and_show_each_intervals_own_figures():
 
 
 @pytest.mark.parametrize(
-    ("dead", "committing", "watched", "searches"),
-    [(0, True, True, 1), (1, False, True, 1), (1, True, False, 3), (1, True, True, 75)],
+    ("dead", "committing", "watched", "busy", "searches"),
+    [
+        (0, True, True, True, 1),
+        (0, True, False, True, 0),
+        (0, True, False, False, 1),
+        (1, False, True, False, 1),
+        (1, True, False, True, 3),
+        (1, True, True, False, 75),
+    ],
 )
-def test_searches_take_a_small_share_of_the_time(dead, committing, watched, searches, monkeypatch):
+def test_searches_take_a_small_share_of_the_time(
+    dead, committing, watched, busy, searches, monkeypatch
+):
     """Five minutes on a clock of the test's own, where a search takes a tenth of a second."""
     clock = SimpleNamespace(now_s=0.0, searches=0)
 
@@ -125,7 +134,7 @@ def test_searches_take_a_small_share_of_the_time(dead, committing, watched, sear
 
     database = SimpleNamespace(read=read, commits=Signal(), counters=Counters())
     recorder, state = SimpleNamespace(failed_at_s=-1000), SourceState(dead=dead)
-    supervisor = SimpleNamespace(source=None, state=state, recorder=recorder)
+    supervisor = SimpleNamespace(source=None, state=state, recorder=recorder, is_busy=busy)
     job = StuckSearch(database, [supervisor], True, lambda: watched).job
 
     async def five_minutes():
