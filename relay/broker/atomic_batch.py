@@ -29,11 +29,11 @@ class AtomicBatch(Batch):
             await self._step()
         return self._ack or Ack([])
 
-    def _frames(self, start: int, end: int) -> list[bytes]:
+    def _frames(self, start: int, end: int) -> bytes:
         lines = _HEADERS % self._inbox[-_ID_BYTES:].encode()
         last = len(self.rows)
         headers = [lines % number for number in range(start + 1, min(end + 1, last))]
-        encoded = frames.with_headers(self.rows[start:end], headers)
+        encoded = frames.with_headers(self.rows[start : start + len(headers)], headers)
         if end == last:
             reply = f"{self._inbox}.commit".encode()
             encoded += frames.with_headers(self.rows[-1:], [lines % last + _COMMIT], reply)

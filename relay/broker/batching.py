@@ -89,19 +89,21 @@ class BatchPublisher(Publisher):
 
     async def run(self) -> NoReturn:
         while True:
-            batch = await self._begun.get()
-            ack = await batch.send()
-            self._catalog.reached(batch.stream, ack.last_seq)
-            self._paces[type(batch)].learn(len(ack.rows), batch.work_s)
-            singly = len(batch.rows) - len(ack.rows)
-            if isinstance(batch, AtomicBatch):
-                singly = self._adapt(refused_rows=singly)
-            elif not singly and not ack.duplicates:
-                speed, size = self._speeds[batch.stream], batch.rows[-1].size
-                speed.observe(len(ack.rows), size, batch.work_s, batch.own_s, is_batch=True)
-            self._results = Results([ack] if ack.rows else [], [], batch.rows, singly)
-            self._batch = None
-            self._on_news()
+            await self._send(await self._begun.get())
+
+    async def _send(self, batch: Batch) -> None:
+        ack = await batch.send()
+        self._catalog.reached(batch.stream, ack.last_seq)
+        self._paces[type(batch)].learn(len(ack.rows), batch.work_s)
+        singly = len(batch.rows) - len(ack.rows)
+        if isinstance(batch, AtomicBatch):
+            singly = self._adapt(refused_rows=singly)
+        elif not singly and not ack.duplicates:
+            speed, size = self._speeds[batch.stream], batch.rows[-1].size
+            speed.observe(len(ack.rows), size, batch.work_s, batch.own_s, is_batch=True)
+        self._results = Results([ack] if ack.rows else [], [], batch.rows, singly)
+        self._batch = None
+        self._on_news()
 
     def collect(self) -> Results:
         results, self._results = self._results, Results()

@@ -17,12 +17,12 @@ class Client(nats.aio.client.Client):
         super().__init__()
         self._listeners: dict[int, Listener] = {}
 
-    def write(self, frames: list[bytes]) -> None:
+    def write(self, frames: bytes) -> None:
         """Send frames that are already encoded, after all that was published before."""
         if not self.is_connected or self._transport is None:
             raise nats.errors.ConnectionClosedError
         pending, self._pending, self._pending_data_size = self._pending, [], 0
-        self._transport.write(b"".join(pending + frames))
+        self._transport.write(b"".join([*pending, frames]))
 
     @asynccontextmanager
     async def listening(self, subject: str, listener: Listener) -> AsyncIterator[None]:

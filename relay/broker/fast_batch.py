@@ -4,13 +4,17 @@ In gap mode "fail" the stream takes nothing after the first message that it refu
 the ack that closes the batch proves anything, and it gives no row's own sequence.
 """
 
+from functools import cache
+from math import ceil
+
 from relay.broker import frames, replies
 from relay.broker.batch import Batch
 from relay.outbox.row import Ack
 
 # The server acks more often, and so allows fewer rows in flight, when others publish batches too.
-_FLOW_ACKS_AHEAD = 8
+_FLOW_ACKS_AHEAD = 16
 _START, _APPEND, _COMMIT = 0, 1, 2
+_ENDING = b"%d.%d.$FI"
 # The closing ack follows an error at once, where it comes at all.
 _AFTER_ERROR_S = 0.25
 
@@ -37,16 +41,15 @@ class FastBatch(Batch):
         duplicates = max(0, stored - gained) if gained >= 0 else 0
         return Ack(self.rows[:stored], self.stream, None, self._closing.seq, duplicates)
 
-    def _frames(self, start: int, end: int) -> list[bytes]:
-        flow = max(1, len(self.rows) // _FLOW_ACKS_AHEAD)
-        head = f"{self._inbox}.{flow}.fail.".encode()
-        reply = head.replace(b"%", b"%%") + b"%%d.%d.$FI" % _APPEND
-        subjects = [reply % number for number in range(start + 1, end + 1)]
+    def _frames(self, start: int, end: int) -> bytes:
+        flow = ceil(len(self.rows) / _FLOW_ACKS_AHEAD)
+        endings = _appends()[start:end]
         if start == 0:
-            subjects[0] = b"%b1.%d.$FI" % (head, _START)
+            endings[0] = _ENDING % (1, _START)
         if end == len(self.rows):
-            subjects[-1] = b"%b%d.%d.$FI" % (head, end, _COMMIT)
-        return frames.with_replies(self.rows[start:end], subjects)
+            endings[-1] = _ENDING % (end, _COMMIT)
+        inbox = f"{self._inbox}.{flow}.fail.".encode()
+        return frames.with_replies(self.rows[start:end], endings, inbox)
 
     def _on_reply(self, subject: bytes, data: bytes, headers: bytes | None) -> None:
         reply = replies.parse(data)
@@ -70,3 +73,8 @@ class FastBatch(Batch):
         else:
             return
         self._news.set()
+
+
+@cache
+def _appends() -> list[bytes]:
+    return [_ENDING % (number, _APPEND) for number in range(1, FastBatch.most_rows + 1)]

@@ -87,7 +87,7 @@ class Limits:
         try:
             async with self._dialer.connect_beside(self._link) as probe:
                 subject = f"{probe.nc.new_inbox()}.".encode().ljust(length - len(" 1"), b"x")
-                probe.write([b"SUB %b 1\r\n" % subject])
+                probe.write(b"SUB %b 1\r\n" % subject)
                 was_sent = True
                 async with alongside(probe.wait_until_lost()):
                     await probe.round_trip()

@@ -173,7 +173,7 @@ class Link:
         except nats.errors.Error:
             raise self.lost() from None
 
-    def write(self, frames: list[bytes]) -> None:
+    def write(self, frames: bytes) -> None:
         try:
             self.nc.write(frames)
         except (nats.errors.Error, OSError, RuntimeError):

@@ -23,4 +23,4 @@ class Pace:
             self.rows = max(_FEWEST_ROWS, min(self.rows, fitting))
         else:
             # A quick answer to a few rows is no reason to send fewer, and little proof for more.
-            self.rows = max(self.rows, min(fitting, 2 * rows, self._most))
+            self.rows = max(self.rows, min(fitting, 8 * rows, self._most))

@@ -5,7 +5,7 @@ from enum import StrEnum
 from functools import lru_cache
 from itertools import compress, repeat
 from math import isfinite
-from operator import add, attrgetter
+from operator import add
 from typing import Any
 
 from msgspec import Struct, json
@@ -50,15 +50,12 @@ class Row(Struct, gc=False):
     problem: str | None = None
 
 
-_size = attrgetter("size")
-
-
 def total_size(rows: Iterable[Row]) -> int:
-    return sum(map(_size, rows))
+    return sum([row.size for row in rows])
 
 
 def largest_size(rows: Iterable[Row]) -> int:
-    return int(max(map(_size, rows)))
+    return max([row.size for row in rows])
 
 
 class Ack(Struct):

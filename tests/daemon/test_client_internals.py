@@ -23,7 +23,7 @@ def test_written_frames_follow_earlier_publishes_and_reach_a_listener(new_server
         messages = asyncio.Queue()
         async with client.listening("a.*", lambda *message: messages.put_nowait(message)):
             await client.publish("a.first", b"1")
-            client.write([b"HPUB a.second 18 19\r\nNATS/1.0\r\nA: b\r\n\r\n2\r\n"])
+            client.write(b"HPUB a.second 18 19\r\nNATS/1.0\r\nA: b\r\n\r\n2\r\n")
             return [await messages.get(), await messages.get()], client.stats["in_msgs"]
 
     second = (b"a.second", b"2", b"NATS/1.0\r\nA: b\r\n\r\n")

@@ -99,8 +99,8 @@ def test_stream_that_cannot_be_listed_is_paced_once_it_proves_slow(db, conn, gua
 def test_pace_falls_at_once_and_rises_by_what_is_proven():
     pace = Pace(timeout_s=5, most=400)
     sizes = []
-    answers = [(1, 0.1), (128, 0.8), (160, 0), (320, 0.01), (400, 8), (0, 5), (16, 0.05)]
+    answers = [(1, 0.1), (128, 0.8), (40, 0), (320, 0.01), (400, 8), (0, 5), (16, 0.05)]
     for rows, work_s in answers:
         pace.learn(rows, work_s)
         sizes.append(pace.rows)
-    assert sizes == [128, 160, 320, 400, 50, 16, 32]
+    assert sizes == [128, 160, 320, 400, 50, 16, 128]
