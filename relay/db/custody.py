@@ -11,6 +11,7 @@ all, unless it heeds the relay's claim. The commits are then stranded, and kept 
 
 import fcntl
 import os
+import sys
 from contextlib import suppress
 
 import apsw
@@ -18,6 +19,9 @@ import apsw
 from relay.db import ranges, stranded
 from relay.db.claims import claim
 from relay.db.opened import Identity, identity
+
+#: The relay's tables begin with a page each, which a cold disk would otherwise give one by one.
+_READ_AHEAD_BYTES = 320 * 1024
 
 
 class Custody:
@@ -34,6 +38,9 @@ class Custody:
         self._file = self._seen.st_dev, self._seen.st_ino
         self._our_wal: Identity | None = None
         self._version_when_empty: tuple[int, int] | None = None
+        if sys.platform == "linux":
+            with suppress(OSError):
+                os.posix_fadvise(self._fd, 0, _READ_AHEAD_BYTES, os.POSIX_FADV_WILLNEED)
         claim(self._fd, lock_fd, real_path)
 
     def close(self) -> None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from functools import cache, lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,12 +18,13 @@ FORMAT_VERSION = 1
 
 _HAS_META = "SELECT 1 FROM sqlite_master WHERE type = 'table' AND name = 'relay_meta'"
 # As one value, since thousands of databases give the same. An old SQLite may have no JSON.
-_DEFINITIONS = """
-SELECT group_concat(printf('%s %s %s %s',
-    hex(lower(name)), hex(type), hex(lower(tbl_name)), hex(sql)))
-FROM main.sqlite_master WHERE name LIKE 'relay%'
+_JOINED = """
+SELECT CAST(group_concat({}, x'00') AS BLOB) FROM main.sqlite_master WHERE name LIKE 'relay%'
 """
-_NAMES = "SELECT group_concat(hex(lower(name))) FROM main.sqlite_master WHERE name LIKE 'relay%'"
+_NAMES = _JOINED.format("lower(name)")
+_DEFINITIONS = _JOINED.format(
+    "lower(name) || x'00' || type || x'00' || lower(tbl_name) || x'00' || coalesce(sql, '')"
+)
 _NAMED = "SELECT lower(name) FROM main.sqlite_master WHERE name COLLATE NOCASE IN ({}) LIMIT {}"
 
 _RECOUNT_LANES = """
@@ -93,14 +95,17 @@ def pristine() -> apsw.Connection:
 
 def definitions(conn: Connection) -> Mapping[str, Definition]:
     """By name, the database's tables, indexes and triggers that could be the relay's."""
-    return _decode_definitions(handle(conn).execute(_DEFINITIONS)[0][0] or "")
+    return _decode_definitions(handle(conn).execute(_DEFINITIONS)[0][0])
 
 
 @lru_cache(maxsize=8)
-def _decode_definitions(text: str) -> Mapping[str, Definition]:
-    rows = (row.split(" ") for row in text.split(",") if row)
-    decoded = ([bytes.fromhex(field).decode(errors="replace") for field in row] for row in rows)
-    return {name: Definition(*rest) for name, *rest in decoded}
+def _decode_definitions(joined: bytes | None) -> Mapping[str, Definition]:
+    fields = iter(_split(joined))
+    return {name: Definition(*islice(fields, 3)) for name in fields}
+
+
+def _split(joined: bytes | None) -> list[str]:
+    return joined.decode(errors="replace").split("\0") if joined else []
 
 
 @cache
@@ -111,13 +116,12 @@ def expected() -> Mapping[str, Definition]:
 
 
 def missing(conn: Connection) -> frozenset[str]:
-    return _all_but(handle(conn).execute(_NAMES)[0][0] or "")
+    return _all_but(handle(conn).execute(_NAMES)[0][0])
 
 
 @lru_cache(maxsize=8)
-def _all_but(names: str) -> frozenset[str]:
-    found = {bytes.fromhex(name).decode(errors="replace") for name in names.split(",")}
-    return frozenset(expected().keys() - found)
+def _all_but(names: bytes | None) -> frozenset[str]:
+    return frozenset(expected()).difference(_split(names))
 
 
 def require(conn: Connection, feature: str, *names: str) -> None:
