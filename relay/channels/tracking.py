@@ -15,14 +15,15 @@ from relay.clock import now_ms
 from relay.outbox.row import Ack
 from relay.outbox.subjects import matches
 
+# A range says that a subject has a prefix, and spares each delivery a call of GLOB.
 EXECUTION_ID = """
-CASE WHEN o.key GLOB 'execution:*' AND o.subject GLOB 'executions.*' THEN substr(o.key, 11)
-     WHEN o.key GLOB 'frames:*' AND o.subject GLOB 'frames.*'
+CASE WHEN o.subject > 'executions.' AND o.subject < 'executions/' AND o.key GLOB 'execution:*'
+     THEN substr(o.key, 11)
+     WHEN o.subject < 'frames/' AND o.subject > 'frames.' AND o.key GLOB 'frames:*'
      THEN substr(o.key, 8, length(rtrim(o.key, '0123456789')) - 8) END
 """
 
-# A row that the broker calls a duplicate may be the second with its id, and so no new message.
-# One that already has deliveries was sent again by `relay reconcile`.
+# A row that already has deliveries was sent again by `relay reconcile`.
 _CREATE = f"""
 WITH routes AS MATERIALIZED (
     SELECT value ->> 0 AS channel, value ->> 1 AS pattern, value ->> 2 AS first_seq,
@@ -34,18 +35,22 @@ INSERT INTO main.relay_deliveries (outbox_id, message_id, channel, pattern, exec
 SELECT o.id, CAST(o.message_id AS TEXT), r.channel, r.pattern, {EXECUTION_ID},
        o.stream_seq, CAST(o.created_at_ms AS INTEGER), :now_ms, :now_ms
 FROM json_each(:ids) AS sent CROSS JOIN main.relay_outbox AS o CROSS JOIN routes AS r
-WHERE o.id = sent.value AND o.status = 'published' AND o.stream = :stream
-  AND (coalesce(o.stream_seq, o.batch_seq) >= r.first_seq
-       OR NOT (:duplicate OR o.created_at_ms <= r.began_at_ms))
-  AND NOT (:duplicate AND EXISTS (
-      SELECT 1 FROM main.relay_deliveries AS d INDEXED BY relay_deliveries_seq
-      WHERE d.stream_seq = o.stream_seq AND d.channel = r.channel
-        AND d.message_id = CAST(o.message_id AS TEXT)))
+WHERE o.id = sent.value AND o.status = 'published' AND o.stream = :stream AND ({{is_due}})
 ON CONFLICT (outbox_id, channel) DO UPDATE
 SET status = 'created', retry_times = 0, reason = NULL, stream_seq = excluded.stream_seq,
     resend_id = NULL, resend_seq = NULL, updated_at_ms = :now_ms
 WHERE {UNSETTLED} OR reason = '{Why.DROPPED}'
 """
+_IS_IN_CHANNEL = "coalesce(o.stream_seq, o.batch_seq) >= r.first_seq"
+_CREATE_FOR_NEW = _CREATE.format(is_due=f"{_IS_IN_CHANNEL} OR o.created_at_ms > r.began_at_ms")
+# A row that the broker calls a duplicate may be the second with its id, and so no new message.
+# This is a statement of its own, because one that reads the table it fills needs a copy of all.
+_CREATE_FOR_DUPLICATES = _CREATE.format(
+    is_due=f"""{_IS_IN_CHANNEL} AND NOT EXISTS (
+    SELECT 1 FROM main.relay_deliveries AS d INDEXED BY relay_deliveries_seq
+    WHERE d.stream_seq = o.stream_seq AND d.channel = r.channel
+      AND d.message_id = CAST(o.message_id AS TEXT))"""
+)
 
 _PLACE_RESENDS = f"""
 UPDATE main.relay_deliveries NOT INDEXED
@@ -72,8 +77,8 @@ def track(conn: apsw.Connection, acks: list[Ack]) -> None:
         values: dict[str, Any] = {"stream": stream, "now_ms": now_ms()}
         groups = _grouped(tuple(c for c in known if c.stream == stream), ours)
         for (duplicate, routes), ids in sorted(groups.items()):
-            values.update(routes=routes, duplicate=duplicate, ids=json.dumps(ids))
-            conn.execute(_CREATE, values)
+            values.update(routes=routes, ids=json.dumps(ids))
+            conn.execute(_CREATE_FOR_DUPLICATES if duplicate else _CREATE_FOR_NEW, values)
         resends = [row.id for a in ours for row in a.rows if row.subject.startswith(REDO_PREFIX)]
         if resends:
             conn.execute(_PLACE_RESENDS, {**values, "ids": json.dumps(resends)})
