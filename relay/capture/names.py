@@ -1,14 +1,11 @@
 """The application's names, as SQLite compares them and as parts of SQL, subjects and commands."""
 
-import re
 import string
-from urllib.parse import quote
 
-from relay.outbox.subjects import check_subject
+from relay.outbox.subjects import as_token, check_subject
 from relay.text import shell
 
 _LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)
-_NOT_IN_A_TOKEN = re.compile(r"[\s\x00-\x1f\x7f-\x9f.*>%]")
 
 
 def fold(name: str) -> str:
@@ -28,6 +25,4 @@ def command(*words: str) -> str:
 
 
 def subject_of(prefix: str, table: str) -> str:
-    """The table is one token, with the characters that a token cannot have written as in a URL."""
-    token = _NOT_IN_A_TOKEN.sub(lambda found: quote(found[0]).replace(".", "%2E"), table)
-    return check_subject(f"{prefix}.{token}")
+    return check_subject(f"{prefix}.{as_token(table.encode())}")

@@ -13,9 +13,9 @@ import apsw
 
 from relay.clock import now_ms
 from relay.db.transaction import transaction
-from relay.outbox.foreign.functions import token
 from relay.outbox.own import OwnTable
 from relay.outbox.source import Repairable
+from relay.outbox.subjects import as_token
 from relay.outbox.view import IN_IDS, START, id_list
 
 # The columns that are named here and not in these two tables are those of a view's row.
@@ -64,7 +64,7 @@ class Era:
     def subject(self, subject: str) -> str:
         if self.subject_template is None or self.name is None:
             return subject
-        fields = {"{database}": token(self.name.encode()), "{subject}": subject}
+        fields = {"{database}": as_token(self.name.encode()), "{subject}": subject}
         return ".".join(fields.get(each, each) for each in self.subject_template.split("."))
 
 

@@ -11,6 +11,7 @@ RESEND_PREFIX = "_relay."
 
 _STREAM_NAME = re.compile(r"[^\s.*>/\\]{1,255}")
 _UNSAFE = re.compile(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff*>]")
+_NOT_IN_A_TOKEN = re.compile(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff*>.%]")
 
 
 def check_subject(subject: object, *, resend: bool = False) -> str:
@@ -30,6 +31,15 @@ def check_subject(subject: object, *, resend: bool = False) -> str:
     if subject.startswith(("$", "_INBOX")) or (ours and not resend):
         raise InvalidMessage("subject is reserved; start it with none of $, _INBOX and _relay")
     return subject
+
+
+def as_token(value: bytes) -> str:
+    """One subject token. What a token cannot hold is percent-encoded, and so is % itself."""
+
+    def escape(found: re.Match[str]) -> str:
+        return "".join(f"%{byte:02X}" for byte in found[0].encode(errors="surrogateescape"))
+
+    return _NOT_IN_A_TOKEN.sub(escape, value.decode(errors="surrogateescape"))
 
 
 def check_pattern(pattern: str) -> str:

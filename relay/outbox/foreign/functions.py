@@ -10,8 +10,8 @@ import msgspec
 
 from relay.outbox import wire
 from relay.outbox.foreign import times
+from relay.outbox.subjects import as_token
 
-_NOT_IN_A_TOKEN = re.compile(r"[\s\x00-\x1f\x7f-\x9f\ud800-\udfff*>.%]")
 _DEAD_LETTER_QUEUE = re.compile(rb"[.-]dlq(\.fifo)?\Z")
 
 _ENVELOPE_HEADERS: dict[str, list[tuple[str, ...]]] = {
@@ -26,15 +26,6 @@ _ENVELOPE_HEADERS: dict[str, list[tuple[str, ...]]] = {
 
 def digest(material: bytes) -> str:
     return hashlib.blake2b(material, digest_size=16).hexdigest()
-
-
-def token(value: bytes) -> str:
-    """One subject token. What a token cannot hold is percent-encoded, and so is % itself."""
-
-    def escape(found: re.Match[str]) -> str:
-        return "".join(f"%{byte:02X}" for byte in found[0].encode(errors="surrogateescape"))
-
-    return _NOT_IN_A_TOKEN.sub(escape, value.decode(errors="surrogateescape"))
 
 
 class _Envelope(msgspec.Struct):
@@ -86,7 +77,7 @@ def _header_text(value: Any, path: tuple[str, ...]) -> str | None:
 def register(conn: apsw.Connection) -> None:
     functions: dict[str, Any] = {
         "relay_digest": digest,
-        "relay_token": token,
+        "relay_token": as_token,
         "relay_envelope_id": _envelope_id,
         "relay_envelope_headers": _envelope_headers,
         "relay_time": times.time_if_known,
