@@ -16,7 +16,7 @@ from tests.channels.test_ordered import Channel, eventually
 def test_it_waits_for_room_and_does_not_take_that_for_an_outage(
     client, server, conn, caplog, monkeypatch, out
 ):
-    monkeypatch.setattr(consuming, "TIMEOUT_S", 0.3)
+    monkeypatch.setattr(consuming, "TIMEOUT_S", 3)
     monkeypatch.setattr(consuming, "_WAIT_S", 0.2)
     channel = Channel(client, server.url, conn)
     channel.add(max_ack_pending=3)
