@@ -142,6 +142,10 @@ class Tenant:
         return self._database.is_busy or any(each.is_busy for each in self._supervisors)
 
     @property
+    def is_flowing(self) -> bool:
+        return self._survey.flowing
+
+    @property
     def live_position(self) -> int:
         return self._executions.live_position
 

@@ -1,5 +1,6 @@
 """One database's fault is its own, and the process's limits hold."""
 
+import asyncio
 import errno
 import resource
 from contextlib import ExitStack
@@ -162,6 +163,24 @@ def test_busy_databases_take_turns_under_a_low_limit(tenants, serve, new_client)
         outbox.assert_once_and_in_order(own, 1500 if number < 6 else 10, keys=3)
     await_closed(daemon, *map(tenants.path, range(30)))
     assert not failures(daemon)
+
+
+def test_a_turn_does_not_end_before_it_could_send(tenants, new_server, new_client, monkeypatch):
+    async def as_on_a_busy_machine(_watch, _broker):
+        await asyncio.sleep(0.2)
+
+    monkeypatch.setattr("relay.recovery.watch.LossWatch.on_connect", as_on_a_busy_machine)
+    monkeypatch.setattr("relay.daemon.fleet.host._MOST_OPEN", 1)
+    for name in "_SHORT_TURN_S", "_TURN_S":
+        monkeypatch.setattr(f"relay.daemon.fleet.turn.{name}", 0)
+
+    def send():
+        for name in "abc":
+            Tenants(tenants.folder.with_name("spares")).add(name, name).rename(tenants.path(name))
+        return await_count(new_client, 3)
+
+    tenants.add("idle")
+    assert in_process(tenants, new_server, send)[0] == [("a", "a"), ("b", "b"), ("c", "c")]
 
 
 def test_it_polls_when_watches_run_out(tenants, new_server, new_client, monkeypatch):

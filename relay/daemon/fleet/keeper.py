@@ -188,7 +188,8 @@ class Keeper:
         is_restless = self._looks >= _RESTLESS_LOOKS and places.free > places.places // 2
         if min(waits_s) <= 0 or is_restless:
             is_stuck = self._rows_rest.turns and not findings.has_chores
-            await self._take_turn(look, urgent=not (was_cut_short or self._failures or is_stuck))
+            wants_more = was_cut_short and not 0 < findings.due_rows < _BACKLOG_ROWS
+            await self._take_turn(look, urgent=not (wants_more or self._failures or is_stuck))
             return 0.0
         self._recover()
         self._show(Standing.WAITING if has_news else Standing.IDLE)

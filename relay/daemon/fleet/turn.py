@@ -17,6 +17,8 @@ _CHECK_EVERY_S = 0.05
 _LINGER_S, _BRIEF_LINGER_S = 2.0, 0.04
 #: How long it stays open while it is busy: if others wait with their first rows, or for more.
 _SHORT_TURN_S, _TURN_S = 0.5, 2.0
+#: On a busy machine, a shorter turn could end again and again before it has sent anything.
+_TURN_UNTIL_SENT_S = 5.0
 
 
 @dataclass(eq=False)
@@ -35,7 +37,7 @@ class Turn:
         self._nudged = Signal()
         self._began_s = self._active_s = time.monotonic()
         self._commits = -1
-        self._is_leaving = self._was_left = False
+        self._is_leaving = self._was_left = self._has_got_going = False
 
     async def run(self) -> None:
         try:
@@ -64,16 +66,21 @@ class Turn:
             raise Outdated("the file was deleted, renamed or replaced")
         if self._stop.is_set():
             return
+        is_busy = self.tenant.is_busy or bool(self._host.broker and not self.tenant.is_connected)
+        self._has_got_going |= self.tenant.is_flowing or not is_busy
         if database.commits.count != self._commits:
             self._commits, self._active_s = database.commits.count, now_s
             refuse_channels(database.conn)
-        elif self.tenant.is_busy or (self._host.broker and not self.tenant.is_connected):
+        elif is_busy:
             self._active_s = now_s
         age_s, quiet_s = now_s - self._began_s, now_s - self._active_s
         is_wanted = any(gate.waiting > gate.leaving for gate in self._gates)
         is_needed = any(len(gate.urgent) > gate.leaving for gate in self._gates)
         self.is_finished = quiet_s >= (_BRIEF_LINGER_S if is_wanted else _LINGER_S)
-        if self.is_finished or (is_wanted and age_s >= (_SHORT_TURN_S if is_needed else _TURN_S)):
+        turn_s = _SHORT_TURN_S if is_needed else _TURN_S
+        if not self._has_got_going:
+            turn_s = _TURN_UNTIL_SENT_S
+        if self.is_finished or (is_wanted and age_s >= turn_s):
             self._is_leaving = True
             for gate in self._gates:
                 gate.leaving += 1
