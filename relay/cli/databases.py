@@ -44,7 +44,8 @@ class Databases:
         found.require_within_limit()
         self.paths |= found.databases
         self._errors |= {each.path: (each.name, each.cause) for each in found.refused}
-        self._errors |= {Path(path): (path, cause) for path, cause in found.unreadable.items()}
+        for path, cause in (*found.unreadable.items(), *found.leftovers.items()):
+            self._errors[Path(path)] = path, cause
         if not self.paths and not self._errors:
             raise NotFound(
                 f"no file matches {' or '.join(store.globs.patterns)}; check the pattern"
@@ -143,8 +144,8 @@ class Databases:
     def raise_for_failures(self) -> None:
         if self._errors:
             count = len({*self.paths.values(), *self._errors})
-            rest = ", and the rest are done" * (self.failures < count)
-            raise RelayError(f"{self.failures:,} of {counted(count, 'database')} failed{rest}")
+            rest = "; the rest are done" * (self.failures < count)
+            raise RelayError(f"cannot use {self.failures:,} of {counted(count, 'database')}{rest}")
 
     def _failed(self) -> list[tuple[Path, tuple[str, str]]]:
         return sorted(self._errors.items(), key=lambda error: error[1])

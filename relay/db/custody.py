@@ -12,6 +12,7 @@ all, unless it heeds the relay's claim. The commits are then stranded, and kept 
 import fcntl
 import os
 import sys
+import threading
 from contextlib import suppress
 
 import apsw
@@ -22,6 +23,10 @@ from relay.db.opened import Identity, identity
 
 #: The relay's tables begin with a page each, which a cold disk would otherwise give one by one.
 _READ_AHEAD_BYTES = 320 * 1024
+
+#: This process's, by file. A file may move to a name that another of them has just left.
+_held: dict[Identity | None, "Custody"] = {}
+_held_lock = threading.Lock()
 
 
 class Custody:
@@ -42,13 +47,18 @@ class Custody:
             with suppress(OSError):
                 os.posix_fadvise(self._fd, 0, _READ_AHEAD_BYTES, os.POSIX_FADV_WILLNEED)
         claim(self._fd, lock_fd, real_path)
+        with _held_lock:
+            _held[self._file] = self
 
     def close(self) -> None:
         try:
             # It may have moved while the connections were closing.
             self._settle()
         finally:
-            os.close(self._fd)
+            with _held_lock:
+                if _held.get(self._file) is self:
+                    del _held[self._file]
+                os.close(self._fd)
 
     def connected(self) -> None:
         self._our_wal = identity(self._wal)
@@ -100,7 +110,9 @@ class Custody:
         if not self.has_moved:
             return
         is_all_ours = False
-        if self._has_commits() and not self.empty_wal(conn):
+        if self._is_wal_used_up():
+            stranded.report_shared(self.real_path, self._new_name())
+        elif self._has_commits() and not self.empty_wal(conn):
             with suppress(apsw.Error):
                 is_all_ours = self._version(conn) == self._version_when_empty
         self._settle(is_all_ours=is_all_ours)
@@ -117,11 +129,11 @@ class Custody:
         is_used_anew = self._is_written() or bool(new_name and os.path.exists(f"{new_name}-shm"))
         try:
             if self._is_successor_open():
-                stranded.report_shared(self.real_path)
+                stranded.report_shared(self.real_path, new_name)
             elif not os.fstat(self._fd).st_nlink:
                 if is_alone:
                     os.unlink(self._wal)
-            elif is_alone and new_name and self._is_wal_still_good():
+            elif is_alone and new_name and self._is_wal_still_good(to_move=True):
                 os.rename(self._wal, f"{new_name}-wal")
             elif not is_used_anew:
                 stranded.report_left(self._wal, new_name, "another process has it open")
@@ -157,13 +169,24 @@ class Custody:
                 return name
         return None
 
-    def _is_wal_still_good(self) -> bool:
+    def _is_wal_still_good(self, *, to_move: bool = False) -> bool:
         """Old pages must not go over those that were written under the new name."""
-        # Whoever wrote there was not the last to close the file either, and so left a WAL.
+        with _held_lock:
+            of_others = [each._our_wal for each in _held.values()]
         with suppress(OSError):
-            if (new_name := self._new_name()) and os.stat(f"{new_name}-wal").st_size:
-                return False
+            if new_name := self._new_name():
+                wal = os.stat(f"{new_name}-wal")
+                # Whoever wrote there was not the last to close the file either, and so left a WAL.
+                is_in_the_way = to_move if (wal.st_dev, wal.st_ino) in of_others else wal.st_size
+                if is_in_the_way:
+                    return False
         return not self._is_written() and not self._is_successor_open()
+
+    def _is_wal_used_up(self) -> bool:
+        """The last to close a file that took the name may move the WAL into that, and delete it."""
+        names = filter(None, (self.real_path, self._new_name()))
+        is_gone = self._our_wal not in (None, *(identity(f"{name}-wal") for name in names))
+        return is_gone and os.fstat(self._fd).st_nlink > 0 and os.path.exists(self.real_path)
 
     def _is_written(self) -> bool:
         """Whether the file itself has been, since it moved."""
@@ -173,8 +196,10 @@ class Custody:
 
     def _is_successor_open(self) -> bool:
         """Whoever has opened the file that took the name is using the same WAL."""
-        try:
+        with _held_lock, suppress(OSError):
+            # To open and close a file that this process has open would drop its locks.
+            if ours := _held.get(identity(self.real_path)):
+                return bool(ranges.held_elsewhere(ours._fd, ranges.SHARED))
             with open(self.real_path, "rb", buffering=0) as successor:
                 return bool(ranges.held_elsewhere(successor.fileno(), ranges.SHARED))
-        except OSError:
-            return False
+        return False

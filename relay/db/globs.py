@@ -14,13 +14,14 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from relay.db import stranded
 from relay.errors import ConfigError, InvalidArgument
 
 MOST_DATABASES = 20_000
 #: Percent-encoded, it still leaves room in a subject.
 MOST_NAME_BYTES = 255
 
-_COMPANIONS = ("-wal", "-shm", "-journal", "-relay.lock", "-relay.status")
+_COMPANIONS = ("-wal", "-shm", "-journal", "-relay.lock", "-relay.status", stranded.SUFFIX)
 # `[*]`, `[?]` and `[[]` are how a glob spells those characters themselves.
 _TOKEN = re.compile(r"\[(?P<escaped>[*?[])\]|(?P<wild>[*?]|\[!?+\]?+[^\]]*\])|.", re.DOTALL)
 
@@ -87,7 +88,7 @@ class Glob:
         return entries if agrees and path.parts[: len(root)] == root else None
 
     def walk(self, folders: set[str], unreadable: dict[str, str]) -> Iterator[tuple[str, str]]:
-        """Each name and path that may be a file. It adds the folders that it looks into."""
+        """Each name and path that may be a file, or was. It adds the folders that it looks into."""
         level: list[tuple[str | None, str]] = [(None, str(self.root))]
         folders.add(str(next(filter(os.path.isdir, (self.root, *self.root.parents)))))
         for part in self._parts:
@@ -95,7 +96,10 @@ class Glob:
             for name, folder in above:
                 try:
                     if part.literal is None:
-                        entries = list(filter(part.matches, os.listdir(folder)))
+                        listed: Iterable[str] = os.listdir(folder)
+                        if part is self._parts[-1]:
+                            listed = set(map(_left_by, listed))
+                        entries = list(filter(part.matches, listed))
                     elif stat.S_ISDIR(os.stat(folder).st_mode):
                         entries = [part.literal]
                     else:
@@ -109,6 +113,10 @@ class Glob:
                 prefix = os.path.join(folder, "")
                 level += [(part.named(name, entry), prefix + entry) for entry in entries]
         return ((name or "", path) for name, path in level if not path.endswith(_COMPANIONS))
+
+
+def _left_by(entry: str) -> str:
+    return entry.removesuffix("-wal").removesuffix(stranded.SUFFIX)
 
 
 def absolute(pattern: str, folder: Path) -> str:
@@ -137,6 +145,8 @@ class Found:
     unreadable: Mapping[str, str] = field(default_factory=dict)
     #: How many of the refused are only past the limit.
     excess: int = 0
+    #: What is wrong with each of these, which a moved or deleted database has left behind.
+    leftovers: Mapping[str, str] = field(default_factory=dict)
 
     def require_within_limit(self) -> None:
         if self.excess:
@@ -161,6 +171,7 @@ class Globs:
         """Past the limit, the names in `serving` keep their places."""
         folders: set[str] = set()
         unreadable: dict[str, str] = {}
+        leftovers: dict[str, str] = {}
         by_name: dict[str, list[str]] = defaultdict(list)
         by_file: dict[tuple[int, int], list[tuple[str, str]]] = defaultdict(list)
         for name, path in sorted(
@@ -169,10 +180,14 @@ class Globs:
             try:
                 info = os.stat(path)
             except (FileNotFoundError, NotADirectoryError):
+                leftovers.update(stranded.leftovers(path, exists=False))
+                if os.path.islink(path):
+                    unreadable[path] = f"the link {path} leads to no file; mend it, or remove it"
                 continue
             except OSError as error:
                 unreadable[path] = f"cannot reach {path}: {error.strerror}"
                 continue
+            leftovers.update(stranded.leftovers(path, exists=True))
             if stat.S_ISREG(info.st_mode):
                 by_name[name].append(path)
                 by_file[info.st_dev, info.st_ino].append((name, path))
@@ -186,6 +201,7 @@ class Globs:
             folders,
             unreadable,
             len(excess),
+            leftovers,
         )
 
 

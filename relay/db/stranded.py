@@ -4,8 +4,13 @@ import errno
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
 
 from relay.logs import log
+
+#: Of the folder beside the old name, in which they are kept.
+SUFFIX = "-relay.stranded"
 
 _STAYED = "a database was moved while in use, and its last commits stayed behind"
 _HOW_TO_MOVE = "to move a database safely, hold its -relay.lock file with flock"
@@ -17,9 +22,8 @@ def keep(old_name: str, fd: int, new_name: str | None, *, is_whole: bool) -> Non
 
     The WAL is useless once the file has changed, and would ruin the next file of the old name.
     """
-    parent, name = os.path.split(old_name)
-    folder = tempfile.mkdtemp(prefix=f"{name}-relay.stranded-", dir=parent)
-    copy = os.path.join(folder, name)
+    os.makedirs(kept := old_name + SUFFIX, exist_ok=True)
+    copy = os.path.join(tempfile.mkdtemp(prefix="", dir=kept), os.path.basename(old_name))
     os.rename(f"{old_name}-wal", f"{copy}-wal")
     cause = "the file has been written since"
     if is_whole:
@@ -32,6 +36,16 @@ def keep(old_name: str, fd: int, new_name: str | None, *, is_whole: bool) -> Non
             log.error(_STAYED, moved_to=new_name, copy=copy, remedy=remedy)
             return
     report_left(f"{copy}-wal", new_name, f"no copy could be made: {cause}")
+
+
+def leftovers(name: str, *, exists: bool) -> Iterator[tuple[str, str]]:
+    """Each path that has commits of a database which had this name, and what to do about it."""
+    if os.access(kept := name + SUFFIX, os.F_OK):
+        yield kept, f"{kept} has commits that a moved database lacks; recover them, and delete it"
+    with suppress(OSError):
+        if not exists and os.stat(wal := f"{name}-wal").st_size:
+            remedy = "rename it to match if nothing has opened the database since, or else move it"
+            yield wal, f"{wal} may have the last commits of a database that is gone; {remedy} away"
 
 
 def report_left(wal: str, new_name: str | None, cause: str) -> None:
@@ -49,11 +63,13 @@ def report_repeats(new_name: str | None) -> None:
     )
 
 
-def report_shared(name: str) -> None:
+def report_shared(name: str, moved_to: str | None) -> None:
     log.error(
         "a database was replaced while in use, and it is unknown whose commits its WAL has",
         file=name,
-        remedy=f"run PRAGMA integrity_check on it, and check its rows; {_HOW_TO_MOVE}",
+        moved_to=moved_to,
+        remedy="run PRAGMA integrity_check on it, and check whether it has the last rows of the"
+        f" database that had its name; {_HOW_TO_MOVE}",
     )
 
 

@@ -47,7 +47,8 @@ def cases(fleet: Fleet, health: Health, commands: Commands) -> list[Case]:
 
 def _findings(member: Member, state: DatabaseState, commands: Commands) -> list[Finding]:
     if member.error:
-        return [troubles.of_failure(member.error, commands)]
+        finding = troubles.of_failure(member.error, commands)
+        return [replace(finding, steps=[]) if member.is_refused else finding]
     return troubles.gravest_first(troubles.of_database(state, commands))
 
 

@@ -126,6 +126,8 @@ class Member:
     state: DatabaseState | None = None
     #: Why it has failed, and the remedy.
     error: str | None = None
+    #: Whether the fault is in its name or place, so that a check of the file would find nothing.
+    is_refused: bool = False
 
 
 @dataclass(frozen=True)

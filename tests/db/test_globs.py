@@ -48,6 +48,7 @@ def test_companions_folders_hidden_files_and_pipes_are_no_databases():
     os.symlink("gone", "t/dangling")
     found = Globs(["t/*", "./t/*"])
     assert (list(found.scan().databases), found.scan().refused) == (["a"], [])
+    assert "leads to no file" in found.scan().unreadable[str(Path("t/dangling").absolute())]
     assert not any(found.name_of(Path(other).absolute()) for other in others)
 
 

@@ -72,7 +72,7 @@ def test_a_bad_file_is_named_and_left_as_it_is(tenants, every, command):
     tenants.add("sound")
     done = cli(*command.split(), *every, expect=1)
     assert f"junk: {tenants.path('junk')} is not a SQLite database" in done.stdout + done.stderr
-    assert "1 of 2 databases failed" in done.stderr
+    assert "cannot use 1 of 2 databases" in done.stderr
     assert tenants.path("junk").read_text() == "no database" * 50
 
 

@@ -20,8 +20,8 @@ from relay.db.globs import Globs
 from relay.db.lock import ActiveLock
 from relay.db.stamps import stamp
 from relay.jobs import Signal
-from tests.fleet.helpers import STREAM, await_count, stored
-from tests.support import outbox
+from tests.fleet.helpers import STREAM, await_count, failures, stored
+from tests.support import outbox, sqlite_shell
 from tests.support.docs import code_block
 from tests.support.processes import cli
 from tests.support.tenants import Tenants
@@ -44,7 +44,7 @@ def read_elsewhere(path):
 
 def write_elsewhere(path, body, then=""):
     """As an application does that knows nothing of the relay."""
-    command = [sys.executable, "-m", "apsw", path, f"{INSERT.format(body)}; {then}"]
+    command = [sys.executable, sqlite_shell.__file__, path, f"{INSERT.format(body)}; {then}"]
     subprocess.run(command, check=True, capture_output=True)
 
 
@@ -52,6 +52,11 @@ def bodies_in(path):
     with closing(relay.connect(path)) as conn:
         assert conn.pragma("integrity_check") == "ok"
         return [body for (body,) in conn.execute("SELECT body FROM relay_outbox ORDER BY id")]
+
+
+def manuals_move():
+    script = code_block("docs/many-databases.md", "flock ")
+    return script.replace("sqlite3 ", f"{sys.executable} {sqlite_shell.__file__} ")
 
 
 @contextmanager
@@ -68,9 +73,7 @@ def in_custody(path):
 @pytest.mark.slow
 @pytest.mark.parametrize("move", ["rename", "replace"])
 def test_the_manuals_move_loses_nothing(tenants, serve, new_client, tmp_path, move):
-    script = code_block("docs/many-databases.md", "flock ")
-    script = script.replace("sqlite3 ", f"{sys.executable} -m apsw ")
-    name, kept = "apex", ["first", "last"]
+    script, name, kept = manuals_move(), "apex", ["first", "last"]
     if move == "replace":
         Tenants(tmp_path / "spares").add("a", "restored").rename(tmp_path / "restored.db")
         script = script.replace("tenants/acme.db tenants/apex.db", "restored.db tenants/acme.db")
@@ -85,6 +88,21 @@ def test_the_manuals_move_loses_nothing(tenants, serve, new_client, tmp_path, mo
     assert bodies == [*kept, "after"]
     expected = {"first", "last", *bodies}
     assert {body for _, body in await_count(new_client, len(expected))} == expected
+
+
+def test_the_manuals_move_refuses_a_file_that_is_open_or_missing(tenants, tmp_path):
+    def is_moved():
+        done = subprocess.run(manuals_move(), shell=True, cwd=tmp_path, capture_output=True)
+        assert (done.returncode == 0) == tenants.path("apex").exists()
+        return done.returncode == 0
+
+    assert not is_moved()
+    tenants.add("acme")
+    with tenants.open("acme") as conn:
+        outbox.insert(conn, body="last")
+        assert not is_moved()
+    assert is_moved()
+    assert bodies_in(tenants.path("apex")) == ["last"]
 
 
 def test_an_application_that_connects_through_the_library_may_move_files_at_once(
@@ -139,6 +157,64 @@ def test_connect_waits_for_a_moved_file_to_be_handed_back(tenants, move):
     assert bodies_in(new) == ["last" if move == "rename" else "restored"]
 
 
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("is_swap", [False, True], ids=["chain", "swap"])
+def test_a_file_may_take_the_name_that_another_open_one_has_left(tenants, is_swap, first):
+    a, b, c = tenants.add("a"), tenants.add("b"), tenants.path("c")
+    with capture_logs() as logged, in_custody(a) as one, in_custody(b) as other:
+        write_elsewhere(a, "of a")
+        write_elsewhere(b, "of b")
+        a.rename(c)
+        b.rename(a)
+        if is_swap:
+            c = c.rename(b)
+        for custody, _ in one, other:
+            assert custody.keep_others_out()
+        for custody, conn in (one, other) if first == 0 else (other, one):
+            custody.hand_back(conn)
+            assert [read_elsewhere(a), read_elsewhere(c)] == ["busy", "busy"]
+    assert (bodies_in(a), bodies_in(c), logged) == (["of b"], ["of a"], [])
+
+
+def test_a_successor_that_has_taken_the_last_commits_is_reported(tenants):
+    old, new = tenants.add("old"), tenants.path("new")
+    with capture_logs() as logged, in_custody(old) as (custody, conn):
+        write_elsewhere(old, "last")
+        old.rename(new)
+        write_elsewhere(tenants.add("old"), "successor", then="PRAGMA wal_checkpoint")
+        # Older versions of SQLite do this as they close.
+        Path(f"{old}-wal").unlink(missing_ok=True)
+        custody.hand_back(conn)
+    [report] = logged
+    assert report["event"].startswith("a database was replaced while in use")
+    assert (report["file"], report["moved_to"]) == (str(old), str(new))
+
+
+@pytest.mark.parametrize("layout", ["*.db", "*/main.db"])
+@pytest.mark.parametrize("ending", ["-wal", "-relay.stranded"])
+def test_commits_that_are_left_behind_are_reported_until_they_are_removed(
+    tmp_path, start_relay, new_server, layout, ending
+):
+    tenants = Tenants(tmp_path / "tenants", layout)
+    tenants.add("sound")
+    old = tenants.add("old")
+    if ending == "-wal":
+        left = Path(f"{old}-wal")
+        left.write_bytes(b"frames")
+    else:
+        (left := Path(f"{old}{ending}")).mkdir()
+    old.unlink()
+    where = "--databases", tenants.pattern
+    daemon = start_relay(*where, "--nats", new_server.url, *STREAM).ready()
+    assert str(left) in until(lambda: failures(daemon))[str(left)]
+    assert daemon.metric("relay_databases", state="failed") == 1
+    assert "Check it:" not in daemon.get("/")[1]
+    assert str(left) in cli("status", *where, expect=1).stdout
+    left.rename(tmp_path / "away")
+    until(lambda: daemon.metric("relay_databases", state="failed") == 0)
+    cli("status", *where)
+
+
 @pytest.mark.parametrize("way", ["empty_wal", "checkpoint", "hand_back"])
 def test_nobody_opens_a_file_that_is_renamed_while_its_wal_is_emptied(tenants, way):
     old, new, seen = tenants.add("old"), tenants.path("new"), []
@@ -178,9 +254,12 @@ def test_stranded_commits_are_kept_in_a_copy_that_can_be_published(tenants, new_
     assert bodies_in(new) == ["first", "after"]
     assert bodies_in(tenants.add("old")) == []
     assert bodies_in(report["copy"]) == ["first", "last"]
-    assert list(Globs([f"{tenants.folder}/*"]).scan().databases) == ["new.db", "old.db"]
-    cli("run", "--db", report["copy"], "--nats", new_server.url, *STREAM, "--once")
-    assert new_client.count("ORDERS") == 2
+    found = Globs([f"{tenants.folder}/*"]).scan()
+    assert list(found.databases) == ["new.db", "old.db"]
+    folder = Path(report["copy"]).parent
+    assert list(found.leftovers) == [str(folder.parent)]
+    cli("run", "--databases", folder / "*.db", "--nats", new_server.url, *STREAM, "--once")
+    assert stored(new_client) == [("old", "first"), ("old", "last")]
 
 
 def test_a_stranded_wal_is_kept_when_the_file_no_longer_fits_it(tenants):

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from relay.daemon.fleet.host import Host
 from relay.daemon.fleet.keeper import Keeper
+from relay.db import stranded
 from relay.db.folders import Change, FolderWatch
 from relay.db.globs import MOST_DATABASES, Found, is_fit_name
 from relay.db.pool import in_thread
@@ -24,6 +25,7 @@ from relay.monitor.snapshot import Member, Standing
 
 #: In case an event is missed.
 _SAFETY_NET_S = 60.0
+_LEFTOVER_AFTER_S = 2.0
 _SCAN_GAP_S = 0.1
 _SCAN_SHARE = 0.2
 # Events that come closer than this are taken in groups, which spares the application the wake-ups.
@@ -42,6 +44,8 @@ class Finder:
         #: Those of dropped databases, until they have closed them.
         self.parting: set[asyncio.Task[None]] = set()
         self._by_path: dict[str, Keeper] = {}
+        #: When each leftover was first seen.
+        self._left_at_s: dict[str, float] = {}
         self._watch: FolderWatch | None = None
         self._is_blind = self._has_said_blind = self._must_compare = False
         self._has_scanned = False
@@ -88,6 +92,8 @@ class Finder:
         if newly_watched:
             self._stirred.fire()
         self._has_scanned = True
+        if self._left_at_s.keys() - {each.name for each in self.refused}:
+            return _LEFTOVER_AFTER_S
         return self._host.settings.poll_interval_s if self._is_blind else _SAFETY_NET_S
 
     def _find(self, serving: set[str]) -> tuple[Found, dict[str, str]]:
@@ -170,10 +176,16 @@ class Finder:
 
     def _refuse(self, found: Found) -> None:
         causes = [(each.name, each.path, each.cause) for each in found.refused]
+        # A WAL is often moved or deleted just after its database, which is no fault.
+        now_s = time.monotonic()
+        self._left_at_s = {path: self._left_at_s.get(path, now_s) for path in found.leftovers}
+        lasting = [p for p, at_s in self._left_at_s.items() if now_s - at_s >= _LEFTOVER_AFTER_S]
+        causes += [(path, Path(path), found.leftovers[path]) for path in lasting]
         causes += [(path, Path(path), cause) for path, cause in found.unreadable.items()]
         before = set(self.refused)
         self.refused = [
-            Member(name, path, Standing.FAILED, None, why) for name, path, why in causes
+            Member(name, path, Standing.FAILED, None, why, is_refused=True)
+            for name, path, why in causes
         ]
         for cause, name in {m.error: m.name for m in self.refused if m not in before}.items():
             log.warning("cannot serve a database", database=name, cause=cause)
@@ -199,6 +211,8 @@ class Finder:
                     keeper.closed()
             elif change is Change.UNKNOWN:
                 self._must_compare = True
+                self._stirred.fire()
+            elif path in self._left_at_s or path.endswith(stranded.SUFFIX):
                 self._stirred.fire()
             elif not path.endswith("-wal"):
                 self._on_move(path, has_come=change is Change.CAME)
