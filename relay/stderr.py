@@ -4,6 +4,7 @@ Making the descriptor non-blocking would do the same, but to every process that 
 """
 
 import os
+import sys
 import threading
 from collections import deque
 
@@ -22,6 +23,9 @@ class Stderr:
         self._changed = threading.Condition()
 
     def write(self, line: str) -> None:
+        # A finalizer can log this late, when a new thread would never start.
+        if sys.is_finalizing():
+            return
         with self._changed:
             if len(self._waiting) >= _MOST_WAITING_LINES:
                 self.dropped += 1

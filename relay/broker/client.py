@@ -51,6 +51,11 @@ class Client(nats.aio.client.Client):
         self._max_payload = info.get("max_payload", self._max_payload)
         await super()._process_info(info, initial_connection)
 
+    async def _process_op_err(self, e: Exception) -> None:
+        # nats-py would write these to the broken socket, which uvloop refuses, and never close.
+        self._pending, self._pending_data_size = [], 0
+        await super()._process_op_err(e)
+
     async def abort(self) -> None:
         """Drop the connection with whatever it has not sent. It never waits for the server."""
         # `close` alone blocks while a frozen server does not read, and leaves the subscriptions'

@@ -235,8 +235,9 @@ class Link:
                 f"JetStream did not answer {subject} in {self.timeout_s:g} s; check its health"
             ) from None
         finally:
-            if not asking.cancel() and not asking.cancelled():
-                asking.exception()
+            asking.cancel()
+            # Whatever it may still raise, nobody is asking any more.
+            asking.add_done_callback(lambda done: done.cancelled() or done.exception())
         if error := reply.get("error"):
             code = error.get("err_code", 0)
             kind = Offline if code in _PASSING else ApiError

@@ -3,6 +3,8 @@
 import asyncio
 import signal
 
+import uvloop
+
 from relay.broker.client import Client
 
 
@@ -56,3 +58,21 @@ def test_abort_leaves_no_task_behind_although_the_server_does_not_read(new_serve
         assert connected(new_server, tasks_left) == []
     finally:
         new_server.process.send_signal(signal.SIGCONT)
+
+
+def test_a_connection_that_breaks_with_unsent_frames_is_closed(new_server):
+    async def main():
+        client, closed = Client(), asyncio.Event()
+
+        async def on_closed():
+            closed.set()
+
+        await client.connect(new_server.url, allow_reconnect=False, closed_cb=on_closed)
+        # A server that dies with bytes unread resets the connection.
+        new_server.freeze()
+        client.write(b"PING\r\n")
+        client._pending, client._pending_data_size = [b"PING\r\n"], 6
+        new_server.kill()
+        await asyncio.wait_for(closed.wait(), 10)
+
+    uvloop.run(main())

@@ -6,6 +6,7 @@ import pty
 import signal
 import socket
 import subprocess
+import sys
 from contextlib import suppress
 
 import pytest
@@ -113,3 +114,16 @@ def test_health_is_answered_beside_half_sent_requests(relay_to_orders, cleanup, 
     # That answer did not wait for them to time out.
     with suppress(BlockingIOError):
         pytest.fail(f"the last was closed: {last.recv(1, socket.MSG_DONTWAIT)}")
+
+
+def test_a_line_logged_as_the_interpreter_ends_does_not_hang_it():
+    program = """
+from relay.stderr import stderr
+
+class Late:
+    def __del__(self, write=stderr.write):
+        write("too late")
+
+late = Late()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=30, env=environment())
