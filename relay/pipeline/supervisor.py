@@ -34,6 +34,8 @@ _COUNT_SHARE = 0.01
 _PATIENCE_FOR_WRITE_S = 0.1
 _RESTART_PAUSE_S = 0.02
 _CHEAP_TO_MARK = f"coalesce(octet_length(body), 0) <= {HUGE_BYTES}"
+_IS_NOT_HELD = """(
+    CAST(key AS BLOB) IN (SELECT CAST(key AS BLOB) FROM ({dead}) WHERE key <> '')) IS NOT 1"""
 
 
 @dataclass(eq=False)
@@ -115,7 +117,11 @@ class Supervisor:
             return
         await self.rewind()
         at_ms = now_ms()
-        oldest = partial(self.source.first_due, columns=COLUMNS, where=_CHEAP_TO_MARK)
+        where = _CHEAP_TO_MARK
+        if self._policy.dead_holds_key:
+            # A held row is not tried when the broker is back, and would seem to go on failing.
+            where += f" AND {_IS_NOT_HELD.replace('{dead}', self.source.dead)}"
+        oldest = partial(self.source.first_due, columns=COLUMNS, where=where)
         if stored := await self._database.read(partial(oldest, now_ms=at_ms, max_payload=0)):
             cause = Cause(Reason.OUTAGE, outage.cause)
             retry_at_ms = at_ms + round(outage.retry_in_s * 1000)

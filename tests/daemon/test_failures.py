@@ -172,3 +172,13 @@ def test_row_over_its_accounts_limit_is_dead_and_no_outage(db, conn, tmp_path, n
         cli("run", "--db", db, "--nats", server.url, *login, *stream, "--once", expect=1)
     assert (outbox.count(conn, "published"), outbox.row(conn, 2)["status"]) == (2, "dead")
     assert "4096" in outbox.row(conn, 2)["last_error"]
+
+
+def test_outage_is_not_charged_to_a_row_that_a_dead_one_holds(conn, server, relay_to_orders):
+    server.kill()
+    outbox.insert(conn, key="a", status="dead")
+    held, free = outbox.insert(conn, key="a"), outbox.insert(conn)
+    relay_to_orders()
+    until(lambda: outbox.row(conn, free)["attempts"])
+    assert not outbox.row(conn, held)["attempts"]
+    server.start()
