@@ -36,17 +36,27 @@ SET status = 'published', published_at_ms = :at_ms, retry_at_ms = NULL, stream =
     stream_seq = :first_seq + (id - :first), batch_seq = :batch_seq
 WHERE id BETWEEN :first AND :last AND +status = 'pending'
 """
-# OR FAIL would override the conflict clauses in an application's trigger.
-_OR_FAIL = """
-SELECT iif(count(*), '', 'OR FAIL') FROM main.sqlite_master
+_HAS_OTHER_TRIGGERS = """
+SELECT count(*) FROM main.sqlite_master
 WHERE type = 'trigger' AND tbl_name = 'relay_outbox' COLLATE NOCASE
   AND name NOT GLOB 'relay_*'
 """
 
+# A row that was discarded on its way is in the stream all the same.
 _MARK_EACH = """
 UPDATE main.relay_outbox
 SET status = 'published', published_at_ms = value ->> 2, retry_at_ms = NULL, stream = value ->> 3,
     stream_seq = value ->> 4, batch_seq = value ->> 5
+FROM (SELECT value FROM json_each(?))
+WHERE id = value ->> 0 AND +status IN ('pending', 'discarded')
+  AND CAST(message_id AS BLOB) = unhex(value ->> 1)
+"""
+
+_NOTE_UNMARKED = """
+UPDATE main.relay_outbox
+SET attempts = attempts + 1, failed_at_ms = value ->> 2,
+    last_error = 'the broker has it, but a trigger on relay_outbox keeps it pending, so it will be'
+        || ' sent again; mend or drop the trigger'
 FROM (SELECT value FROM json_each(?))
 WHERE id = value ->> 0 AND +status = 'pending' AND CAST(message_id AS BLOB) = unhex(value ->> 1)
 """
@@ -132,11 +142,15 @@ class OwnTable(Outbox):
                     stack.enter_context(set_aside(conn, TABLE, "body", cast(int, id_)))
                 for sql, outcomes in statements:
                     conn.execute(sql, (outcomes,))
+            has_triggers = acks and conn.execute(_HAS_OTHER_TRIGGERS).get
             for ack, run in runs:
                 if conn.execute(_IS_INTACT, run).get:
-                    conn.execute(_MARK_RUN.format(or_fail=conn.execute(_OR_FAIL).get), run)
+                    # OR FAIL would override the conflict clauses in an application's trigger.
+                    conn.execute(_MARK_RUN.format(or_fail="" if has_triggers else "OR FAIL"), run)
                 else:
                     conn.execute(_MARK_EACH, (acks_json([ack]),))
+            if has_triggers:
+                conn.execute(_NOTE_UNMARKED, (acks_json(acks),))
 
         return [write]
 

@@ -33,7 +33,8 @@ def mark(conn):
         ("SELECT 1", []),
         ("UPDATE relay_outbox SET message_id = 'other' WHERE id = 40", [40]),
         ("UPDATE relay_outbox SET message_id = 'id-' || (81 - id) WHERE id IN (40, 41)", [40, 41]),
-        ("UPDATE relay_outbox SET status = 'discarded' WHERE id = 100", [100]),
+        ("UPDATE relay_outbox SET status = 'dead' WHERE id = 100", [100]),
+        ("UPDATE relay_outbox SET status = 'discarded' WHERE id = 100", []),
         ("DELETE FROM relay_outbox WHERE id = 1", [1]),
         (
             "DELETE FROM relay_outbox WHERE id = 41;"
@@ -55,3 +56,13 @@ def test_trigger_of_the_application_keeps_its_conflict_clause(conn, mark):
     """)
     assert len(mark()) == ROWS
     assert conn.execute("SELECT subject FROM seen").get == "orders.created"
+
+
+def test_a_row_whose_mark_a_trigger_ignores_says_so(conn, mark):
+    conn.execute("""
+        CREATE TRIGGER keep BEFORE UPDATE OF status ON relay_outbox WHEN new.id = 50
+        BEGIN SELECT raise(IGNORE); END
+    """)
+    assert len(mark()) == ROWS - 1
+    [(id_, error)] = conn.execute("SELECT id, last_error FROM relay_outbox WHERE attempts")
+    assert (id_, "a trigger on relay_outbox keeps it pending" in error) == (50, True)
