@@ -108,6 +108,11 @@ status IN ('published', 'discarded')
 AND coalesce(iif(status = 'published', published_at_ms, failed_at_ms), created_at_ms) <= :before_ms
 """
 
+# Without the holds, which are slow to compile for each of many databases.
+_ANY_OLD = f"""
+SELECT 1 FROM ({_PRUNE_CANDIDATES.format(expired=_EXPIRED)}) WHERE expired OR young IS NOT 1 LIMIT 1
+"""
+
 _id, _token = attrgetter("id"), attrgetter("token")
 
 
@@ -169,13 +174,11 @@ class OwnTable(Outbox):
     def expired(
         self, conn: apsw.Connection, expiry: Expiry, after: int
     ) -> tuple[list[int], int | None]:
-        sql = _PRUNE_CANDIDATES.format(expired=f"{_EXPIRED} AND NOT {expiry.held(TABLE)}")
         values = {"before_ms": expiry.before_ms, "after": after, "limit": _PRUNE_STEP_ROWS}
         # Ids follow time, so a step that meets only young rows has passed all the old ones.
-        if not conn.execute(
-            f"SELECT 1 FROM ({sql}) WHERE expired OR young IS NOT 1 LIMIT 1", values
-        ).get:
+        if not conn.execute(_ANY_OLD, values).get:
             return [], None
+        sql = _PRUNE_CANDIDATES.format(expired=f"{_EXPIRED} AND NOT {expiry.held(TABLE)}")
         rows = list(conn.execute(sql, values))
         rows = rows[: fitting(size if expired else 0 for _, size, _, expired in rows)]
         return [id_ for id_, _, _, expired in rows if expired], rows[-1][0] if rows else None
