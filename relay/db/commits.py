@@ -16,7 +16,7 @@ from relay.logs import log
 # and the application no longer pays for waking it at every write.
 _WAKES_PER_S = 400
 _WAKE_BURST = 40
-_REST_S = 0.008
+_REST_S = 0.008, 0.1
 # A commit shows when its fsync ends, often sooner than the loop's timers can tell: they count whole
 # milliseconds. So the loop itself naps and looks, for a while after a hint, unless it is busy.
 _NAP_S = 0.00005
@@ -152,7 +152,7 @@ class CommitWatcher:
             self._follow_up = self._loop.call_soon(self._follow, 0)
         elif has_changed and not self._spend_credit():
             self._hints.listen(None)
-            self._follow_up = self._loop.call_later(_REST_S, self._resume)
+            self._follow_up = self._loop.call_later(self._database.pause_s(*_REST_S), self._resume)
         elif step < len(FOLLOW_UPS_S):
             self._follow_up = self._loop.call_later(FOLLOW_UPS_S[step], self._follow, step + 1)
 

@@ -37,6 +37,8 @@ _BUSY_PATIENCE_S = 1.0
 # A thread that is shared does the rest of its waiting on the loop.
 _SHARED_BUSY_PATIENCE_S = 0.002
 _LONGEST_BUSY_REST_S = 0.25
+# Between these shares of writes that wait for the lock, the relay gives way more and more.
+_CALM, _CROWDED = 0.4, 0.8
 _SHARED_CACHE_KIB = 256
 _AFTER_DISK_ERROR = Backoff(first_s=0.25, cap_s=1.0)
 
@@ -60,6 +62,8 @@ class Database:
         #: Has the sources fit their SQL to their tables. Its value changes with any DDL.
         self.refit: Callable[[], object] = lambda: None
         self.checkpoint: Work[object] = lambda conn: conn.wal_checkpoint("main")
+        #: From 0 to 1: the share of its recent writes that had to wait for the lock.
+        self._contention = 0.0
         self._busy_since_s = 0.0
         self._busy_patience_s = _SHARED_BUSY_PATIENCE_S if pool else _BUSY_PATIENCE_S
         with ExitStack() as stack:
@@ -89,6 +93,11 @@ class Database:
     @property
     def is_busy(self) -> bool:
         return self._reader.is_busy or self._writer.is_busy
+
+    def pause_s(self, least_s: float, most_s: float) -> float:
+        """How long to gather work, which is longest beside an application that writes flat out."""
+        pressure = (self._contention - _CALM) / (_CROWDED - _CALM)
+        return least_s + (most_s - least_s) * max(0.0, min(1.0, pressure))
 
     async def emptied(self) -> None:
         """Return when no thread is using a connection."""
@@ -164,8 +173,10 @@ class Database:
 
     def _write(self, work: Work[T]) -> T:
         self._guard.check()
+        busy_since_s = self._busy_since_s
         with transaction(self._writing):
             locked_at_s = time.perf_counter()
+            self._contention += ((self._busy_since_s != busy_since_s) - self._contention) / 8
             result = work(self._writing)
             self._guard.check()
         held_s, counters = time.perf_counter() - locked_at_s, self.counters

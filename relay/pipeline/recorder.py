@@ -23,7 +23,7 @@ from relay.pipeline.feature import Feature
 MAX_UNRECORDED = 16_384
 
 # Each write can fail an application's deferred transaction, so a trickle is gathered for a while.
-_GATHER_S = 0.1
+_GATHER_S = 0.1, 0.3
 _GROUP_ROWS = 2048
 # Channels and foreign tables make a row dearer to mark, so a group shrinks to keep the lock brief.
 _LOCK_S = 0.015
@@ -101,7 +101,7 @@ class Recorder:
         loop = asyncio.get_running_loop()
         while True:
             await self._news.wait()
-            timer = loop.call_later(_GATHER_S, self._due.set)
+            timer = loop.call_later(self._database.pause_s(*_GATHER_S), self._due.set)
             await self._due.wait()
             timer.cancel()
             self._due.clear()

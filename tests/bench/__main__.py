@@ -112,17 +112,13 @@ def show_latency(given):
 
 def show_application(given):
     rows = []
-    for mode, (alone, beside) in application.commit_rate(given.rounds).items():
-        rates = [
-            f"{alone['rate']:,.0f}",
-            f"{beside['rate']:,.0f}",
-            f"{beside['rate'] / alone['rate']:.2f}",
-        ]
-        waits = [f"{ms:.2f} ms" for ms in (alone["p99_ms"], beside["p99_ms"])]
-        backlog = f"{beside['first_backlog']:,.0f}, {beside['last_backlog']:,.0f}"
-        rows.append([mode, *rates, *waits, f"{beside['lock_ms']:.0f} ms", backlog])
+    for mode in "NORMAL", "FULL":
+        f = application.commit_rate(mode, given.rounds)
+        rates = [*(f"{rate:,.0f}" for rate in f["rates"]), f"{f['rates'][1] / f['rates'][0]:.2f}"]
+        waits = [f"{ms:.2f} ms" for ms in f["p99_ms"]]
+        rows.append([mode, *rates, *waits, f"{f['lock_ms']:.0f} ms", f"{f['backlog']:,}"])
     header = ["synchronous", "commits a second alone", "with the relay", "ratio", "p99 alone"]
-    table([*header, "with the relay", "longest write lock", "backlog after 1 s, 5 s"], rows)
+    table([*header, "with the relay", "longest write lock", "largest backlog"], rows)
     pruning = application.pruning(min(given.rounds, 3))
     row = [f"{pruning['rate']:,.0f}", f"{pruning['pruned']:.1f}", f"{pruning['lock_ms']:.0f} ms"]
     table(["commits a second", "rows pruned for each written", "longest write lock"], [row])

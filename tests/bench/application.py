@@ -3,7 +3,6 @@
 import tempfile
 import time
 from contextlib import closing
-from functools import partial
 from statistics import median
 
 import relay
@@ -25,53 +24,67 @@ FIRST_ID = "SELECT min(id) FROM relay_outbox"
 BODY = "x" * BODY_BYTES
 
 
-def flat_out(synchronous, with_relay, expired=0):
-    """One business row and one message in each transaction, as fast as they will commit."""
+def shop(made, name, synchronous):
+    conn = made.database(name, synchronous=synchronous)
+    conn.execute("CREATE TABLE orders (id INTEGER PRIMARY KEY, total)")
+    return conn
+
+
+def flat_out(conn, seconds):
+    """One business row and one message in each transaction. Returns the time that each took."""
+    took, ends_at_s = [], time.perf_counter() + seconds
+    while (started_s := time.perf_counter()) < ends_at_s:
+        with relay.transaction(conn):
+            conn.execute("INSERT INTO orders (total) VALUES (42)")
+            relay.enqueue(conn, SUBJECT, BODY, key=len(took) % KEYS)
+        took.append(time.perf_counter() - started_s)
+    return took
+
+
+def longest_lock_ms(daemon):
+    return 1000 * daemon.metric("relay_write_lock_longest_seconds")
+
+
+def commit_rate(synchronous, rounds):
+    """The disk's speed drifts, so a database with a relay and one with none take short turns."""
     with rig() as made:
-        conn = made.database(synchronous=synchronous)
-        conn.execute("CREATE TABLE orders (id INTEGER PRIMARY KEY, total)")
-        if expired:
-            outbox.fill(conn, expired, keys=KEYS, size=BODY_BYTES)
-            conn.execute(LONG_AGO)
-            settle(conn)
-        daemon = made.start_relays(conn)[0][0].ready() if with_relay else None
-        took, backlogs, first_id = [], [], conn.execute(FIRST_ID).get
-        for _ in range(SECONDS):
-            ends_at_s = time.perf_counter() + 1
-            while (started_s := time.perf_counter()) < ends_at_s:
-                with relay.transaction(conn):
-                    conn.execute("INSERT INTO orders (total) VALUES (42)")
-                    relay.enqueue(conn, SUBJECT, BODY, key=len(took) % KEYS)
-                took.append(time.perf_counter() - started_s)
-            backlogs.append(outbox.count(conn, "pending") if daemon else 0)
-        figures = {"rate": len(took) / SECONDS, "p99_ms": 1000 * p99(took)}
-        if expired:
-            pruned = conn.execute(FIRST_ID).get - first_id
-            assert pruned + first_id < expired, "the relay ran out of rows to prune"
-            figures["pruned"] = pruned / len(took)
-        if daemon:
-            wait_until_drained(conn)
-            made.check_stream(len(took))
-            figures["lock_ms"] = 1000 * daemon.metric("relay_write_lock_longest_seconds")
-            figures |= {"first_backlog": backlogs[0], "last_backlog": backlogs[-1]}
-        return figures
+        without, served = (shop(made, name, synchronous) for name in ("without", "served"))
+        daemon = made.start_relays(served)[0][0].ready()
+        alone, beside, backlogs = [], [], []
+        for _ in range(turns := SECONDS * rounds):
+            alone += flat_out(without, 2)
+            beside += flat_out(served, 2)
+            backlogs.append(outbox.count(served, "pending"))
+            wait_until_drained(served)
+        made.check_stream(len(beside))
+        return {
+            "rates": [len(took) / (2 * turns) for took in (alone, beside)],
+            "p99_ms": [1000 * p99(took) for took in (alone, beside)],
+            "lock_ms": longest_lock_ms(daemon),
+            "backlog": max(backlogs),
+        }
 
 
-def commit_rate(rounds):
-    found = interleaved(
-        {
-            (synchronous, with_relay): partial(flat_out, synchronous, with_relay)
-            for synchronous in ("NORMAL", "FULL")
-            for with_relay in (False, True)
-        },
-        rounds,
-    )
-    return {mode: (found[mode, False], found[mode, True]) for mode, _ in found}
+def beside_pruning(expired=600_000):
+    """With rows past their retention always at hand."""
+    with rig() as made:
+        conn = shop(made, "app", "NORMAL")
+        outbox.fill(conn, expired, keys=KEYS, size=BODY_BYTES)
+        conn.execute(LONG_AGO)
+        settle(conn)
+        daemon = made.start_relays(conn)[0][0].ready()
+        first_id = conn.execute(FIRST_ID).get
+        written = len(flat_out(conn, SECONDS))
+        pruned = conn.execute(FIRST_ID).get - first_id
+        assert pruned + first_id < expired, "the relay ran out of rows to prune"
+        wait_until_drained(conn)
+        made.check_stream(written)
+        lock_ms = longest_lock_ms(daemon)
+        return {"rate": written / SECONDS, "pruned": pruned / written, "lock_ms": lock_ms}
 
 
 def pruning(rounds):
-    """With rows past their retention always at hand."""
-    return interleaved({"": partial(flat_out, "NORMAL", True, expired=600_000)}, rounds)[""]
+    return interleaved({"": beside_pruning}, rounds)[""]
 
 
 def enqueue_cost():
