@@ -67,6 +67,11 @@ class Custody:
     def has_moved(self) -> bool:
         return identity(self.real_path) != self._file
 
+    def is_at_rest(self) -> bool:
+        """Whether it is in WAL mode with all its commits in the file, and nobody is writing."""
+        logs = self._wal, f"{self.real_path}-journal"
+        return ranges.is_in_wal_mode(self._fd) and not any(os.access(f, os.F_OK) for f in logs)
+
     def is_left_with_commits(self) -> bool:
         """Whether the WAL has any, and no other process has the file open."""
         info = os.fstat(self._fd)

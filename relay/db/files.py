@@ -112,11 +112,12 @@ def _init_command(path: Path) -> str:
     return f"`relay init --db {shlex.quote(str(path))}`"
 
 
-def open_in_any_mode(path: Path, *, writable: bool) -> apsw.Connection:
+def open_in_any_mode(path: Path, *, writable: bool, immutable: bool = False) -> apsw.Connection:
+    """An immutable connection takes no lock and ignores the WAL, so the caller must check both."""
     check_access(path, writable=writable)
     flags = apsw.SQLITE_OPEN_READWRITE if writable else apsw.SQLITE_OPEN_READONLY
     try:
-        conn = open_by_its_one_name(path, flags)
+        conn = open_by_its_one_name(path, flags, immutable=immutable)
         conn.set_busy_timeout(busy_timeout_ms(BUSY_TIMEOUT_MS))
         conn.execute("SELECT count(*) FROM sqlite_master").fetchall()
     except (apsw.NotADBError, apsw.CorruptError):

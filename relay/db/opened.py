@@ -52,9 +52,9 @@ def real_path(path: Path) -> str:
     return str(path.resolve() if os.path.islink(path) else path.absolute())
 
 
-def open_by_its_one_name(path: Path, flags: int) -> apsw.Connection:
+def open_by_its_one_name(path: Path, flags: int, *, immutable: bool = False) -> apsw.Connection:
     """Open a file that exists, unless another process has it open under another name."""
-    uri = f"file://{quote(os.fsencode(real_path(path)))}"
+    uri = f"file://{quote(os.fsencode(real_path(path)))}" + "?immutable=1" * immutable
     with _opening:
         if not _in_use(identity(path)):
             refuse_if_open_under_another(path)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -206,13 +206,17 @@ class Stores:
                 raise
             store = self.at(path)
             return store.open(), store
-        with ExitStack() as stack:
-            stack.enter_context(closing(conn))
-            stand_in_for_missing(conn)
-            functions.register(conn)
-            mappings = _last_mappings(conn) if self.mappings is None else self.mappings
-            stack.pop_all()
-        return conn, Store(path, None, mappings)
+        try:
+            return conn, self.opened(path, conn)
+        except BaseException:
+            conn.close()
+            raise
+
+    def opened(self, path: Path, conn: apsw.Connection) -> Store:
+        """Makes the connection, to a file that has the relay's tables, fit for the sources."""
+        stand_in_for_missing(conn)
+        functions.register(conn)
+        return Store(path, None, _last_mappings(conn) if self.mappings is None else self.mappings)
 
 
 def _last_mappings(conn: apsw.Connection) -> tuple[Mapping, ...]:

@@ -1,4 +1,6 @@
 import asyncio
+import subprocess
+import sys
 
 from structlog.testing import capture_logs
 
@@ -9,9 +11,11 @@ from relay.daemon.settings import Settings, TenantSettings
 from relay.db.globs import Globs
 from relay.monitor.commands import Commands
 from relay.outbox.store import Store, Stores
+from tests.support import sqlite_shell
 from tests.support.waiting import until
 
 STREAM = ("--stream", "ORDERS", "--subjects", "orders.>")
+INSERT = "INSERT INTO relay_outbox (subject, body) VALUES ('orders.created', '{}')"
 
 
 def stored(client, stream="ORDERS"):
@@ -40,18 +44,26 @@ def failures(daemon):
     return {each["database"]: each["cause"] for each in daemon.events("cannot serve a database")}
 
 
+def write_elsewhere(path, body, then=""):
+    """As an application does that knows nothing of the relay."""
+    command = [sys.executable, sqlite_shell.__file__, path, f"{INSERT.format(body)}; {then}"]
+    subprocess.run(command, check=True, capture_output=True)
+
+
+def settings_for(tenants, url):
+    store, stores = Store(tenants.folder), Stores(Globs([tenants.pattern]))
+    broker = BrokerOptions(parse_servers(url))
+    publishing = Publishing(NewStream("ORDERS", ("orders.>",), 1))
+    commands = Commands(store, databases=stores.globs.patterns)
+    tenant = TenantSettings(poll_interval_s=0.1)
+    return Settings(store, broker, publishing, tenant, None, commands, stores)
+
+
 def in_process(tenants, server, meanwhile):
     """Run a daemon until a function returns. Returns its result, and the log."""
-    store, stores = Store(tenants.folder), Stores(Globs([tenants.pattern]))
-    broker = BrokerOptions(parse_servers(server.url))
-    publishing = Publishing(NewStream("ORDERS", ("orders.>",), 1))
-    tenant, commands = (
-        TenantSettings(poll_interval_s=0.1),
-        Commands(store, databases=stores.globs.patterns),
-    )
 
     async def main():
-        daemon = FleetDaemon(Settings(store, broker, publishing, tenant, None, commands, stores))
+        daemon = FleetDaemon(settings_for(tenants, server.url))
         running = asyncio.create_task(daemon.run())
         try:
             while not running.done() and not daemon.snapshot().fleet.counts["idle"]:

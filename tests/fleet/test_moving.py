@@ -20,7 +20,7 @@ from relay.db.globs import Globs
 from relay.db.lock import ActiveLock
 from relay.db.stamps import stamp
 from relay.jobs import Signal
-from tests.fleet.helpers import STREAM, await_count, failures, stored
+from tests.fleet.helpers import INSERT, STREAM, await_count, failures, stored, write_elsewhere
 from tests.support import outbox, sqlite_shell
 from tests.support.docs import code_block
 from tests.support.processes import cli
@@ -28,7 +28,6 @@ from tests.support.tenants import Tenants
 from tests.support.waiting import until
 
 STAYED = "a database was moved while in use, and its last commits stayed behind"
-INSERT = "INSERT INTO relay_outbox (subject, body) VALUES ('orders.created', '{}')"
 READ = """
 import apsw, sys
 try:
@@ -40,12 +39,6 @@ except apsw.BusyError:
 
 def read_elsewhere(path):
     return subprocess.check_output([sys.executable, "-c", READ, path], text=True).strip()
-
-
-def write_elsewhere(path, body, then=""):
-    """As an application does that knows nothing of the relay."""
-    command = [sys.executable, sqlite_shell.__file__, path, f"{INSERT.format(body)}; {then}"]
-    subprocess.run(command, check=True, capture_output=True)
 
 
 def bodies_in(path):

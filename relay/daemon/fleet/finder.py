@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from relay.daemon.fleet.host import Host
@@ -17,6 +18,7 @@ from relay.daemon.fleet.keeper import Keeper
 from relay.db import stranded
 from relay.db.folders import Change, FolderWatch
 from relay.db.globs import MOST_DATABASES, Found, is_fit_name
+from relay.db.opened import real_path
 from relay.db.pool import in_thread
 from relay.db.stamps import stamp
 from relay.jobs import Job, Signal
@@ -99,6 +101,9 @@ class Finder:
     def _find(self, serving: set[str]) -> tuple[Found, dict[str, str]]:
         """With the target of each that is a symbolic link."""
         found = self._globs.scan(serving)
+        if not self._has_scanned:
+            # Those that were written last are the likeliest to have rows waiting.
+            found = replace(found, databases=dict(sorted(found.databases.items(), key=_age)))
         links = {name: path for name, path in found.databases.items() if os.path.islink(path)}
         return found, {name: os.path.realpath(path) for name, path in links.items()}
 
@@ -148,12 +153,12 @@ class Finder:
         self._by_path[str(path)] = keeper
         return keeper
 
-    def _place(self, keeper: Keeper, real_path: str) -> None:
-        if real_path != keeper.real_path:
+    def _place(self, keeper: Keeper, real: str) -> None:
+        if real != keeper.real_path:
             self._unplace(keeper)
-            keeper.real_path = real_path
-            self._by_path[real_path] = self._by_path[str(keeper.path)] = keeper
-        keeper.has_events = self._watch is not None and os.path.dirname(real_path) in self._watch
+            keeper.real_path = real
+            self._by_path[real] = self._by_path[str(keeper.path)] = keeper
+        keeper.has_events = self._watch is not None and os.path.dirname(real) in self._watch
 
     def _unplace(self, keeper: Keeper) -> None:
         for path in str(keeper.path), keeper.real_path:
@@ -245,6 +250,10 @@ class Finder:
         has_room = len(self.keepers) < MOST_DATABASES
         is_file = os.path.isfile(path) and not os.path.islink(path)
         return is_free and has_room and is_fit_name(name) and is_file
+
+
+def _age(database: tuple[str, Path]) -> int:
+    return -found.written_ns if (found := stamp(real_path(database[1]))) else 0
 
 
 def _changed(keepers: list[Keeper]) -> list[Keeper]:

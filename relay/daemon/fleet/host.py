@@ -3,7 +3,7 @@
 import resource
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,15 +20,18 @@ from relay.daemon.tenant import Lodging, Tenant
 from relay.db.commits import Hints
 from relay.db.custody import Custody
 from relay.db.drift import require_sound
+from relay.db.files import open_in_any_mode
 from relay.db.lock import ActiveLock
 from relay.db.names import OpenUnderAnotherName
 from relay.db.opened import Identity, identity, real_path
 from relay.db.pool import in_thread
+from relay.db.schema import format_version
 from relay.db.stamps import Stamp, birthmark, stamp
 from relay.db.transaction import snapshot
 from relay.errors import ConfigError, DatabaseError, RelayError
 from relay.outbox import eras
 from relay.outbox.eras import Era
+from relay.outbox.store import Store
 from relay.recovery.lows import Lows
 
 # Three connections with a WAL each, the -shm file, the lock and the `Custody`.
@@ -134,29 +137,49 @@ class Host:
             if (before := stamp(custody.real_path)) is None:
                 raise Gone
             is_fresh = before.is_fresh
-            conn, store = self.stores.open(path)
-            with closing(conn):
-                custody.connected()
-                try:
-                    is_final = _await_commit(conn)
-                    with snapshot(conn):
-                        findings = probe(
-                            conn,
-                            store.sources(conn),
-                            self.settings,
-                            tried,
-                            is_connected=self.broker is not None,
-                        )
-                        if prefix := eras.current(conn).prefix:
-                            self._holders.setdefault(prefix, path)
-                except apsw.SQLError:
-                    require_sound(conn)
-                    raise
-                finally:
-                    custody.hand_back(conn)
+            found = None if is_fresh else self._read_at_rest(path, custody, before, tried)
+            findings, is_final = found or self._read(path, custody, tried)
+            if findings.prefix:
+                self._holders.setdefault(findings.prefix, path)
             # No other relay has written since the stamp, so it dates all the acks.
             by_ms = now_ms() if is_fresh else min(now_ms(), before.written_ns / 1e6 + 1000)
             return Look(findings, before, is_fresh, is_final, by_ms)
+
+    def _read(self, path: Path, custody: Custody, tried: Tried | None) -> tuple[Findings, bool]:
+        """With whether they are final."""
+        conn, store = self.stores.open(path)
+        with closing(conn):
+            custody.connected()
+            try:
+                is_final = _await_commit(conn)
+                return self._probe(conn, store, tried), is_final
+            except apsw.SQLError:
+                require_sound(conn)
+                raise
+            finally:
+                custody.hand_back(conn)
+
+    def _read_at_rest(
+        self, path: Path, custody: Custody, before: Stamp, tried: Tried | None
+    ) -> tuple[Findings, bool] | None:
+        """The same without making a WAL, which is a third of the cost. None if that will not do."""
+        if not custody.is_at_rest():
+            return None
+        # A write meanwhile can cause any error. One that is real is met again by `_read`.
+        with (
+            suppress(Exception),
+            closing(open_in_any_mode(path, writable=True, immutable=True)) as conn,
+        ):
+            if format_version(conn) is not None:
+                findings = self._probe(conn, self.stores.opened(path, conn), tried)
+                if custody.is_at_rest() and stamp(custody.real_path) == before:
+                    return findings, True
+        return None
+
+    def _probe(self, conn: apsw.Connection, store: Store, tried: Tried | None) -> Findings:
+        is_connected = self.broker is not None
+        with snapshot(conn):
+            return probe(conn, store.sources(conn), self.settings, tried, is_connected=is_connected)
 
     def _lodge(self, path: Path, lodging: Lodging) -> tuple[Tenant, Custody, ExitStack]:
         with ExitStack() as stack:

@@ -22,7 +22,7 @@ from relay.executions.frames.live import newest_position
 from relay.executions.queries import counts
 from relay.monitor.snapshot import DatabaseState
 from relay.monitor.stuck import count_held, find_stuck
-from relay.outbox import repair, streams
+from relay.outbox import eras, repair, streams
 from relay.outbox.foreign import registry
 from relay.outbox.selection import Selection
 from relay.outbox.source import Expiry, Outbox
@@ -68,6 +68,8 @@ class Findings:
     next_ms: float
     known: Mapping[str, Known]
     live_position: int
+    #: The database's identity, if it has one.
+    prefix: str
 
     @property
     def due_rows(self) -> int:
@@ -107,14 +109,14 @@ def probe(
         news_ms = _next_news_ms(conn, pending, tried.at_ms) if tried and tried.rows == rows else 0
         can_send = news_ms <= at_ms
         times.append(math.inf if can_send else news_ms)
-    known, live_position = streams.known(conn), newest_position(conn)
+    kept = streams.known(conn), newest_position(conn), eras.current(conn).prefix
     # An earlier release's file has no index of its delayed rows yet.
     if can_send and is_connected and not missing(conn):
         for source in pending:
             delayed = count_after(conn, source.timetable, at_ms)
             states[source.name] = replace(states[source.name], delayed=delayed)
         state = _state(conn, sources, states, settings, captured.states(conn), in_detail=False)
-        return Findings(state, rows, True, False, at_ms + _IF_NO_TURN_MS, known, live_position)
+        return Findings(state, rows, True, False, at_ms + _IF_NO_TURN_MS, *kept)
     for source in pending:
         delayed, first_ms = source.delayed(conn, now_ms=at_ms)
         states[source.name] = replace(states[source.name], delayed=delayed)
@@ -132,7 +134,7 @@ def probe(
     )
     state = _state(conn, sources, states, settings, tables, in_detail=not can_send)
     next_ms = min(*times, chores_ms if chores_ms > at_ms else math.inf)
-    return Findings(state, rows, can_send, has_chores, next_ms, known, live_position)
+    return Findings(state, rows, can_send, has_chores, next_ms, *kept)
 
 
 def _next_news_ms(conn: apsw.Connection, sources: Sequence[Outbox], after_ms: int) -> float:
