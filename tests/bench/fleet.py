@@ -24,7 +24,7 @@ BUSY, BUSY_ROWS = 100, 500_000
 BACKLOG = 1_000_000
 #: The daemon compares every file's size and time once a minute.
 _IDLE_S = 60
-_SAMPLES = 100
+_SAMPLES = 60
 
 
 def _populate(made, count):
@@ -104,7 +104,8 @@ def drains(rounds):
 def fairness():
     """Median latencies in ms, by the kind of quiet database and whether a backlog is draining.
 
-    An open one gets a message every 10 to 30 ms. Each closed one gets a single message.
+    An open one gets a message every 10 to 30 ms. Each closed one gets a single message, five of
+    them a second: at three times that, opening them would itself take most of a core.
     """
     cases = [(kind, beside) for beside in (False, True) for kind in ("open", "closed")]
     with rig() as made, ExitStack() as stack:
@@ -124,7 +125,7 @@ def fairness():
                     _pause(big, False)
                     until(lambda: made.client.count("ORDERS") > 20_000)
                 for _ in range(_SAMPLES):
-                    time.sleep(chance.uniform(0.01, 0.03) * (1 if kind == "open" else 3))
+                    time.sleep(chance.uniform(0.01, 0.03) * (1 if kind == "open" else 10))
                     conn = steady if kind == "open" else rare.pop()
                     outbox.insert(conn, SUBJECT, str(len(committed)).ljust(BODY_BYTES))
                     committed.append(time.monotonic_ns())
