@@ -70,6 +70,9 @@ class BatchPublisher(Publisher):
         limit = max(SMALLEST_BATCH, self._paces[way].rows)
         if way is AtomicBatch:
             limit = min(limit, self._most_atomic)
+        elif is_atomic and not self._speeds[stream.name].is_proven:
+            # A small batch times the stream as well as a large one, which could cost a second.
+            limit = SMALLEST_BATCH
         # A row at the edge of a limit goes alone, and gets its own answer.
         most_bytes = self._limits.most_bytes(stream) - way.extra_bytes
         subject_fits = self._limits.subject_is_known_to_fit

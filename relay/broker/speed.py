@@ -30,8 +30,9 @@ TIMED_ROWS = 64
 @dataclass(slots=True)
 class Speed:
     _is_quick: bool = False
-    #: A lone message is timed too roughly to tell a fast sync from none. A slow batch overrules it.
-    _is_proven: bool = False
+    #: Whether several rows were quick. A lone one is timed too roughly to tell a fast sync from
+    #: none, so a slow batch overrules it.
+    is_proven: bool = False
     _slow_until_s: float = 0.0
     _times_slow: int = 0
     _slow_answers: int = 0
@@ -67,14 +68,14 @@ class Speed:
         quick_s = rows * (_QUICK_ROW_S + size * _QUICK_BYTE_S)
         if work_s < quick_s:
             self._is_quick, self._slow_until_s = True, 0.0
-            self._is_proven |= rows > 1
+            self.is_proven |= rows > 1
             self._times_slow = 0 if rows > 1 else self._times_slow
         elif work_s - _OWN_WEIGHT * own_s < quick_s:
             return
         elif self._is_quick and is_batch:
-            if not self._is_proven:
+            if not self.is_proven:
                 self._count_as_slow(now_s)
-            self._is_quick = self._is_proven = False
+            self._is_quick = self.is_proven = False
         elif self._is_quick or self.is_slow or (rows == 1 and now_s - work_s - before_s > _IDLE_S):
             return
         else:

@@ -1,6 +1,10 @@
 """Telling a stream that syncs each message from a machine that is only busy."""
 
+from relay.broker.batching import SMALLEST_BATCH
 from relay.broker.speed import Speed
+from tests.fleet.helpers import await_count, in_process
+from tests.support import outbox
+from tests.support.tenants import Tenants
 
 
 def test_run_of_slow_answers_makes_a_stream_slow():
@@ -55,3 +59,17 @@ def test_a_wait_that_the_loops_own_work_explains_proves_nothing():
     for _ in range(5):
         speed.observe(200, 256, 0.05, own_s=0.005, is_batch=True)
     assert speed.is_slow
+
+
+def test_batches_stay_small_until_the_stream_is_known_to_be_quick(
+    tmp_path, new_server, new_client, monkeypatch
+):
+    monkeypatch.setattr(Speed, "observe", lambda *_, **__: None)
+    tenants = Tenants(tmp_path / "tenants")
+    tenants.add("a")
+    with tenants.open("a") as conn:
+        outbox.fill(conn, 5000, keys=1)
+    in_process(tenants, new_server, lambda: await_count(new_client, 5000))
+    with tenants.open("a") as conn:
+        sizes = conn.execute("SELECT count(*) FROM relay_outbox WHERE batch_seq GROUP BY batch_seq")
+        assert max(sizes) == (SMALLEST_BATCH,)
