@@ -9,6 +9,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import closing
 from typing import Any, TypeVar
 
+import apsw
 import uvloop
 
 from relay.broker.connection import Connector
@@ -16,7 +17,7 @@ from relay.counters import Counters
 from relay.daemon import systemd
 from relay.daemon.settings import Settings
 from relay.daemon.tenant import Tenant
-from relay.db.drift import Drifted
+from relay.db.drift import Drifted, require_sound
 from relay.db.lock import ActiveLock
 from relay.errors import BrokerError, RelayError
 from relay.jobs import alongside
@@ -145,9 +146,8 @@ class Daemon:
 
     async def _run_tenant(self, lock: ActiveLock) -> bool:
         """Returns True on being told to stop, or False if the database must be opened again."""
-        settings, is_watched = self._settings, self._monitor.is_watched
         try:
-            self._tenant = Tenant(settings.store, lock, settings.tenant, self._counters, is_watched)
+            self._tenant = self._open(lock)
         except Drifted as drifted:
             self._drift.report(str(drifted))
             systemd.notify("READY=1")
@@ -164,6 +164,16 @@ class Daemon:
             # The port is given up before the lock, so that a standby finds both free.
             self._monitor.close()
         return True
+
+    def _open(self, lock: ActiveLock) -> Tenant:
+        settings, is_watched = self._settings, self._monitor.is_watched
+        try:
+            return Tenant(settings.store, lock, settings.tenant, self._counters, is_watched)
+        except apsw.SQLError:
+            # A migration may have dropped a table just after it was checked.
+            with closing(settings.store.open()) as conn:
+                require_sound(conn)
+            raise
 
     async def _await_tables(self) -> bool:
         """Returns True once they are fit for use, or False on being told to stop."""

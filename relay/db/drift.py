@@ -6,7 +6,7 @@ spelling is no drift, nor is an object or a column of the user's own, nor a miss
 
 import shlex
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ import apsw
 
 from relay.db import ddl
 from relay.db.schema import Definition, definitions, expected, pristine
+from relay.db.transaction import snapshot
 from relay.errors import ConfigError
 
 # The first release made these, so a file without one has lost it, and perhaps what it ensured.
@@ -109,7 +110,8 @@ def remedy(conn: apsw.Connection) -> str:
 
 def problem(conn: apsw.Connection) -> str | None:
     """The cause and the remedy, if there is harmful drift."""
-    harmful = [drift for drift in find(conn) if drift.harmful]
+    with nullcontext() if conn.in_transaction else snapshot(conn):
+        harmful = [drift for drift in find(conn) if drift.harmful]
     if not harmful:
         return None
     more = f" (and {len(harmful) - 1} more)" if harmful[1:] else ""

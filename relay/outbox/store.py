@@ -22,7 +22,8 @@ from relay.db.lock import ActiveLock
 from relay.db.names import OpenUnderAnotherName, second_name
 from relay.db.patience import busy_timeout_ms
 from relay.db.presence import find_post
-from relay.db.schema import add_missing, format_version, migrate, stand_in_for_missing
+from relay.db.schema import format_version, is_emptied, migrate, missing, stand_in_for_missing
+from relay.db.transaction import transaction
 from relay.errors import ConfigError
 from relay.outbox.foreign import functions, registry
 from relay.outbox.foreign.adaptive import AdaptiveSource
@@ -115,7 +116,11 @@ class Store:
             initialise(self.home)
         with closing(self.open()) as conn:
             require_sound(conn)
-            add_missing(conn)
+            if missing(conn) or is_emptied(conn):
+                with transaction(conn):
+                    # A table that has been dropped just now must not come back empty, in silence.
+                    require_sound(conn)
+                    migrate(conn)
             for source in self._foreign(conn):
                 source.register(conn, serving=serving)
             if serving:

@@ -136,7 +136,7 @@ def test_core_needs_no_jetstream(db, conn, tmp_path, nats_version):
 GATHERING_FOR_AN_HOUR = """
 import runpy
 from relay.pipeline import recorder
-recorder._GATHER_S = 3600
+recorder._GATHER_S = 3600, 3600
 runpy.run_module("relay", run_name="__main__")
 """
 

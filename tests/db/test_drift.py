@@ -12,6 +12,7 @@ from relay import executions
 from relay.db import drift
 from relay.db.mend import mend
 from relay.db.schema import definitions, expected, schema_sql
+from relay.outbox.store import Store
 from tests.support import outbox
 from tests.support.processes import cli, cli_json
 from tests.support.waiting import until
@@ -243,6 +244,17 @@ def test_the_daemon_outlasts_a_dropped_table_and_puts_back_an_index(db, conn, re
     conn.execute("DROP TABLE relay_outbox")
     until(lambda: "relay_outbox is missing" in daemon.get("/healthz")[1])
     assert daemon.stop() == 0
+
+
+def test_a_table_that_is_dropped_just_after_the_check_is_not_made_again(db, conn, monkeypatch):
+    def check_and_then_drop(checked):
+        drift.require_sound(checked)
+        conn.execute("DROP TABLE relay_outbox")
+
+    monkeypatch.setattr("relay.outbox.store.require_sound", check_and_then_drop)
+    with pytest.raises(drift.Drifted, match="relay_outbox is missing"):
+        Store(db).prepare(serving=True)
+    assert not conn.table_exists("main", "relay_outbox")
 
 
 def test_once_refuses_a_drifted_schema(db, conn, server):
