@@ -19,15 +19,17 @@ WHERE id {IN_IDS} ORDER BY id
 """
 
 # A row waits behind an earlier one on its key, or else for the one that probes its subject.
+# GROUP BY would sort them all in memory. The LIMIT has each row's blocker worked out only once.
 _HELD = f"""
-SELECT blocker, min(id), count(*) FROM (
+SELECT {{figures}} FROM (
     SELECT id, CASE WHEN id > by_key THEN by_key WHEN attempts = 0 THEN by_subject END AS blocker
     FROM (
         SELECT id, attempts, {{by_key}} AS by_key, {{by_subject}} AS by_subject
         FROM ({{rows}}) WHERE {IS_DUE}
-    )
-) WHERE blocker IS NOT NULL GROUP BY blocker
+    ) LIMIT -1
+) WHERE blocker IS NOT NULL
 """
+_FIGURES = "min(id) FILTER (WHERE blocker = {0:d}), count(*) FILTER (WHERE blocker = {0:d})"
 
 # SQLite holds the keys in memory, so they are taken a range at a time.
 KEYS_AT_ONCE = 100_000
@@ -74,7 +76,7 @@ def stuck_rows(
     dead = report.rows(conn, source, Selection(["dead"]), MOST_ROWS)
     failing = report.failing(conn, source, MOST_ROWS) if may_be_failing else []
     holding = dead if dead_holds_key else []
-    # An outage is charged to the oldest row even if that is held, and it then keeps the mark.
+    # A row that was charged with an outage keeps the mark if it is then held.
     return dead + [
         row
         for row in failing
@@ -120,9 +122,13 @@ def _held_by(
         cases = "".join(f" WHEN :{column}_{n} THEN {id_}" for n, id_ in enumerate(ids.values()))
         return f"CASE CAST({column} AS BLOB){cases} END" if ids else "NULL"
 
+    ids = sorted({*keys.values(), *subjects.values()})
     sql = _HELD.format(
+        figures=", ".join(map(_FIGURES.format, ids)),
         rows=" UNION ALL ".join(f"SELECT * FROM ({part})" for part in source.pending),
         by_key=lookup("key", keys),
         by_subject=lookup("subject", subjects),
     )
-    return {blocker: (first, count) for blocker, first, count in conn.execute(sql, values)}
+    figures = conn.execute(sql, values).get
+    each = zip(ids, figures[::2], figures[1::2], strict=True)
+    return {id_: (first, count) for id_, first, count in each if count}

@@ -3,6 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
+import apsw
 import pytest
 
 from relay.channels.model import ChannelState
@@ -148,3 +149,13 @@ def test_searches_take_a_small_share_of_the_time(
     )
     asyncio.run(five_minutes())
     assert clock.searches == pytest.approx(searches, rel=0.05)
+
+
+def test_counting_the_rows_behind_a_failing_one_takes_no_memory_for_each(conn):
+    outbox.fill(conn, 200_000)
+    conn.execute("UPDATE relay_outbox SET attempts = 1 WHERE id = 1")
+    conn.pragma("temp_store", "MEMORY")
+    apsw.memory_high_water(reset=True)
+    before = apsw.memory_used()
+    assert stuck(conn) == [(1, 199_999, 2)]
+    assert 0 < apsw.memory_high_water() - before < 4 * 2**20
