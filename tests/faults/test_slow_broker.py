@@ -45,7 +45,9 @@ def drain_from_afar(db, server, way):
 
 @pytest.mark.min_nats(2, 14)
 @pytest.mark.slow
-def test_distance_does_not_keep_batches_small(db, conn, new_server):
+def test_distance_does_not_keep_batches_small(db, conn, new_server, new_client):
+    # With atomic batches too, the delay of the stand-in would decide which kind is used.
+    new_client.add_stream("ORDERS", ["orders.>"], allow_batched=True)
     outbox.fill(conn, 2500)
     drain_from_afar(db, new_server, "--batches")
     sizes = "SELECT count(*) AS size FROM relay_outbox WHERE batch_seq GROUP BY batch_seq"
