@@ -49,6 +49,8 @@ def test_stream_whose_nodes_are_down_is_an_outage(
     for node in nodes[:stopped]:
         node.start()
     until(lambda: outbox.count(site.conn, "published") == 21, timeout=120)
+    # The consumer has an election of its own, and a pull that comes before it gets no answer.
+    until(lambda: client.api("CONSUMER.INFO.ORDERS.billing").get("cluster", {}).get("leader"))
     serve(client, "billing", 21)
     site.reaches(dict.fromkeys(ids, "acked"))
     assert not daemon.events("a stream has lost messages")

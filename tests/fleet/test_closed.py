@@ -164,6 +164,8 @@ def test_it_learns_of_a_streams_loss(tenants, serve, new_server, new_client, los
     if loss == "made again":
         new_client.delete_stream("ORDERS")
         new_client.add_stream("ORDERS", ["orders.>"])
+        # A database that sends before the next listing cannot tell which stream has its rows.
+        until(lambda: daemon.metric("relay_stream_losses"), timeout=30)
     else:
         new_server.stop()
         shutil.rmtree(new_server.store)
