@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import re
 import time
 from collections.abc import AsyncIterator
@@ -19,6 +20,9 @@ _NOTHING_MORE = ("404", "408")
 _PASSING = ("Server Shutdown", "Leadership Change")
 _LOOK_EVERY_S = 0.25
 _FINISH_S = 0.1
+# Early 2.9 servers drop a request without a word if it expires just as they have a message for it.
+_FIRST_TO_ANSWER_EVERY_REQUEST = (2, 10)
+_ASK_AGAIN_AFTER_S = 0.5
 _BATCH_LIMIT = re.compile(r"Exceeded MaxRequestBatch of ([1-9]\d*)")
 
 
@@ -81,9 +85,7 @@ class Puller:
         self._wanted, self._status = request["batch"], {}
         self._answered.clear()
         try:
-            reply = f"{self._inbox}.{self._requests}"
-            await self._nc.publish(subject, json.dumps(request).encode(), reply)
-            await self._answer(wait_s + self._timeout_s)
+            await self._request(subject, request, wait_s)
         except nats.errors.Error as error:
             raise LinkLost(f"lost the connection to the broker: {error}") from None
         if not self._answered.is_set() and not self._messages:
@@ -103,14 +105,25 @@ class Puller:
             raise kind(f"cannot pull from consumer {consumer} of stream {stream}: {cause}")
         return messages
 
-    async def _answer(self, timeout_s: float) -> None:
+    async def _request(self, subject: str, request: dict[str, int], wait_s: float) -> None:
         """A request does not outlive its connection, so there is no point in waiting past that."""
-        deadline_s, reconnects = time.monotonic() + timeout_s, self._nc.stats["reconnects"]
-        while not self._answered.is_set() and time.monotonic() < deadline_s:
+        nc, reply = self._nc, f"{self._inbox}.{self._requests}"
+        version, reconnects = nc.connected_server_version, nc.stats["reconnects"]
+        may_vanish = wait_s and (version.major, version.minor) < _FIRST_TO_ANSWER_EVERY_REQUEST
+        await nc.publish(subject, json.dumps(request).encode(), reply)
+        expiry_s = time.monotonic() + wait_s
+        again_at_s = expiry_s + _ASK_AGAIN_AFTER_S if may_vanish else math.inf
+        while not self._answered.is_set() and time.monotonic() < expiry_s + self._timeout_s:
+            if time.monotonic() >= again_at_s:
+                if self._messages:
+                    return
+                again = {**request, "expires": int(_LOOK_EVERY_S * 1e9)}
+                await nc.publish(subject, json.dumps(again).encode(), reply)
+                again_at_s = time.monotonic() + _LOOK_EVERY_S + _ASK_AGAIN_AFTER_S
             with suppress(TimeoutError):
                 async with asyncio.timeout(_LOOK_EVERY_S):
                     await self._answered.wait()
-            if not self._nc.is_connected or self._nc.stats["reconnects"] != reconnects:
+            if not nc.is_connected or nc.stats["reconnects"] != reconnects:
                 return
 
     async def _on_message(self, message: Msg) -> None:
