@@ -173,12 +173,13 @@ class Catalog:
         self.stream_for = lru_cache(maxsize=4096)(self._stream_for)
         #: Of every stream, with or without a leader. None if they cannot be listed.
         self._names: set[str] | None = None
+        self._ever_listed: set[str] = set()
         self._acked_since_asking: dict[str, int] = {}
         self.ever_acked: frozenset[str] = frozenset()
         self._first_ack = asyncio.Event()
         self._turn = asyncio.Lock()
         self._begun = self._finished = 0
-        self._next_at_s = 0.0
+        self._listed_at_s = 0.0
 
     async def watch(self) -> NoReturn:
         """Keep it fresh for as long as the connection lasts."""
@@ -190,17 +191,21 @@ class Catalog:
                 async with asyncio.timeout(_WHILE_UNSURE_S if self.doubt else _LIST_EVERY_S):
                     await self._first_ack.wait()
 
-    async def refresh(self) -> None:
-        """Return after a listing that began after the call. Those who wait together share one."""
+    async def refresh(self, gap_s: float = 0.0) -> None:
+        """Return after a listing that began after the call. Those who wait together share one.
+
+        `gap_s` is the least time since the last listing, for what every database may ask.
+        """
         wanted = self._begun + 1
+        await asyncio.sleep(self._listed_at_s + gap_s - time.monotonic())
         async with self._turn:
             # Asking again after a denial would only fill the server's log.
             if self._finished >= wanted or isinstance(self.doubt, Denied):
                 return
-            await asyncio.sleep(max(0.0, self._next_at_s - time.monotonic()))
+            await asyncio.sleep(self._listed_at_s + _BETWEEN_LISTINGS_S - time.monotonic())
             self._begun += 1
             await self._take_listing()
-            self._finished, self._next_at_s = self._begun, time.monotonic() + _BETWEEN_LISTINGS_S
+            self._finished, self._listed_at_s = self._begun, time.monotonic()
             self.listed.fire()
 
     def reached(self, stream: str, seq: int) -> None:
@@ -210,14 +215,16 @@ class Catalog:
             self.ever_acked |= {stream}
             self._first_ack.set()
 
-    def lacks(self, name: str) -> bool:
-        """Whether the broker said that it has no such stream, not even one that is away."""
-        return self._names is not None and name not in self._names
+    def is_deleted(self, name: str, known: Known) -> bool:
+        """One that is away is still listed, and one that never was may be another account's."""
+        was_here = known.created is not None or name in self._ever_listed
+        return was_here and self._names is not None and name not in self._names
 
     async def _take_listing(self) -> None:
         self._acked_since_asking = {}
         try:
             self.streams, self._names = await self._list()
+            self._ever_listed |= self._names
             away = sorted(self._names - self.streams.keys())
             self.doubt = _leaderless(away[0]) if away else None
         except LinkLost:

@@ -195,8 +195,6 @@ class Tenant:
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(max(deadline, clock() + 1)):
                     await self._flush()
-                    if self._lodging and isinstance(broker := connector.latest, Broker):
-                        await self._losses.before_close(broker.catalog)
         if unrecorded := sum(each.recorder.unrecorded for each in self._supervisors):
             log.warning("stopped with outcomes unwritten; those rows will repeat", rows=unrecorded)
 

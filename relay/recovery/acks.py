@@ -43,6 +43,11 @@ class AckHistory:
                     by_source[source] = last_seq, ack.at_ms
         return reached
 
+    @property
+    def new_streams(self) -> set[str]:
+        """Those that have given the database its first ack over this connection."""
+        return set(self._first_at_ms).difference(self._at_connect)
+
     def forget(self, name: str) -> None:
         for each in self._at_connect, self._highest, self._first_at_ms, self.survived:
             each.pop(name, None)
@@ -55,7 +60,7 @@ class AckHistory:
 
     def began_in(self, stream: Stream) -> bool:
         """Whether the first ack can be taken for this stream's, which was listed since."""
-        is_fresh = self._first_at_ms.get(stream.name, 0) <= stream.asked_ms + _APART_MS
+        is_fresh = self._first_at_ms.get(stream.name, 0) <= stream.asked_ms
         return is_fresh and not self.began_before(stream)
 
     def _compare(

@@ -52,7 +52,7 @@ class Lows:
         catalog = broker.catalog
         for name, each in known.items():
             if (stream := catalog.streams.get(name)) is None:
-                if each.created is not None and catalog.lacks(name):
+                if catalog.is_deleted(name, each):
                     return True
             elif stream.asked_ms > by_ms and (
                 catalog.last_seqs[name] < each.last_seq

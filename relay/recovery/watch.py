@@ -1,7 +1,7 @@
 """Noticing that a stream has lost messages that it had acknowledged.
 
 It compares what the database remembers with the connection's shared catalog, and with the acks
-themselves. Only a suspicion makes it ask the broker anything.
+themselves. Only a suspicion, or a stream's first ack, makes it ask the broker anything.
 """
 
 import asyncio
@@ -11,11 +11,11 @@ from functools import partial
 
 import apsw
 
-from relay.broker.catalog import Catalog, Stream
+from relay.broker.catalog import Catalog
 from relay.broker.connection import Broker
 from relay.clock import now_ms
 from relay.db.database import Database
-from relay.jobs import Job
+from relay.jobs import Job, alongside
 from relay.outbox import streams
 from relay.outbox.row import Ack
 from relay.outbox.source import Source
@@ -27,6 +27,8 @@ from relay.recovery.acks import AckHistory
 _EVERY_S = 5.0
 # A server that is stopping can omit a stream, and a new leader can be behind, for a moment.
 _SETTLE_S = 1.5
+#: The databases that get their first ack within this time share one listing.
+_IDENTIFY_EVERY_S = 0.25
 
 
 class LossWatch(Feature):
@@ -41,11 +43,14 @@ class LossWatch(Feature):
         self._flush = flush
         self._acks = AckHistory({})
         self._survived = survived
+        self._first_ack = asyncio.Event()
+        self._loop: asyncio.AbstractEventLoop | None = None
         #: Those that no `relay reconcile` has dealt with.
         self.losses = streams.losses(database.conn)
 
     async def on_connect(self, broker: Broker) -> None:
         """Look before the first publish, whose ack could hide that a stream has gone backwards."""
+        self._loop = asyncio.get_running_loop()
         await self._flush()
         self._acks = AckHistory(streams.known(self._database.conn))
         self._acks.survived.update(self._survived)
@@ -55,20 +60,32 @@ class LossWatch(Feature):
         self._survived = {}
 
     async def run_connected(self, broker: Broker) -> None:
-        if not broker.publishing.core:
-            await Job(partial(self._check, broker), _EVERY_S, after=broker.catalog.listed).run()
+        if broker.publishing.core:
+            return
+        checks = Job(partial(self._check, broker), _EVERY_S, after=broker.catalog.listed)
+        async with alongside(checks.run()):
+            # The catalog does this only for the connection's first ack, which may be another's.
+            while await self._first_ack.wait():
+                self._first_ack.clear()
+                await broker.catalog.refresh(_IDENTIFY_EVERY_S)
+
+    async def after_sending(self, broker: Broker) -> None:
+        """A listing from before a first ack will not do: the stream may have been made since."""
+        known = streams.known(self._database.conn)
+        if any(known[name].created is None for name in self._acks.new_streams & known.keys()):
+            await broker.catalog.refresh(_IDENTIFY_EVERY_S)
+            await self._check(broker)
 
     async def run_once(self, broker: Broker) -> None:
         if not broker.publishing.core:
             await broker.catalog.refresh()
             await self._check(broker)
 
-    async def before_close(self, catalog: Catalog) -> None:
-        """A short turn may see no listing after its first ack, so the one before has to do."""
-        await self._identify(catalog, lambda stream: not self._acks.began_before(stream))
-
     def on_published(self, conn: apsw.Connection, source: Source, acks: list[Ack]) -> None:
+        before = self._acks.new_streams
         streams.record_acks(conn, self._acks.add(conn, source.name, acks))
+        if self._loop and self._acks.new_streams - before:
+            self._loop.call_soon_threadsafe(self._first_ack.set)
 
     async def _check(self, broker: Broker) -> None:
         conn, catalog = self._database.conn, broker.catalog
@@ -84,15 +101,13 @@ class LossWatch(Feature):
             for name in sorted(known.keys() & {loss.stream for loss in suspected}):
                 if loss := self._loss(broker, name, known[name]):
                     await self._record(loss, known[name], catalog)
-        await self._identify(catalog, self._acks.began_in)
+        await self._identify(catalog)
         self.losses = streams.losses(conn)
 
     def _loss(self, broker: Broker, name: str, known: Known) -> Loss | None:
         catalog = broker.catalog
         if (stream := catalog.streams.get(name)) is None:
-            # One that was never listed may be another account's.
-            deleted = known.created is not None and catalog.lacks(name)
-            return Loss(name, "deleted", 0, now_ms()) if deleted else None
+            return Loss(name, "deleted", 0, now_ms()) if catalog.is_deleted(name, known) else None
         if stream.is_remake_of(known, broker.link.version) or (
             known.created is None and self._acks.began_before(stream)
         ):
@@ -115,11 +130,11 @@ class LossWatch(Feature):
 
         await self._database.write(write)
 
-    async def _identify(self, catalog: Catalog, gave_ack: Callable[[Stream], bool]) -> None:
+    async def _identify(self, catalog: Catalog) -> None:
         """Remember which stream of that name it was that gave this database its first ack."""
         for name, known in streams.known(self._database.conn).items():
             stream = catalog.streams.get(name)
-            if stream and known.created is None and gave_ack(stream):
+            if stream and known.created is None and self._acks.began_in(stream):
                 record = partial(streams.record_created, stream=name, created=stream.created)
                 await self._database.write(record)
 

@@ -1,6 +1,5 @@
 """What must go on in a database that is closed for idleness."""
 
-import shutil
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -11,7 +10,7 @@ from relay.clock import now_ms
 from tests.capture.helpers import copy_from, events_in, rows_of
 from tests.fleet.helpers import await_closed, await_count, stored
 from tests.support import outbox
-from tests.support.processes import cli, cli_json
+from tests.support.processes import cli
 from tests.support.waiting import free_port, until
 
 SOURCE = """
@@ -149,30 +148,3 @@ def test_a_refused_row_is_tried_again(tenants, serve, new_client):
     await_closed(daemon, path)
     new_client.add_stream("LATE", ["nowhere.>"])
     assert await_count(new_client, 1, "LATE") == [("a", "1")]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("loss", ["made again", "rolled back"])
-def test_it_learns_of_a_streams_loss(tenants, serve, new_server, new_client, loss):
-    daemon, path = serve(), tenants.add("a")
-    new_server.stop()
-    shutil.copytree(new_server.store, backup := new_server.folder / "backup")
-    new_server.start()
-    tenants.send("a", "lost")
-    await_count(new_client, 1)
-    await_closed(daemon, path)
-    if loss == "made again":
-        new_client.delete_stream("ORDERS")
-        new_client.add_stream("ORDERS", ["orders.>"])
-        # A database that sends before the next listing cannot tell which stream has its rows.
-        until(lambda: daemon.metric("relay_stream_losses"), timeout=30)
-    else:
-        new_server.stop()
-        shutil.rmtree(new_server.store)
-        backup.rename(new_server.store)
-        new_server.start()
-    tenants.add("b", "1", "2", "3")
-    until(lambda: daemon.metric("relay_stream_losses"), timeout=30)
-    assert [each["database"] for each in daemon.events("a stream has lost messages")] == ["a"]
-    assert cli_json("reconcile", "--db", path, "--nats", new_server.url)["resent"] == 1
-    assert ("a", "lost") in await_count(new_client, 4)

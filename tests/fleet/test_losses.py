@@ -1,0 +1,104 @@
+"""Which of many databases a stream's loss is reported for."""
+
+import shutil
+import time
+
+import pytest
+
+from relay.broker import catalog
+from relay.daemon.fleet import turn
+from relay.outbox import streams
+from relay.recovery import watch
+from tests.fleet.helpers import await_closed, await_count, in_process
+from tests.support.processes import cli_json
+from tests.support.waiting import until
+
+
+@pytest.fixture
+def short_turns_and_no_listings(monkeypatch):
+    monkeypatch.setattr(catalog, "_LIST_EVERY_S", 3600)
+    monkeypatch.setattr(turn, "_LINGER_S", 0.01)
+
+
+def created(tenants, name):
+    with tenants.open(name) as conn:
+        return (known := streams.known(conn).get("ORDERS")) and known.created
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loss", ["made again", "rolled back"])
+def test_it_learns_of_a_streams_loss(tenants, serve, new_server, new_client, loss):
+    daemon, path = serve(), tenants.add("a")
+    new_server.stop()
+    shutil.copytree(new_server.store, backup := new_server.folder / "backup")
+    new_server.start()
+    tenants.send("a", "lost")
+    await_count(new_client, 1)
+    await_closed(daemon, path)
+    if loss == "made again":
+        new_client.delete_stream("ORDERS")
+        new_client.add_stream("ORDERS", ["orders.>"])
+    else:
+        new_server.stop()
+        shutil.rmtree(new_server.store)
+        backup.rename(new_server.store)
+        new_server.start()
+    tenants.add("b", "1", "2", "3")
+    until(lambda: daemon.metric("relay_stream_losses"), timeout=30)
+    assert [each["database"] for each in daemon.events("a stream has lost messages")] == ["a"]
+    assert cli_json("reconcile", "--db", path, "--nats", new_server.url)["resent"] == 1
+    assert ("a", "lost") in await_count(new_client, 4)
+
+
+def test_a_first_row_just_after_its_stream_is_made_again_is_no_loss(
+    tenants, server, client, short_turns_and_no_listings
+):
+    def meanwhile():
+        tenants.send("a", "lost")
+        until(lambda: created(tenants, "a"))
+        client.delete_stream("ORDERS")
+        client.add_stream("ORDERS", ["orders.>"])
+        tenants.add("b", "1", "2")
+        assert until(lambda: created(tenants, "b")) == client.info("ORDERS")["created"]
+        until(lambda: created(tenants, "a") == created(tenants, "b"))
+
+    tenants.add("a")
+    in_process(tenants, server, meanwhile)
+    with tenants.open("a") as a, tenants.open("b") as b:
+        assert [loss.kind for loss in streams.losses(a)] == ["recreated"]
+        assert streams.losses(b) == []
+
+
+def test_a_stream_that_is_deleted_before_a_first_row_is_traced_to_it_is_a_loss(
+    tenants, new_server, new_client, short_turns_and_no_listings, monkeypatch
+):
+    async def delete_first(self, *gap):
+        if "ORDERS" in self.ever_acked:
+            await self._link.api_if_found("STREAM.DELETE.ORDERS")
+        await refresh(self, *gap)
+
+    def meanwhile():
+        tenants.send("a", "lost")
+        with tenants.open("a") as conn:
+            return until(lambda: streams.losses(conn))
+
+    refresh = catalog.Catalog.refresh
+    monkeypatch.setattr(catalog.Catalog, "refresh", delete_first)
+    monkeypatch.setattr(watch, "_SETTLE_S", 0)
+    tenants.add("a")
+    assert [loss.kind for loss in in_process(tenants, new_server, meanwhile)[0]] == ["deleted"]
+
+
+def test_databases_that_send_their_first_rows_share_listings(
+    tenants, new_server, new_client, short_turns_and_no_listings
+):
+    def meanwhile():
+        listings, began_s = new_client.listen("$JS.API.STREAM.LIST"), time.monotonic()
+        for name in range(30):
+            tenants.add(name, "first")
+        until(lambda: all(created(tenants, name) for name in range(30)), timeout=60)
+        return len(listings), time.monotonic() - began_s
+
+    tenants.add("idle")
+    listings, seconds = in_process(tenants, new_server, meanwhile)[0]
+    assert 0 < listings <= 3 + 4 * seconds
