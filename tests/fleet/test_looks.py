@@ -2,11 +2,15 @@
 
 import os
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 
 import apsw
 import pytest
 
-from relay.daemon.fleet import host
+from relay import executions
+from relay.clock import now_ms
+from relay.daemon.fleet import glance, host, probe
 from relay.errors import ConfigError
 from tests.fleet.helpers import settings_for, write_elsewhere
 
@@ -19,20 +23,23 @@ def look(tenants):
         os.utime(path, (1e9, 1e9))
         return made._look(path, None).findings
 
-    with closing(host.Host(settings_for(tenants, "nats://127.0.0.1:1"))) as made:
+    settings = settings_for(tenants, "nats://127.0.0.1:1")
+    settings = replace(settings, tenant=replace(settings.tenant, retention_s=3600))
+    with closing(host.Host(settings)) as made:
         yield look
 
 
 def during_the_first_probe(monkeypatch, action):
-    probe, actions = host.probe, [action]
+    actions = [action]
 
-    def interrupted(*arguments, **options):
-        found = probe(*arguments, **options)
-        if actions:
+    def interrupted(read, *arguments, **options):
+        found = read(*arguments, **options)
+        if found and actions:
             actions.pop()()
         return found
 
-    monkeypatch.setattr(host, "probe", interrupted)
+    for read in host.probe, host.glance:
+        monkeypatch.setattr(host, read.__name__, partial(interrupted, read))
 
 
 def test_it_finds_rows_and_makes_no_wal(tenants, look, monkeypatch):
@@ -71,3 +78,35 @@ def test_it_names_a_fault(tenants, look, change, cause):
         conn.execute(change).fetchall()
     with pytest.raises(ConfigError, match=cause):
         look(path)
+
+
+SENT = "UPDATE relay_outbox SET status = 'published', published_at_ms = created_at_ms;"
+
+
+@pytest.mark.parametrize(
+    ("change", "is_idle"),
+    [
+        ("DELETE FROM relay_outbox", True),
+        (f"{SENT} INSERT INTO relay_streams VALUES ('ORDERS', 'then', 7)", True),
+        (f"{SENT} INSERT INTO sqlite_sequence VALUES ('relay_frames', 9)", True),
+        (f"{SENT} CREATE TABLE orders (id); INSERT INTO orders VALUES (1)", True),
+        ("SELECT 1", False),
+        ("UPDATE relay_outbox SET deliver_at_ms = 9e12", False),
+        ("UPDATE relay_outbox SET status = 'dead'", False),
+        (f"UPDATE relay_outbox SET created_at_ms = 1000; {SENT}", False),
+        (f"{SENT} UPDATE relay_meta SET paused = 1", False),
+        (f"{SENT} DELETE FROM relay_meta", False),
+        (f"{SENT} DROP TABLE relay_eras", False),
+        (f"{SENT} INSERT INTO relay_stream_losses VALUES (1, 'ORDERS', 'deleted', 0, 1)", False),
+        (lambda conn: (executions.create(conn, "mail"), conn.execute(SENT)), False),
+    ],
+)
+def test_a_glance_finds_what_a_probe_would(tenants, look, monkeypatch, change, is_idle):
+    path, glances, at_ms = tenants.add("a", "1"), [], now_ms()
+    with tenants.open("a") as conn:
+        change(conn) if callable(change) else conn.execute(change).fetchall()
+    for module in glance, probe:
+        monkeypatch.setattr(module, "now_ms", lambda: at_ms)
+    monkeypatch.setattr(host, "glance", lambda *given: glances.append(glance.glance(*given)))
+    probed = look(path)
+    assert glances == [probed if is_idle else None]

@@ -14,6 +14,7 @@ from relay.broker.connection import Broker, Connector
 from relay.clock import now_ms
 from relay.counters import Counters
 from relay.daemon.fleet.gate import Gate
+from relay.daemon.fleet.glance import glance
 from relay.daemon.fleet.probe import Findings, Tried, probe, refuse_channels
 from relay.daemon.settings import Settings
 from relay.daemon.tenant import Lodging, Tenant
@@ -170,10 +171,11 @@ class Host:
             suppress(Exception),
             closing(open_in_any_mode(path, writable=True, immutable=True)) as conn,
         ):
-            if format_version(conn) is not None:
+            findings = None if self.stores.mappings else glance(conn, self.settings)
+            if findings is None and format_version(conn) is not None:
                 findings = self._probe(conn, self.stores.opened(path, conn), tried)
-                if custody.is_at_rest() and stamp(custody.real_path) == before:
-                    return findings, True
+            if findings and custody.is_at_rest() and stamp(custody.real_path) == before:
+                return findings, True
         return None
 
     def _probe(self, conn: apsw.Connection, store: Store, tried: Tried | None) -> Findings:

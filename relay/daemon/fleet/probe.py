@@ -109,7 +109,7 @@ def probe(
         news_ms = _next_news_ms(conn, pending, tried.at_ms) if tried and tried.rows == rows else 0
         can_send = news_ms <= at_ms
         times.append(math.inf if can_send else news_ms)
-    kept = streams.known(conn), newest_position(conn), eras.current(conn).prefix
+    kept = remembered(conn)
     # An earlier release's file has no index of its delayed rows yet.
     if can_send and is_connected and not missing(conn):
         for source in pending:
@@ -125,7 +125,7 @@ def probe(
     timer_ms = timers.next_sweep_ms(handle(conn), at_ms) if has_executions else None
     chores_ms = math.inf if timer_ms is None else timer_ms
     if (kept_s := settings.retention_s) is not None and (has_rows or has_executions):
-        chores_ms = min(chores_ms, _next_prune_ms(conn, sources, kept_s, at_ms, has_executions))
+        chores_ms = min(chores_ms, next_prune_ms(conn, sources, kept_s, at_ms, has_executions))
     tables = captured.states(conn)
     has_chores = (
         chores_ms <= at_ms
@@ -137,6 +137,11 @@ def probe(
     return Findings(state, rows, can_send, has_chores, next_ms, *kept)
 
 
+def remembered(conn: apsw.Connection) -> tuple[Mapping[str, Known], int, str]:
+    """The last three fields of `Findings`."""
+    return streams.known(conn), newest_position(conn), eras.current(conn).prefix
+
+
 def _next_news_ms(conn: apsw.Connection, sources: Sequence[Outbox], after_ms: int) -> float:
     """When a row is first due or retried after the last turn. An earlier one is held by another."""
     sql = "SELECT min(retry_at_ms) FROM ({}) WHERE retry_at_ms > ? AND retry_at_ms < 9e999"
@@ -146,7 +151,7 @@ def _next_news_ms(conn: apsw.Connection, sources: Sequence[Outbox], after_ms: in
     return min(filter(None, chain(found, due)), default=math.inf)
 
 
-def _next_prune_ms(
+def next_prune_ms(
     conn: apsw.Connection,
     sources: Sequence[Outbox],
     retention_s: float,
