@@ -43,9 +43,7 @@ class Databases:
         found = store.globs.scan()
         found.require_within_limit()
         self.paths |= found.databases
-        self._errors |= {each.path: (each.name, each.cause) for each in found.refused}
-        for path, cause in (*found.unreadable.items(), *found.leftovers.items()):
-            self._errors[Path(path)] = path, cause
+        self._errors |= {each.path: (each.name, each.cause) for each in found.faults()}
         if not self.paths and not self._errors:
             raise NotFound(
                 f"no file matches {' or '.join(store.globs.patterns)}; check the pattern"

@@ -148,6 +148,12 @@ class Found:
     #: What is wrong with each of these, which a moved or deleted database has left behind.
     leftovers: Mapping[str, str] = field(default_factory=dict)
 
+    def faults(self, leftovers: Iterable[str] | None = None) -> list[Refusal]:
+        """All that is wrong: with every leftover, or with those given."""
+        paths = [*(self.leftovers if leftovers is None else leftovers), *self.unreadable]
+        causes = {**self.leftovers, **self.unreadable}
+        return [*self.refused, *(Refusal(path, Path(path), causes[path]) for path in paths)]
+
     def require_within_limit(self) -> None:
         if self.excess:
             raise ConfigError(_too_many(len(self.databases) + self.excess))

@@ -180,17 +180,14 @@ class Finder:
         task.add_done_callback(self.parting.discard)
 
     def _refuse(self, found: Found) -> None:
-        causes = [(each.name, each.path, each.cause) for each in found.refused]
         # A WAL is often moved or deleted just after its database, which is no fault.
         now_s = time.monotonic()
         self._left_at_s = {path: self._left_at_s.get(path, now_s) for path in found.leftovers}
         lasting = [p for p, at_s in self._left_at_s.items() if now_s - at_s >= _LEFTOVER_AFTER_S]
-        causes += [(path, Path(path), found.leftovers[path]) for path in lasting]
-        causes += [(path, Path(path), cause) for path, cause in found.unreadable.items()]
         before = set(self.refused)
         self.refused = [
-            Member(name, path, Standing.FAILED, None, why, is_refused=True)
-            for name, path, why in causes
+            Member(each.name, each.path, Standing.FAILED, None, each.cause, is_refused=True)
+            for each in found.faults(lasting)
         ]
         for cause, name in {m.error: m.name for m in self.refused if m not in before}.items():
             log.warning("cannot serve a database", database=name, cause=cause)

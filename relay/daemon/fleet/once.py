@@ -29,8 +29,7 @@ async def run_fleet_once(settings: Settings) -> tuple[int, int, dict[str, str]]:
     with closing(Host(settings)) as host:
         found = host.stores.globs.scan()
         found.require_within_limit()
-        failed = {each.name: each.cause for each in found.refused}
-        failed |= {**found.unreadable, **found.leftovers}
+        failed = {each.name: each.cause for each in found.faults()}
         async with host.connector.connect() as broker:
             if not broker.publishing.core:
                 await broker.catalog.listed.since(0)
