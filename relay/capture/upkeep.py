@@ -11,7 +11,7 @@ from relay.capture.diagnosis import Diagnosis, diagnose, fit, has_changes, reade
 from relay.capture.names import fold, subject_of
 from relay.capture.registry import Capture, Definition, Phase
 from relay.capture.shape import Shape, describe
-from relay.db.schema import add_missing
+from relay.db.mend import add_missing
 from relay.errors import IllegalTransition, InvalidArgument, NotFound
 
 DEFAULT_PREFIX = "cdc"

@@ -17,7 +17,7 @@ from relay.channels.deliveries import count_created, count_errors
 from relay.channels.inspection import Inspection, inspect_stream
 from relay.channels.model import Channel, Spec
 from relay.clock import now_ms
-from relay.db.schema import add_missing
+from relay.db.mend import add_missing
 from relay.db.steps import run_steps, until_done
 from relay.errors import IllegalTransition
 

@@ -12,7 +12,7 @@ from relay.channels import backlog, operations, provision, registry
 from relay.channels.admin import settings_of
 from relay.channels.model import Channel, Spec, Why
 from relay.channels.sweeping import STEP_ROWS
-from relay.db.schema import add_missing
+from relay.db.mend import add_missing
 from relay.db.steps import run_steps
 from relay.db.transaction import transaction
 from relay.errors import IllegalTransition

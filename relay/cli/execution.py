@@ -33,7 +33,7 @@ from relay.cli.settings import with_conn
 from relay.cli.values import INSTANT, LATER, TAG
 from relay.clock import from_ms
 from relay.db.handle import handle
-from relay.db.schema import add_missing
+from relay.db.mend import add_missing
 from relay.db.steps import Plan, run_steps, total_of
 from relay.db.transaction import snapshot, transaction
 from relay.executions import Event, Retry, State, bulk, tracebacks

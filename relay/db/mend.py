@@ -7,7 +7,7 @@ import apsw
 
 from relay.db import ddl, drift
 from relay.db.drift import Column, Drift
-from relay.db.schema import definitions, expected, migrate, pristine
+from relay.db.schema import definitions, expected, is_emptied, migrate, missing, pristine
 from relay.db.transaction import transaction
 from relay.errors import ConfigError
 
@@ -48,6 +48,15 @@ class Mended:
     drifts: list[Drift]
     #: Rows that were marked as published under one shared message id, and are pending again.
     resent: int
+
+
+def add_missing(conn: apsw.Connection) -> None:
+    """Bring an earlier release's file up to date. It takes no write lock if nothing is missing."""
+    if missing(conn) or is_emptied(conn):
+        with transaction(conn):
+            # A table that has been dropped, even just now, must not come back empty in silence.
+            drift.require_sound(conn)
+            migrate(conn)
 
 
 def mend(conn: apsw.Connection) -> Mended:

@@ -135,12 +135,6 @@ def require(conn: Connection, feature: str, *names: str) -> None:
         raise ConfigError(f"{feature} needs {lacking[0]}, which the database lacks; {MIGRATE}")
 
 
-def add_missing(conn: apsw.Connection) -> None:
-    """Bring an earlier release's file up to date. It takes no write lock if nothing is missing."""
-    if missing(conn) or is_emptied(conn):
-        migrate(conn)
-
-
 @cache
 def _seeds() -> Mapping[str, str]:
     """By table, the statement that gives it its one row."""

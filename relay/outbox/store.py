@@ -19,11 +19,11 @@ from relay.db.files import (
 )
 from relay.db.globs import Globs
 from relay.db.lock import ActiveLock
+from relay.db.mend import add_missing
 from relay.db.names import OpenUnderAnotherName, second_name
 from relay.db.patience import busy_timeout_ms
 from relay.db.presence import find_post
-from relay.db.schema import format_version, is_emptied, migrate, missing, stand_in_for_missing
-from relay.db.transaction import transaction
+from relay.db.schema import format_version, migrate, stand_in_for_missing
 from relay.errors import ConfigError
 from relay.outbox.foreign import functions, registry
 from relay.outbox.foreign.adaptive import AdaptiveSource
@@ -116,11 +116,7 @@ class Store:
             initialise(self.home)
         with closing(self.open()) as conn:
             require_sound(conn)
-            if missing(conn) or is_emptied(conn):
-                with transaction(conn):
-                    # A table that has been dropped just now must not come back empty, in silence.
-                    require_sound(conn)
-                    migrate(conn)
+            add_missing(conn)
             for source in self._foreign(conn):
                 source.register(conn, serving=serving)
             if serving:

@@ -10,7 +10,7 @@ import pytest
 import relay
 from relay import executions
 from relay.db import drift
-from relay.db.mend import mend
+from relay.db.mend import add_missing, mend
 from relay.db.schema import definitions, expected, schema_sql
 from relay.outbox.store import Store
 from tests.support import outbox
@@ -255,6 +255,39 @@ def test_a_table_that_is_dropped_just_after_the_check_is_not_made_again(db, conn
     with pytest.raises(drift.Drifted, match="relay_outbox is missing"):
         Store(db).prepare(serving=True)
     assert not conn.table_exists("main", "relay_outbox")
+
+
+def test_a_command_that_adds_what_is_missing_does_not_hide_a_dropped_table(db, conn):
+    conn.execute("DROP TABLE relay_inbox")
+    with pytest.raises(drift.Drifted, match="relay_inbox is missing"):
+        add_missing(conn)
+    assert not conn.table_exists("main", "relay_inbox")
+
+
+DROPPING_AFTER_THE_CHECK = """
+import contextlib, runpy
+from relay.outbox.store import Store
+def once(store, **options):
+    Store.prepare = prepare
+    store.prepare(**options)
+    with contextlib.closing(store.open()) as conn:
+        conn.execute("DROP TABLE relay_stream_losses")
+prepare, Store.prepare = Store.prepare, once
+runpy.run_module("relay", run_name="__main__")
+"""
+
+
+def test_the_daemon_outlasts_a_table_that_is_dropped_as_it_opens(db, conn, new_server):
+    flags = ("--db", db, "--nats", new_server.url, "--stream", "ORDERS", "--subjects", "orders.>")
+    command = [sys.executable, "-c", DROPPING_AFTER_THE_CHECK, "run", *flags, "--listen", "off"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as daemon:
+        try:
+            assert any("relay_stream_losses is missing" in line for line in daemon.stderr)
+            cli("init", "--db", db)
+            outbox.fill(conn, 1)
+            until(lambda: outbox.count(conn, "published") == 1)
+        finally:
+            daemon.kill()
 
 
 def test_once_refuses_a_drifted_schema(db, conn, server):
