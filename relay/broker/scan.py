@@ -65,6 +65,12 @@ async def stored_ids(link: Link, stream: str, seqs: Sequence[int]) -> dict[int, 
     return found
 
 
+async def last_seq_on(link: Link, stream: str, subject: str) -> int:
+    """Zero if the stream has no message with that subject."""
+    found = await _get(link, stream, {"last_by_subj": subject})
+    return found[0] if found else 0
+
+
 async def stored_message(link: Link, stream: str, seq: int) -> Message | None:
     if not (reply := await link.api_if_found(f"STREAM.MSG.GET.{stream}", {"seq": seq})):
         return None

@@ -38,11 +38,16 @@ def witness_subject(stream: str) -> str:
     return f"$JS.EVENT.{_KINDS[0]}.{stream}._relay"
 
 
-def events_config(stream: Stream, max_bytes: int) -> dict[str, Any]:
+def deletion_subject(stream: str) -> str:
+    return f"$JS.EVENT.ADVISORY.STREAM.DELETED.{stream}"
+
+
+def events_config(stream: Stream, max_bytes: int, *, with_deletions: bool) -> dict[str, Any]:
+    subjects = [f"$JS.EVENT.{kind}.{stream.name}.*" for kind in _KINDS]
     return {
         "name": events_stream(stream.name),
         "description": f"Acks and failures on {stream.name}, for the relay's delivery ledger",
-        "subjects": [f"$JS.EVENT.{kind}.{stream.name}.*" for kind in _KINDS],
+        "subjects": subjects + [deletion_subject(stream.name)] * with_deletions,
         "storage": "file",
         "num_replicas": stream.config.num_replicas,
         "max_age": _KEEP_S * 10**9,

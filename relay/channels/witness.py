@@ -2,7 +2,7 @@
 
 An ack takes a message out of a work queue, and then no id is left to check. So after its messages
 the relay stores one more in the events stream, the witness. A store that still has the witness has
-had everything before it.
+had everything before it, unless the stream alone was deleted since, as it must be for a restore.
 """
 
 import secrets
@@ -14,9 +14,9 @@ import apsw
 
 from relay.broker.catalog import Stream, unix_ms
 from relay.broker.link import Denied, Link, LinkLost
-from relay.broker.scan import stored_ids
+from relay.broker.scan import last_seq_on, stored_ids
 from relay.channels import sweeping
-from relay.channels.events import events_stream, witness_subject
+from relay.channels.events import deletion_subject, witness_subject
 from relay.channels.inspection import Inspection
 from relay.channels.ledger import Event
 from relay.channels.proof import Prover
@@ -91,7 +91,7 @@ class Witness:
             seqs = range(gone.lowest.seq, gone.highest.seq + 1)
             self._doubts.append(_Doubt(seqs, gone.highest.at_ms + ahead_ms))
             self._has_unread_doubts = True
-        if is_there is False:
+        if left and not is_there:
             await self._database.write(lambda conn: conn.execute(_FORGET, (self._stream,)).get)
         self._away_until_ms = None
         return not is_lost
@@ -159,12 +159,13 @@ class Witness:
     async def _is_there(self, left: _Left, events: Stream) -> bool | None:
         """False if the store has gone back past it, and None if there is no telling."""
         try:
-            stored = await stored_ids(self._link, events_stream(self._stream), [left.events_seq])
+            stored = await stored_ids(self._link, events.name, [left.events_seq])
+            deleted_seq = await last_seq_on(self._link, events.name, deletion_subject(self._stream))
         except Denied as denied:
             self._failures.report(str(denied), stream=self._stream)
             return None
         if stored.get(left.events_seq) == left.message_id:
-            return True
+            return True if deleted_seq < left.events_seq else None
         # A replicated stream's new leader can be behind for a moment.
         is_short = events.state.last_seq < left.events_seq and events.config.num_replicas == 1
         return False if events.created == left.events_created and (stored or is_short) else None

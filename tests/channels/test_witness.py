@@ -123,3 +123,28 @@ def test_stream_can_prove_acks_that_have_no_witness(site, broker, proof):
         overtake(broker)
     site.start()
     site.reaches({id_: "acked" if id_ in OURS[:acked] else "created" for id_ in OURS})
+
+
+def test_stream_that_is_restored_without_its_events_acks_no_lost_message(make_site, server, client):
+    """Older servers restore a stream with its time of creation, so it looks like the same one."""
+    site = make_site("shop", server.url)
+    client.add_stream(STREAM, ["orders.>"], **QUEUE)
+    site.add("billing", "--no-resend")
+    snapshot = client.snapshot(STREAM)
+    site.send(*OURS)
+    site.once()
+    client.delete_stream(STREAM)
+    client.restore(STREAM, snapshot)
+    overtake(client)
+    site.once()
+    assert site.statuses() == {"error": 3}
+
+
+def test_channel_can_be_added_beside_a_stream_of_advisories(site, broker):
+    broker.add_stream("AUDIT", ["$JS.EVENT.ADVISORY.STREAM.>"])
+    make(site, broker, QUEUE)
+    site.send(*OURS)
+    site.once()
+    serve(broker, "billing", 3)
+    site.once()
+    assert site.statuses() == {"acked": 3}

@@ -87,6 +87,19 @@ class Client:
     def delete_stream(self, name):
         assert self.api(f"STREAM.DELETE.{name}").get("success")
 
+    def snapshot(self, stream):
+        """With its consumers, as `nats stream backup` takes it."""
+        chunks = self.listen(inbox := self.nc.new_inbox(), reply=b"")
+        described = self.api(f"STREAM.SNAPSHOT.{stream}", {"deliver_subject": inbox})
+        until(lambda: chunks and not chunks[-1].data)
+        return {key: described[key] for key in ("config", "state")}, [each.data for each in chunks]
+
+    def restore(self, stream, snapshot):
+        described, chunks = snapshot
+        subject = self.api(f"STREAM.RESTORE.{stream}", described)["deliver_subject"]
+        replies = [self.run(self.nc.request(subject, chunk, 30)) for chunk in chunks]
+        assert "error" not in json.loads(replies[-1].data)
+
     def info(self, stream):
         return self.api(f"STREAM.INFO.{stream}")
 
