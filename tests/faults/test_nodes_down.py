@@ -11,6 +11,7 @@ from relay.broker.options import BrokerOptions, Server
 from relay.counters import Counters
 from relay.db.database import Database
 from relay.outbox.store import Store
+from relay.outbox.streams import Known
 from relay.recovery.watch import LossWatch
 from tests.channels.helpers import Site, serve
 from tests.support import outbox
@@ -58,6 +59,7 @@ def test_stream_whose_nodes_are_down_is_an_outage(
 
 def test_answer_of_a_replica_without_a_leader_is_not_believed(server, client):
     client.add_stream("ORDERS", ["orders.>"])
+    created = client.info("ORDERS")["created"]
 
     async def ask():
         async with Dialer(BrokerOptions(servers=(Server(server.url),))).connect() as link:
@@ -71,7 +73,8 @@ def test_answer_of_a_replica_without_a_leader_is_not_believed(server, client):
 
             link.api, catalog = leaderless, Catalog(link)
             await catalog.refresh()
-            assert (catalog.streams, catalog.lacks("ORDERS")) == ({}, False)
+            assert catalog.streams == {}
+            assert not catalog.is_deleted("ORDERS", Known(created, last_seq=1))
             assert "no leader" in str(catalog.doubt)
             with pytest.raises(Unavailable):
                 await stream_info(link, "ORDERS")
