@@ -1,6 +1,7 @@
 """What the relay adds to each message on its way out."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -41,32 +42,34 @@ class Envelope:
     key_header: bool = False
     era: Era = field(default_factory=Era)
     #: Finds the resent rows in a range of ids. None for a database that has had no other era.
-    kept_prefixes: Callable[[int, int], Mapping[tuple[int, bytes], bytes]] | None = None
+    resent: Callable[[int, int], Mapping[tuple[int, bytes], Era]] | None = None
 
     def of(self, conn: apsw.Connection) -> Self:
         """For the database's present era."""
         if eras.is_plain(conn):
             return self
-        kept = partial(eras.kept_prefixes, conn)
-        return replace(self, era=eras.current(conn), kept_prefixes=kept)
+        era = eras.current(conn)
+        return replace(self, era=era, resent=partial(eras.of_resent, conn, era))
 
     @property
     def headers(self) -> dict[str, str]:
         """Those that every message has."""
-        return {} if self.era.name is None else {DATABASE_HEADER: quote(self.era.name, safe="")}
+        return _headers_of(self.era)
 
     def wrap(self, conn: apsw.Connection, rows: list[Row], max_payload: int) -> None:
         """A row that no longer fits gets a problem."""
-        if not (self.key_header or self.kept_prefixes):
+        if not (self.key_header or self.resent):
             return
         if not (rows := [row for row in rows if not row.problem]):
             return
         if self.key_header:
             _add_keys(conn, rows)
-        if self.kept_prefixes:
-            self._identify(rows, self.kept_prefixes(min(map(_id, rows)), max(map(_id, rows))))
-        if self.era.subject_template:
-            self._address(rows)
+        if self.resent:
+            resent = self.resent(min(map(_id, rows)), max(map(_id, rows)))
+            for era, some in self._by_era(rows, resent).items():
+                _identify(era, some)
+                if era.subject_template:
+                    _address(era, some)
         surely_fits = min(max_payload, _MOST_HEADER_BYTES)
         for row in [row for row in rows if row.size > surely_fits]:
             if row.size > max_payload:
@@ -76,27 +79,42 @@ class Envelope:
                     "headers are over 64 KiB with the relay's own; shrink them, then retry"
                 )
 
-    def _identify(self, rows: list[Row], kept: Mapping[tuple[int, bytes], bytes]) -> None:
-        usual = self.era.prefix.encode()
-        line = "".join(f"{name}: {value}\r\n" for name, value in self.headers.items()).encode()
+    def _by_era(
+        self, rows: list[Row], resent: Mapping[tuple[int, bytes], Era]
+    ) -> Mapping[Era, list[Row]]:
+        if not resent:
+            return {self.era: rows}
+        found = defaultdict(list)
         for row in rows:
-            prefix = kept.get((row.id, row.message_id), usual) if kept else usual
-            row.message_id = prefix + row.message_id
-            headers = line
-            if row.headers:
-                headers = _OWN_DATABASE_LINE.sub(b"", row.headers) + line if line else row.headers
-            row.size += len(prefix) + len(headers) - len(row.headers)
-            row.headers = headers
+            found[resent.get((row.id, row.message_id), self.era)].append(row)
+        return found
 
-    def _address(self, rows: list[Row]) -> None:
-        subjects: dict[str, str] = {}
-        for row in rows:
-            try:
-                if row.subject not in subjects:
-                    subjects[row.subject] = check_subject(self.era.subject(row.subject))
-                row.subject = subjects[row.subject]
-            except InvalidMessage as problem:
-                row.problem = f"{problem} (with the subject template applied)"
+
+def _headers_of(era: Era) -> dict[str, str]:
+    return {} if era.name is None else {DATABASE_HEADER: quote(era.name, safe="")}
+
+
+def _identify(era: Era, rows: list[Row]) -> None:
+    prefix = era.prefix.encode()
+    line = "".join(f"{name}: {value}\r\n" for name, value in _headers_of(era).items()).encode()
+    for row in rows:
+        row.message_id = prefix + row.message_id
+        headers = line
+        if row.headers:
+            headers = _OWN_DATABASE_LINE.sub(b"", row.headers) + line if line else row.headers
+        row.size += len(prefix) + len(headers) - len(row.headers)
+        row.headers = headers
+
+
+def _address(era: Era, rows: list[Row]) -> None:
+    subjects: dict[str, str] = {}
+    for row in rows:
+        try:
+            if row.subject not in subjects:
+                subjects[row.subject] = check_subject(era.subject(row.subject))
+            row.subject = subjects[row.subject]
+        except InvalidMessage as problem:
+            row.problem = f"{problem} (with the subject template applied)"
 
 
 def _add_keys(conn: apsw.Connection, rows: list[Row]) -> None:

@@ -45,9 +45,11 @@ DELETE FROM main.relay_resent_ids WHERE outbox_id IN (
 """
 
 _KEPT = """
-SELECT outbox_id, CAST(given_id AS BLOB), CAST(prefix AS BLOB) FROM main.relay_resent_ids
+SELECT outbox_id, CAST(given_id AS BLOB), prefix FROM main.relay_resent_ids
 WHERE outbox_id BETWEEN ? AND ?
 """
+
+_NAMES = "SELECT prefix, name FROM relay_eras WHERE prefix <> '' ORDER BY number"
 
 
 @dataclass(frozen=True)
@@ -127,9 +129,22 @@ def resend(conn: apsw.Connection, source: Repairable, ids: list[int]) -> None:
     conn.executemany(_KEEP, kept)
 
 
-def kept_prefixes(conn: apsw.Connection, first: int, last: int) -> dict[tuple[int, bytes], bytes]:
-    """By row id and message id, for the rows in that range that `resend` has made pending."""
-    return {(id_, given): prefix for id_, given, prefix in conn.execute(_KEPT, (first, last))}
+def of_resent(
+    conn: apsw.Connection, era: Era, first: int, last: int
+) -> dict[tuple[int, bytes], Era]:
+    """By row id and message id, how to send the rows in that range that `resend` made pending.
+
+    An identity goes with the name that it last had. A copy and its original both resend the rows
+    that they share, and the broker keeps only the first to arrive, so the two must be alike.
+    """
+    if not (kept := list(conn.execute(_KEPT, (first, last)))):
+        return {}
+    names = dict(conn.execute(_NAMES)) if era.name else {}
+    # What was sent with no identity belongs to the first that the database got.
+    names[""] = next(iter(names.values()), None)
+    prefixes = {prefix for _, _, prefix in kept}
+    former = {each: replace(era, prefix=each, name=names.get(each, era.name)) for each in prefixes}
+    return {(id_, given): former[prefix] for id_, given, prefix in kept}
 
 
 def _latest(conn: apsw.Connection, where: str = "") -> Era | None:
