@@ -43,7 +43,7 @@ def reconcile(
         work.mend(name, conn, chosen(sources, source_name), bar, settles)
         return lost.get(name, 0)
 
-    with closing(Reconciliation(selection)) as work:
+    with closing(Reconciliation(selection, databases.are_many)) as work:
         databases.connect("Read rows", read, to_write=databases.prepares_first)
         found, resent = work.compare(broker, progress), {}
         lost = {name: verdicts["lost"] for name, verdicts in found.items() if verdicts["lost"]}

@@ -38,6 +38,8 @@ INSERT OR REPLACE INTO main.relay_resent_ids (outbox_id, given_id, prefix)
 SELECT id, message_id, ? FROM main.relay_outbox WHERE id = ?
 """
 
+_FORGET = f"DELETE FROM main.relay_resent_ids WHERE outbox_id {IN_IDS}"
+
 _FORGET_PRUNED = """
 DELETE FROM main.relay_resent_ids WHERE outbox_id IN (
     SELECT outbox_id FROM (SELECT outbox_id FROM main.relay_resent_ids ORDER BY 1 LIMIT 1000)
@@ -79,6 +81,11 @@ def is_plain(conn: apsw.Connection) -> bool:
     return _latest(conn) is None
 
 
+def sent_prefix(conn: apsw.Connection) -> str:
+    """SQL for the identity that a view's row was sent behind, or else would be."""
+    return "''" if is_plain(conn) else _PREFIX
+
+
 def sent_id(conn: apsw.Connection) -> str:
     """SQL for the id that a view's row was sent with, or else would be."""
     return "message_id" if is_plain(conn) else f"({_PREFIX} || message_id)"
@@ -111,10 +118,12 @@ def identified(conn: apsw.Connection, era: Era, claim: Callable[[str], bool]) ->
     return replace(era, prefix=prefix)
 
 
-def resend(conn: apsw.Connection, source: Repairable, ids: list[int]) -> None:
-    """Have published rows sent again with the ids that they had, whatever the era is by then."""
-    if is_plain(conn):
+def resend(conn: apsw.Connection, source: Repairable, ids: list[int], keep_ids: bool) -> None:
+    """Have published rows sent again. They can keep their ids, whatever the era is by then."""
+    if not keep_ids:
         source.resend(conn, ids)
+        if isinstance(source, OwnTable):
+            conn.execute(_FORGET, id_list(ids))
         return
     sql = f"SELECT {_PREFIX}, id FROM ({source.rows}) WHERE id {IN_IDS} ORDER BY id"
     kept = list(conn.execute(sql, id_list(ids)))

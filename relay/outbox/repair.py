@@ -74,8 +74,8 @@ def discard(conn: apsw.Connection, source: Repairable, ids: list[int]) -> None:
     announce_change(conn)
 
 
-def resend(conn: apsw.Connection, source: Repairable, ids: list[int]) -> None:
-    eras.resend(conn, source, ids)
+def resend(conn: apsw.Connection, source: Repairable, ids: list[int], keep_ids: bool) -> None:
+    eras.resend(conn, source, ids, keep_ids)
     announce_change(conn)
 
 

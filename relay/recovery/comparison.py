@@ -7,7 +7,8 @@ name in `db`, so that a stream is read once for them all.
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
+from operator import itemgetter
 from typing import Any
 
 import apsw
@@ -22,9 +23,10 @@ _PAGE = 5000
 _STEP_ROWS = 200
 
 _SCRATCH = """
-CREATE TABLE ours (db, source, id, message_id, stream, subject, seq, at_ms, batched, verdict);
+CREATE TABLE ours (
+    db, source, id, message_id, stream, subject, seq, at_ms, batched, bare, shared, verdict);
 CREATE TABLE theirs (seq INTEGER PRIMARY KEY, message_id, at_ms);
-CREATE TABLE unselected (db, stream, seq, message_id);
+CREATE TABLE unselected (db, stream, seq, message_id, at_ms);
 CREATE TABLE losses (db, stream, kind, survived_seq, noticed_at_ms);
 CREATE INDEX losses_by_db ON losses (db);
 """
@@ -38,16 +40,35 @@ _INDEX_THEIRS = "CREATE INDEX IF NOT EXISTS theirs_by_id ON theirs (message_id)"
 
 _PUBLISHED = """
 id, CAST({sent_id} AS BLOB), stream, CAST(subject AS TEXT), coalesce(stream_seq, batch_seq),
-published_at_ms, stream_seq IS NULL
+published_at_ms, stream_seq IS NULL, {sent_prefix} = ''
 """
 
-_BATCHED = "id, stream, batch_seq, CAST({sent_id} AS BLOB)"
+_BATCHED = "id, stream, batch_seq, CAST({sent_id} AS BLOB), published_at_ms"
+
+# Databases that had relays of their own may have sent different messages with one id. Copies of
+# one file have the same messages, and so the same times.
+_FIND_SHARED = """
+UPDATE ours SET shared = 1 WHERE bare AND (stream, message_id) IN (
+    SELECT stream, message_id FROM ours WHERE bare
+    GROUP BY stream, message_id HAVING min(db) <> max(db) AND min(at_ms) <> max(at_ms))
+"""
+
+# The rows that claim a stored message by both its sequence and its id.
+_FELLOWS = """
+SELECT at_ms FROM ours AS fellow WHERE fellow.db = :db AND fellow.stream = :stream
+    AND fellow.seq = theirs.seq AND fellow.message_id = theirs.message_id
+UNION ALL SELECT at_ms FROM unselected AS fellow WHERE fellow.db = :db AND fellow.stream = :stream
+    AND fellow.seq = theirs.seq AND fellow.message_id = theirs.message_id
+"""
 
 # `seq` is the row's own sequence, or else the last of the batch that it was acknowledged with. The
 # message there has taken the row's place only if it is none of that batch, and came afterwards.
-_JUDGE = """
+# A shared id is the row's own message only while that place is held by the row or its batch.
+_JUDGE = f"""
 UPDATE ours SET verdict = CASE
-    WHEN message_id IN (SELECT message_id FROM theirs) THEN 'present'
+    WHEN message_id IN (SELECT message_id FROM theirs) AND (NOT shared OR EXISTS (
+        SELECT 1 FROM theirs WHERE theirs.seq = ours.seq AND ours.at_ms IN ({_FELLOWS})))
+        THEN 'present'
     WHEN at_ms < :expired_before_ms THEN 'removed'
     WHEN at_ms < :created_at_ms OR seq > :last_seq OR :never_removed_any THEN 'lost'
     WHEN EXISTS (SELECT 1 FROM losses WHERE losses.db = :db AND losses.stream = :stream
@@ -56,16 +77,12 @@ UPDATE ours SET verdict = CASE
     WHEN EXISTS (
         SELECT 1 FROM theirs WHERE theirs.seq = ours.seq
         AND (NOT ours.batched OR theirs.at_ms + :clock_offset_ms > ours.at_ms)
-        AND NOT EXISTS (SELECT 1 FROM ours AS fellow
-                        WHERE fellow.db = :db AND fellow.stream = :stream
-                        AND fellow.seq = theirs.seq AND fellow.message_id = theirs.message_id)
-        AND NOT EXISTS (SELECT 1 FROM unselected AS fellow
-                        WHERE fellow.db = :db AND fellow.stream = :stream
-                        AND fellow.seq = theirs.seq AND fellow.message_id = theirs.message_id))
-        THEN 'lost'
+        AND NOT EXISTS ({_FELLOWS})) THEN 'lost'
     ELSE 'removed' END
 WHERE db = :db AND stream = :stream
 """
+
+_LOST = "SELECT id, shared FROM ours WHERE db = ? AND verdict = 'lost' AND source = ? ORDER BY id"
 
 VERDICTS = ("present", "removed", "lost", "no_stream")
 
@@ -104,7 +121,7 @@ class Comparison:
         self, db: str, conn: apsw.Connection, source: View, selection: Selection
     ) -> Iterator[int]:
         """Yields how many rows each step read. Do it before looking at any stream."""
-        insert = "INSERT INTO ours VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, NULL)"
+        insert = "INSERT INTO ours VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, NULL)"
         for rows in _pages(conn, source, selection, _PUBLISHED):
             with self._scratch:
                 self._scratch.executemany(insert, [(db, source.name, *row) for row in rows])
@@ -114,7 +131,8 @@ class Comparison:
             for rows in _pages(conn, source, batched, _BATCHED):
                 with self._scratch:
                     self._scratch.executemany(
-                        "INSERT INTO unselected VALUES (?, ?, ?, ?)", [(db, *r[1:]) for r in rows]
+                        "INSERT INTO unselected VALUES (?, ?, ?, ?, ?)",
+                        [(db, *r[1:]) for r in rows],
                     )
                 yield 0
 
@@ -132,6 +150,10 @@ class Comparison:
             (db, gone),
         )
 
+    def find_shared(self) -> None:
+        """Note the ids that several databases expect in one stream, for different messages."""
+        self._scratch.execute(_FIND_SHARED)
+
     def add_stored(self, page: Page) -> None:
         with self._scratch:
             self._scratch.executemany("INSERT INTO theirs VALUES (?, ?, ?)", page)
@@ -147,18 +169,19 @@ class Comparison:
         sql = "SELECT coalesce(verdict, 'no_stream'), count(*) FROM ours WHERE db = ? GROUP BY 1"
         return dict.fromkeys(VERDICTS, 0) | dict(self._scratch.execute(sql, (db,)))
 
-    def lost(self, db: str, source: View) -> Iterator[list[int]]:
-        """Oldest first, in groups for one short write each."""
-        sql = "SELECT id FROM ours WHERE db = ? AND verdict = 'lost' AND source = ? ORDER BY id"
-        ids = (id_ for (id_,) in self._scratch.execute(sql, (db, source.name)))
-        while step := list(islice(ids, _STEP_ROWS)):
-            yield step
+    def lost(self, db: str, source: View) -> Iterator[tuple[list[int], bool]]:
+        """Oldest first, in groups for one short write each, and whether their ids are shared."""
+        for shared, rows in groupby(self._scratch.execute(_LOST, (db, source.name)), itemgetter(1)):
+            ids = (id_ for id_, _ in rows)
+            while step := list(islice(ids, _STEP_ROWS)):
+                yield step, bool(shared)
 
 
 def _pages(
     conn: apsw.Connection, source: View, selection: Selection, columns: str
 ) -> Iterator[list[Any]]:
-    query = selection.query(conn, source, columns.format(sent_id=eras.sent_id(conn)))
+    columns = columns.format(sent_id=eras.sent_id(conn), sent_prefix=eras.sent_prefix(conn))
+    query = selection.query(conn, source, columns)
     after, top = START, conn.execute(source.top).get
     while top is not None and (rows := query.page(_PAGE, after, top)):
         after = rows[-1][0]

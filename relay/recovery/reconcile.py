@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 
 import apsw
@@ -13,7 +14,7 @@ from relay.broker.link import Dialer, Link
 from relay.broker.options import BrokerOptions
 from relay.broker.scan import message_ids
 from relay.clock import now_ms
-from relay.db.steps import Bar, Progress, run_steps, total_of
+from relay.db.steps import Bar, Plan, Progress, run_steps, total_of
 from relay.db.transaction import transaction
 from relay.errors import RelayError
 from relay.outbox import eras, repair, streams
@@ -40,7 +41,8 @@ class _Database:
 class Reconciliation:
     """`read` each database, `compare` them all with the broker, and then `mend` each."""
 
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, selection: Selection, among_many: bool) -> None:
+        self._among_many = among_many
         self._selection = replace(selection, condition="stream IS NOT NULL AND resend_of IS NULL")
         self._comparison = Comparison()
         self._databases: dict[str, _Database] = {}
@@ -75,11 +77,19 @@ class Reconciliation:
         seen = self._databases[db]
         if eras.current(conn) != seen.era:
             raise RelayError("the database was replaced or moved meanwhile; reconcile it again")
-        plans = (repair.plan(s, self._comparison.lost(db, s), repair.resend) for s in sources)
+        plans = (self._resends(db, conn, source) for source in sources)
         total_of(run_steps(conn, chain.from_iterable(plans)), bar)
         if settles:
             losses = [loss for loss in seen.losses if loss.stream not in seen.absent]
             _settle_losses(conn, losses, seen.changed)
+
+    def _resends(self, db: str, conn: apsw.Connection, source: Repairable) -> Plan:
+        # A database that has just joined the many gets its identity when it next has a row to send.
+        ids_may_change = self._among_many or not eras.is_plain(conn)
+        for ids, shared in self._comparison.lost(db, source):
+            # Under a shared id, the broker would take it for a repeat of the other's message.
+            resend = partial(repair.resend, keep_ids=ids_may_change and not shared)
+            yield from repair.plan(source, [ids], resend)
 
     async def _compare(self, broker: BrokerOptions, progress: Progress) -> None:
         async with Dialer(broker).connect() as link:
@@ -93,6 +103,8 @@ class Reconciliation:
                     users[name].append(db)
                 # The broker drops a connection that leaves its pings unanswered.
                 await asyncio.sleep(0)
+            if len(self._databases) > 1:
+                await asyncio.to_thread(self._comparison.find_shared)
             for name, dbs in users.items():
                 stream, stored = catalog.streams[name], 0
                 with progress("Read the stream", stream.state.messages) as advance:

@@ -1,7 +1,5 @@
 """The broker loses what it acknowledged: the daemon says so, and `reconcile` resends only that."""
 
-import shutil
-
 import pytest
 
 from relay.outbox import streams
@@ -26,17 +24,6 @@ def reconcile(db, server):
 def once(db, server):
     stream = ("--stream", "ORDERS", "--subjects", "orders.>")
     return lambda: cli("run", "--db", db, "--nats", server.url, *stream, "--once")
-
-
-def roll_back_after(server, work):
-    server.stop()
-    shutil.copytree(server.store, server.folder / "snapshot")
-    server.start()
-    work()
-    server.stop()
-    shutil.rmtree(server.store)
-    (server.folder / "snapshot").rename(server.store)
-    server.start()
 
 
 def test_stream_made_again(db, conn, client, relay_to_orders, reconcile):
@@ -68,7 +55,7 @@ def test_store_rolled_back_and_overtaken_by_new_rows(
     once()
     client.update_stream("ORDERS", max_msgs=2000)
     client.api("STREAM.PURGE.ORDERS", {"seq": 101})
-    roll_back_after(server, lambda: (outbox.fill(conn, lost, first=300), once()))
+    server.roll_back_after(lambda: (outbox.fill(conn, lost, first=300), once()))
     outbox.fill(conn, 700, first=300 + lost)
     assert "a stream has lost messages" in once().stderr
     [loss] = cli_json("status", "--db", db)["stream_losses"]
@@ -83,7 +70,7 @@ def test_loss_that_no_daemon_saw_is_found_all_the_same(conn, server, client, onc
     outbox.fill(conn, 10)
     once()
     client.api("STREAM.PURGE.ORDERS", {"seq": 3})
-    roll_back_after(server, lambda: (outbox.fill(conn, 300, first=10), once()))
+    server.roll_back_after(lambda: (outbox.fill(conn, 300, first=10), once()))
     until(lambda: client.count("ORDERS") == 8)
     for _ in range(400):
         client.run(client.nc.jetstream().publish("orders.other", b"-1"))

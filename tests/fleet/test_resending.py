@@ -2,7 +2,10 @@
 
 import pytest
 
+import relay
+from tests.support import outbox
 from tests.support.processes import cli, cli_json
+from tests.support.waiting import until
 
 TEMPLATE = ("--subject-template", "orders.{database}.{subject}")
 
@@ -49,3 +52,51 @@ def test_a_renamed_database_resends_under_its_new_name(tenants, flags, new_clien
     cli("reconcile", *flags[:4])
     cli("run", *flags, *TEMPLATE, "--once")
     assert sent(new_client) == [("orders.new.orders.created", "new", message_id, b"1")]
+
+
+def test_an_idle_database_from_a_relay_of_its_own_keeps_its_ids(tenants, flags, new_client):
+    cli("run", "--db", tenants.add("a", "old"), *flags[2:], "--once")
+    [(_, _, message_id, _)] = sent(new_client)
+    remake(new_client)
+    cli("reconcile", *flags[:4])
+    cli("run", *flags, "--once")
+    assert sent(new_client) == [("orders.created", "a", message_id, b"old")]
+    assert counts(cli_json("reconcile", *flags[:4])) == (1, 0)
+
+
+@pytest.mark.parametrize(("rows", "has_sent_since"), [(1, False), (1, True), (300, True)])
+@pytest.mark.parametrize("lost", ["", "b", "ab"])
+def test_ids_that_two_relays_of_their_own_both_sent(
+    tenants, flags, new_server, new_client, rows, has_sent_since, lost
+):
+    def is_stored():
+        request = new_client.nc.request("orders.probe", headers={"Nats-Msg-Id": "probe"})
+        return b"duplicate" not in new_client.run(request).data
+
+    def send_alone(name):
+        path = tenants.add(name)
+        with tenants.open(name) as conn, relay.transaction(conn):
+            for number in range(rows):
+                outbox.insert(conn, body=name, message_id=f"order-{number}")
+        cli("run", "--db", path, "--nats", new_server.url, "--once")
+
+    new_client.add_stream("ORDERS", ["orders.>"], duplicate_window=10**8)
+    send_alone("a")
+    # The second is stored once the broker has forgotten the ids before it.
+    for _ in range(2):
+        until(is_stored)
+    new_server.roll_back_after(lambda: send_alone("b")) if lost else send_alone("b")
+    if "a" in lost:
+        remake(new_client)
+    new_client.drop_repeats_for_an_hour("ORDERS")
+    if has_sent_since:
+        for name in "ab":
+            tenants.send(name, "")
+        cli("run", *flags, "--once")
+
+    total, missing = 2 * (rows + has_sent_since), len(lost) * rows
+    assert counts(cli_json("reconcile", *flags[:4])) == (total - missing, missing)
+    cli("run", *flags, "--once")
+    bodies = [each.data for each in new_client.messages("ORDERS") if each.data]
+    assert sorted(bodies) == [b"a"] * rows + [b"b"] * rows
+    assert counts(cli_json("reconcile", *flags[:4])) == (total, 0)

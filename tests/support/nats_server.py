@@ -100,6 +100,17 @@ class NatsServer(Child):
         self.process.send_signal(signal.SIGHUP)
         until(lambda: self.log.read_text().count("Reloaded server configuration") > reloads)
 
+    def roll_back_after(self, work):
+        """Restore the store as it was before that function ran."""
+        self.stop()
+        shutil.copytree(self.store, snapshot := self.folder / "snapshot")
+        self.start()
+        work()
+        self.stop()
+        shutil.rmtree(self.store)
+        snapshot.rename(self.store)
+        self.start()
+
     def stop(self):
         self.process.send_signal(signal.SIGINT)
         self.process.wait()
