@@ -22,11 +22,13 @@ from relay.outbox.view import START, View
 _PAGE = 5000
 _STEP_ROWS = 200
 
+# An index on `seq` serves a comparison with `theirs.seq` only if both have the same affinity.
 _SCRATCH = """
 CREATE TABLE ours (
-    db, source, id, message_id, stream, subject, seq, at_ms, batched, bare, shared, verdict);
+    db, source, id, message_id, stream, subject, seq INTEGER, at_ms, batched, bare, shared, verdict
+);
 CREATE TABLE theirs (seq INTEGER PRIMARY KEY, message_id, at_ms);
-CREATE TABLE unselected (db, stream, seq, message_id, at_ms);
+CREATE TABLE unselected (db, stream, seq INTEGER, message_id, at_ms);
 CREATE TABLE losses (db, stream, kind, survived_seq, noticed_at_ms);
 CREATE INDEX losses_by_db ON losses (db);
 """

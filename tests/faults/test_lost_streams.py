@@ -1,11 +1,17 @@
 """The broker loses what it acknowledged: the daemon says so, and `reconcile` resends only that."""
 
+from contextlib import closing
+
 import pytest
 
 from relay.outbox import streams
+from relay.outbox.own import OwnTable
 from relay.outbox.row import Ack
+from relay.outbox.selection import Selection
 from relay.recovery.acks import AckHistory
+from relay.recovery.comparison import Comparison, StreamFacts
 from tests.channels.helpers import serve
+from tests.executions.helpers import steps
 from tests.support import outbox
 from tests.support.nats_server import require
 from tests.support.processes import cli, cli_json
@@ -76,6 +82,26 @@ def test_loss_that_no_daemon_saw_is_found_all_the_same(conn, server, client, onc
         client.run(client.nc.jetstream().publish("orders.other", b"-1"))
     found = reconcile()
     assert (found["removed"], found["lost"]) == (2, 300)
+
+
+def test_the_cost_of_judging_overtaken_rows_grows_only_with_their_number(conn):
+    def cost_with_more(rows):
+        outbox.fill(conn, rows)
+        conn.execute(
+            "UPDATE relay_outbox"
+            " SET status = 'published', stream = 'S', stream_seq = id, published_at_ms = 10"
+        )
+        with closing(Comparison()) as comparison:
+            count = sum(comparison.add_published("", conn, OwnTable(), Selection(["published"])))
+            assert comparison.streams("") == ["S"]
+            comparison.add_stored([(seq, b"another", 20) for seq in range(1, count + 1)])
+            facts = StreamFacts("", "S", 0, 0, count, never_removed_any=False, expired_before_ms=0)
+            cost = steps(comparison._scratch, lambda: comparison.judge([facts]))
+            assert comparison.verdicts("")["lost"] == count
+        return cost
+
+    few, twice_as_many = cost_with_more(200), cost_with_more(200)
+    assert twice_as_many < 2.2 * few
 
 
 @pytest.mark.parametrize(
