@@ -83,6 +83,8 @@ def _report(
             f" the broker has {total['present']:,}, removed {total['removed']:,} by its own"
             f" retention, and lost {total['lost']:,}."
         )
+        if total["no_stream"]:
+            say(f"It has no stream for {counted(total['no_stream'], 'row')}.")
         if total["lost"] and is_dry_run():
             say("Run it without --dry-run to resend the lost ones.")
         elif total["lost"] and databases.are_many:

@@ -46,7 +46,7 @@ def status(store: Store | Stores, exact: bool | None) -> None:
             databases.warn(one)
             return overview(conn, sources, commands.on(one), exact=reads_all)
 
-    found = databases.visit("Look", look)
+    found = databases.visit("Read databases", look)
     if databases.are_many:
         _report_many(databases, found, commands.databases)
     else:

@@ -32,12 +32,14 @@ def once(db, server):
     return lambda: cli("run", "--db", db, "--nats", server.url, *stream, "--once")
 
 
-def test_stream_made_again(db, conn, client, relay_to_orders, reconcile):
+def test_stream_made_again(db, conn, server, client, relay_to_orders, reconcile):
     outbox.fill(conn, 500, keys=5)
     daemon = relay_to_orders()
     until(lambda: outbox.count(conn, "published") == 500)
     client.delete_stream("ORDERS")
     assert reconcile(expect=1)["no_stream"] == 500
+    told = cli("reconcile", "--db", db, "--nats", server.url, expect=1).stdout
+    assert "It has no stream for 500 rows." in told
     client.add_stream("ORDERS", ["orders.>"])
     until(lambda: daemon.metric("relay_stream_losses") == 1)
     assert daemon.events("a stream has lost messages")[0]["stream"] == "ORDERS"
