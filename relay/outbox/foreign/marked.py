@@ -235,9 +235,10 @@ class MarkedTable(ForeignSource):
         return lambda row: (row.id, row.token) in same
 
     def _digests(self, rows: list[Row]) -> list[str]:
-        # A derived message id starts with the digest. A row that cannot be sent may have none.
+        # A derived message id starts with the digest, after any identity and its colon. A row that
+        # cannot be sent may have none.
         if self._projection.message["message_id"] == "NULL" and all(r.message_id for r in rows):
-            return [row.message_id[:DIGEST_CHARS].decode() for row in rows]
+            return [row.message_id.rpartition(b":")[2][:DIGEST_CHARS].decode() for row in rows]
         return [digest(r.token[1:]) if r.token[:1] == b"=" else r.token.decode() for r in rows]
 
     def _refusal_writes(self, refused: dict[int, str]) -> list[tuple[str, Any]]:
