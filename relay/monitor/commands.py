@@ -19,10 +19,16 @@ class Commands:
     broker_flags: Sequence[str] = ()
     #: Patterns. With them, the commands are for all those databases and not for `store`.
     databases: Sequence[str] = ()
+    #: For commands on one of many databases, the patterns of them all.
+    among: Sequence[str] = ()
 
     def on(self, store: Store) -> "Commands":
         """For one of the databases."""
-        return replace(self, store=store, databases=())
+        return replace(self, store=store, databases=(), among=self.databases)
+
+    def on_all(self) -> "Commands":
+        """For every database, if this is one of many."""
+        return replace(self, databases=self.databases or self.among)
 
     def relay(self, verb: str, *arguments: object) -> str:
         store = self.store

@@ -152,7 +152,8 @@ def _stoppages(state: DatabaseState, commands: Commands) -> Iterator[Finding]:
     if state.losses:
         names = some(list(dict.fromkeys(loss.stream for loss in state.losses)))
         detail = f"{names} was deleted, made again or rolled back."
-        steps = [Step("Resend what it has lost:", commands.connected("reconcile"))]
+        # Only beside the other databases can its rows be told from theirs with the same ids.
+        steps = [Step("Resend what it has lost:", commands.on_all().connected("reconcile"))]
         yield Finding("bad", "A stream has lost messages", detail, steps, Kind.STREAM_LOSS)
     if state.total.paused:
         steps = [Step("Send again:", commands.relay("resume"))]
@@ -186,7 +187,7 @@ def _rows(state: DatabaseState, commands: Commands) -> Iterator[Finding]:
         if state.flowing:
             yield Finding("warn", "Catching up", detail, kind=Kind.BACKLOG_OLD)
         else:
-            steps = _doctor(commands)
+            steps = [Step("Check the database and the broker:", commands.connected("doctor"))]
             yield Finding("bad", "Messages are not flowing", detail, steps, Kind.BACKLOG_OLD)
 
 

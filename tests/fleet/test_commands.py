@@ -12,6 +12,7 @@ import pytest
 from relay.cli.databases import Databases
 from relay.db.globs import Globs
 from relay.db.presence import find_post
+from relay.outbox import streams
 from relay.outbox.store import Stores
 from tests.fleet.helpers import STREAM, await_closed, await_count, stored
 from tests.support.docs import code_block
@@ -39,7 +40,7 @@ def add_junk(tenants, name="junk"):
 
 def printed(output, verb):
     """The arguments of the one suggested command with that verb and --databases."""
-    [line] = [line for line in output.splitlines() if f"  relay {verb} --databases" in line]
+    [line] = {each.strip() for each in output.splitlines() if f"  relay {verb} --databases" in each}
     return shlex.split(line)[1:]
 
 
@@ -242,6 +243,15 @@ def test_the_command_that_status_prints_mends_a_lost_stream(tenants, every, serv
     cli(*printed(cli("status", *every).stdout, "reconcile"))
     assert await_count(new_client, 2) == [("a", "1"), ("b", "1")]
     until(lambda: daemon.metric("relay_databases_in_trouble") == 0)
+
+
+def test_status_advises_reconciling_all_for_the_loss_of_one(tenants, every):
+    tenants.add("sound")
+    tenants.add("a")
+    with tenants.open("a") as conn:
+        streams.record_loss(conn, streams.Loss("ORDERS", "deleted", 0, 1), None)
+    command = printed(cli("status", *every).stdout, "reconcile")
+    assert command[1:3] == ["--databases", tenants.pattern]
 
 
 def test_pause_and_resume_reach_the_daemon(tenants, every, serve, new_client):
