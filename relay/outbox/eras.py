@@ -81,9 +81,14 @@ def is_plain(conn: apsw.Connection) -> bool:
     return _latest(conn) is None
 
 
-def sent_prefix(conn: apsw.Connection) -> str:
-    """SQL for the identity that a view's row was sent behind, or else would be."""
-    return "''" if is_plain(conn) else _PREFIX
+def sent_bare(conn: apsw.Connection) -> str:
+    """SQL for whether a view's row was sent with no identity, or else would be."""
+    return "1" if is_plain(conn) else f"({_PREFIX} = '')"
+
+
+def first_identity(conn: apsw.Connection) -> str | None:
+    """It owns what was sent with none. A later copy of the file has it too."""
+    return next(iter(_names(conn)), None)
 
 
 def sent_id(conn: apsw.Connection) -> str:
@@ -119,14 +124,15 @@ def identified(conn: apsw.Connection, era: Era, claim: Callable[[str], bool]) ->
 
 
 def resend(conn: apsw.Connection, source: Repairable, ids: list[int], keep_ids: bool) -> None:
-    """Have published rows sent again. They can keep their ids, whatever the era is by then."""
-    if not keep_ids:
+    """Have published rows sent again, with the ids that they had or behind the first identity."""
+    first = None if keep_ids else first_identity(conn)
+    if not (keep_ids or first):
         source.resend(conn, ids)
         if isinstance(source, OwnTable):
             conn.execute(_FORGET, id_list(ids))
         return
     sql = f"SELECT {_PREFIX}, id FROM ({source.rows}) WHERE id {IN_IDS} ORDER BY id"
-    kept = list(conn.execute(sql, id_list(ids)))
+    kept = [(first or had, id_) for had, id_ in conn.execute(sql, id_list(ids))]
     top = conn.execute(OwnTable.top).get
     source.resend(conn, ids)
     if not isinstance(source, OwnTable):
@@ -148,12 +154,17 @@ def of_resent(
     """
     if not (kept := list(conn.execute(_KEPT, (first, last)))):
         return {}
-    names = dict(conn.execute(_NAMES)) if era.name else {}
-    # What was sent with no identity belongs to the first that the database got.
+    names = _names(conn) if era.name else {}
+    # What was sent with none belongs to the first.
     names[""] = next(iter(names.values()), None)
     prefixes = {prefix for _, _, prefix in kept}
     former = {each: replace(era, prefix=each, name=names.get(each, era.name)) for each in prefixes}
     return {(id_, given): former[prefix] for id_, given, prefix in kept}
+
+
+def _names(conn: apsw.Connection) -> dict[str, str | None]:
+    """The latest name of each identity, oldest identity first."""
+    return dict(conn.execute(_NAMES))
 
 
 def _latest(conn: apsw.Connection, where: str = "") -> Era | None:

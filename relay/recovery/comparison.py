@@ -25,7 +25,8 @@ _STEP_ROWS = 200
 # An index on `seq` serves a comparison with `theirs.seq` only if both have the same affinity.
 _SCRATCH = """
 CREATE TABLE ours (
-    db, source, id, message_id, stream, subject, seq INTEGER, at_ms, batched, bare, shared, verdict
+    db, source, id, message_id, stream, subject, seq INTEGER, at_ms, batched,
+    bare, owner, shared, verdict
 );
 CREATE TABLE theirs (seq INTEGER PRIMARY KEY, message_id, at_ms);
 CREATE TABLE unselected (db, stream, seq INTEGER, message_id, at_ms);
@@ -42,17 +43,17 @@ _INDEX_THEIRS = "CREATE INDEX IF NOT EXISTS theirs_by_id ON theirs (message_id)"
 
 _PUBLISHED = """
 id, CAST({sent_id} AS BLOB), stream, CAST(subject AS TEXT), coalesce(stream_seq, batch_seq),
-published_at_ms, stream_seq IS NULL, {sent_prefix} = ''
+published_at_ms, stream_seq IS NULL, {sent_bare}
 """
 
 _BATCHED = "id, stream, batch_seq, CAST({sent_id} AS BLOB), published_at_ms"
 
 # Databases that had relays of their own may have sent different messages with one id. Copies of
-# one file have the same messages, and so the same times.
+# one file have the same messages: they have one owner, or else the same times.
 _FIND_SHARED = """
 UPDATE ours SET shared = 1 WHERE bare AND (stream, message_id) IN (
     SELECT stream, message_id FROM ours WHERE bare
-    GROUP BY stream, message_id HAVING min(db) <> max(db) AND min(at_ms) <> max(at_ms))
+    GROUP BY stream, message_id HAVING min(owner) <> max(owner) AND min(at_ms) <> max(at_ms))
 """
 
 # The rows that claim a stored message by both its sequence and its id.
@@ -65,12 +66,12 @@ UNION ALL SELECT at_ms FROM unselected AS fellow WHERE fellow.db = :db AND fello
 
 # `seq` is the row's own sequence, or else the last of the batch that it was acknowledged with. The
 # message there has taken the row's place only if it is none of that batch, and came afterwards.
-# A shared id is the row's own message only while that place is held by the row or its batch.
+# A shared id is the row's own message only while the row or its batch has held that place since.
 _JUDGE = f"""
 UPDATE ours SET verdict = CASE
     WHEN message_id IN (SELECT message_id FROM theirs) AND (NOT shared OR EXISTS (
-        SELECT 1 FROM theirs WHERE theirs.seq = ours.seq AND ours.at_ms IN ({_FELLOWS})))
-        THEN 'present'
+        SELECT 1 FROM theirs WHERE theirs.seq = ours.seq AND ours.at_ms IN ({_FELLOWS})
+        AND theirs.at_ms + :clock_offset_ms < ours.at_ms + 1)) THEN 'present'
     WHEN at_ms < :expired_before_ms THEN 'removed'
     WHEN at_ms < :created_at_ms OR seq > :last_seq OR :never_removed_any THEN 'lost'
     WHEN EXISTS (SELECT 1 FROM losses WHERE losses.db = :db AND losses.stream = :stream
@@ -123,10 +124,11 @@ class Comparison:
         self, db: str, conn: apsw.Connection, source: View, selection: Selection
     ) -> Iterator[int]:
         """Yields how many rows each step read. Do it before looking at any stream."""
-        insert = "INSERT INTO ours VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, NULL)"
+        insert = "INSERT INTO ours VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, NULL)"
+        owner = eras.first_identity(conn) or db
         for rows in _pages(conn, source, selection, _PUBLISHED):
             with self._scratch:
-                self._scratch.executemany(insert, [(db, source.name, *row) for row in rows])
+                self._scratch.executemany(insert, [(db, source.name, *row, owner) for row in rows])
             yield len(rows)
         if not selection.is_everything:
             batched = Selection(["published"], condition="batch_seq IS NOT NULL")
@@ -182,7 +184,7 @@ class Comparison:
 def _pages(
     conn: apsw.Connection, source: View, selection: Selection, columns: str
 ) -> Iterator[list[Any]]:
-    columns = columns.format(sent_id=eras.sent_id(conn), sent_prefix=eras.sent_prefix(conn))
+    columns = columns.format(sent_id=eras.sent_id(conn), sent_bare=eras.sent_bare(conn))
     query = selection.query(conn, source, columns)
     after, top = START, conn.execute(source.top).get
     while top is not None and (rows := query.page(_PAGE, after, top)):

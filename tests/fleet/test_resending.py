@@ -43,6 +43,19 @@ def test_a_copy_resends_what_it_inherited_as_the_original_would(tenants, flags, 
     assert sent(new_client) == before
 
 
+def test_a_copy_has_no_claim_to_what_its_original_sent_with_no_identity(tenants, flags, new_client):
+    cli("run", "--db", tenants.add("original", "bare"), *flags[2:], "--once")
+    tenants.send("original", "identified")
+    cli("run", *flags, "--once")
+    tenants.add("copy", like=tenants.path("original"))
+    ids = {each.message_id for each in new_client.messages("ORDERS")}
+    for _ in range(2):
+        remake(new_client)
+        cli("reconcile", *flags[:4])
+        cli("run", *flags, "--once")
+        assert {each[1:3] for each in sent(new_client)} == {("original", id_) for id_ in ids}
+
+
 def test_a_renamed_database_resends_under_its_new_name(tenants, flags, new_client):
     tenants.add("old", "1")
     cli("run", *flags, *TEMPLATE, "--once")
@@ -100,3 +113,17 @@ def test_ids_that_two_relays_of_their_own_both_sent(
     bodies = [each.data for each in new_client.messages("ORDERS") if each.data]
     assert sorted(bodies) == [b"a"] * rows + [b"b"] * rows
     assert counts(cli_json("reconcile", *flags[:4])) == (total, 0)
+
+
+def test_a_shared_id_at_the_same_sequence_of_a_newer_stream_is_another_message(
+    tenants, flags, new_client
+):
+    for name in "ab":
+        path = tenants.add(name)
+        tenants.send(name, name, message_id="same")
+        cli("run", "--db", path, *flags[2:], "--once")
+        if name == "a":
+            remake(new_client)
+    assert counts(cli_json("reconcile", *flags[:4])) == (1, 1)
+    cli("run", *flags, "--once")
+    assert [each.data for each in new_client.messages("ORDERS")] == [b"b", b"a"]
