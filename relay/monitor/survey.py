@@ -19,7 +19,7 @@ from relay.outbox.row import Ack
 from relay.outbox.source import Source
 from relay.pipeline.feature import Feature
 
-_FLOWING_FOR_S = 30
+FLOWING_FOR_S = 30
 _GAP_S = 1.0
 _SHARE = 0.01
 
@@ -59,7 +59,7 @@ class Survey(Feature):
 
     @property
     def flowing(self) -> bool:
-        return time.monotonic() - self._published_at_s < _FLOWING_FOR_S
+        return time.monotonic() - self._published_at_s < FLOWING_FOR_S
 
     def on_published(self, conn: apsw.Connection, source: Source, acks: list[Ack]) -> None:
         self._published_at_s = time.monotonic()

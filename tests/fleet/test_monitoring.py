@@ -5,7 +5,7 @@ import re
 import shlex
 
 from relay import executions
-from tests.fleet.helpers import await_count
+from tests.fleet.helpers import await_closed, await_count
 from tests.support.processes import cli
 from tests.support.waiting import until
 
@@ -77,3 +77,15 @@ def test_the_page_lists_the_worst_first_with_commands_that_work(tenants, serve, 
         cli(*command[1:])
     assert await_count(new_client, 1) == [("%3Ci%3Ea%27b", "1")]
     until(lambda: "in trouble" not in daemon.get("/")[1])
+
+
+def test_a_database_that_has_just_sent_is_flowing_through_its_next_turns(
+    tenants, serve, new_client
+):
+    path = tenants.add("a")
+    tenants.send("a", "stuck", subject="nowhere")
+    daemon = serve()
+    tenants.send("a", "1")
+    await_count(new_client, 1)
+    await_closed(daemon, path)
+    assert "Some messages are failing" in cli("status", "--db", path).stdout

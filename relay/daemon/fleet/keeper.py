@@ -24,6 +24,7 @@ from relay.db.stamps import Stamp
 from relay.errors import RelayError
 from relay.logs import Alarm, log
 from relay.monitor.snapshot import Member, Standing
+from relay.monitor.survey import FLOWING_FOR_S
 
 _AFTER_FAILURE = Backoff(first_s=0.25, cap_s=20.0)
 _WHILE_LOCKED = Backoff(first_s=0.01, cap_s=1.5)
@@ -83,6 +84,7 @@ class Keeper:
         self._is_changed = self._is_urgent = self._is_stopping = False
         self._looks, self._looked_s, self._not_before_s = 0, -math.inf, 0.0
         self._tried: Tried | None = None
+        self._flowing_until_s = -math.inf
         self._rows_rest, self._chores_rest = _Rest(_FOR_STUCK_ROWS), _Rest(_FOR_CHORES)
         #: Whether the last turn was cut short. None once that is no longer news.
         self._was_cut_short: bool | None = None
@@ -95,9 +97,13 @@ class Keeper:
     @property
     def member(self) -> Member:
         """Any thread may ask."""
+        member = self._member
         if turn := self._turn:
-            return Member(self.name, self.path, Standing.OPEN, turn.tenant.state())
-        return self._member
+            member = Member(self.name, self.path, Standing.OPEN, turn.tenant.state())
+        # Each turn knows only what it has sent itself.
+        if member.state and time.monotonic() < self._flowing_until_s:
+            return replace(member, state=replace(member.state, flowing=True))
+        return member
 
     def wake(self, *, urgent: bool = False) -> None:
         """Have it looked at, as soon as the last look allows."""
@@ -257,7 +263,10 @@ class Keeper:
                     self._not_before_s = time.monotonic() + pause_s
                 finally:
                     self._live_position, state = tenant.live_position, tenant.state()
-                    self._member = Member(self.name, self.path, Standing.WAITING, state)
+                    if state.flowing:
+                        self._flowing_until_s = time.monotonic() + FLOWING_FOR_S
+                    closed = replace(state, flowing=False)
+                    self._member = Member(self.name, self.path, Standing.WAITING, closed)
                     self._turn = None
         finally:
             self._hints = None
