@@ -23,6 +23,7 @@ from relay.text import counted
 @command("doctor --db app.db --nats nats://127.0.0.1:4222", "doctor --databases 'tenants/*.db'")
 @with_stores
 @with_broker
+@settings("subject_template")
 @settings("stream", "subjects", "stream_max_age", "stream_max_bytes", "core", "batches")
 def doctor(
     store: Store | Stores, broker: BrokerOptions, core: bool, batches: bool, **given: Any
@@ -31,7 +32,8 @@ def doctor(
     wanted = wanted_stream(given)
     needs = Needs(core, {wanted.name} if wanted else set(), wanted, batches)
     databases = Databases(store)
-    found = databases.visit("Check", partial(examine_database, needs=needs))
+    examine = partial(examine_database, needs=needs, subject_template=given["subject_template"])
+    found = databases.visit("Check", examine)
     shared = asyncio.run(examine_broker(broker, needs))
     every = [finding for findings in (*found.values(), shared) for finding in findings]
     if databases.are_many:
@@ -61,7 +63,9 @@ def _report_many(
         print_worst([name for name in names if own[name]], tell_of)
         count = counted(len(found) + databases.failures, "database")
         detail = f"{sound:,} of {count} passed their {'other' if common else 'own'} checks"
-        each = [replace(f, detail=f"in {len(read):,} databases: {f.detail}") for f in common]
+        each = [
+            replace(f, detail=f"in each of {len(read):,} databases: {f.detail}") for f in common
+        ]
         _print([*each, *[Finding("ok", "databases", detail)] * bool(sound), *shared])
 
     databases.report({**_result(shared), "ok": ok}, tell, {n: _result(found[n]) for n in names})

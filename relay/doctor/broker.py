@@ -167,15 +167,16 @@ def _check_sizes(advisor: Advisor, needs: Needs) -> Finding:
     max_payload = advisor.link.max_payload
     for item in needs.waiting:
         stream, size = advisor.catalog.stream_for(item.subject), item.largest_bytes
-        over = f"a row on {item.subject}{_within([item])} has {size:,} bytes, over"
+        over = f"a row on {item.subject}{_within([item])} has {size:,} bytes as sent, over"
         in_files = not needs.core and (not stream or stream.config.storage != "memory")
         if in_files and size >= MOST_STORED_BYTES:
             detail = f"{over} the 32 MiB that a stream's files hold in one message"
             return Finding("fail", "sizes", detail, "shrink the row; no setting raises this limit")
-        if size >= max_payload:
+        if size > max_payload:
             detail = f"{over} the server's max_payload ({max_payload:,})"
             return Finding("fail", "sizes", detail, "raise it, or shrink the row")
-        if stream and (change := advisor.for_size(stream, size)):
+        fits_exactly = stream and size == stream.config.max_msg_size
+        if stream and not fits_exactly and (change := advisor.for_size(stream, size)):
             detail = f"{over} the max_msg_size of {stream.name} ({stream.config.max_msg_size:,})"
             return Finding("fail", "sizes", detail, "raise it, or shrink the row", change.command)
     detail = f"pending rows fit; the server takes {max_payload:,} bytes"

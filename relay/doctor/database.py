@@ -13,8 +13,10 @@ from relay.db import drift
 from relay.db.files import beside, user_name
 from relay.doctor.findings import Finding
 from relay.errors import InvalidMessage
-from relay.outbox import eras, streams
+from relay.outbox import streams
 from relay.outbox.control import is_paused
+from relay.outbox.envelope import added_bytes
+from relay.outbox.eras import Era
 from relay.outbox.source import Outbox
 from relay.outbox.store import Store
 from relay.outbox.subjects import check_subject
@@ -24,7 +26,8 @@ _MOST_SUBJECTS = 10_000
 
 _PENDING_SUBJECTS = f"""
 SELECT CAST(subject AS BLOB), count(*),
-       max(coalesce(octet_length(body), 0) + coalesce(octet_length(headers), 0))
+       max(coalesce(octet_length(body), 0) + coalesce(octet_length(headers), 0)
+           + coalesce(octet_length(message_id), 0))
 FROM ({{part}}) WHERE octet_length(subject) <= 1024 GROUP BY 1 LIMIT {_MOST_SUBJECTS}
 """
 
@@ -96,12 +99,13 @@ def check_rows(conn: apsw.Connection, store: Store, sources: list[Outbox]) -> It
         yield Finding("fail", "stream", f"{loss.stream} has lost messages", "run `relay reconcile`")
 
 
-def waiting_rows(conn: apsw.Connection, sources: list[Outbox], name: str) -> Iterator[Waiting]:
-    era = eras.current(conn)
+def waiting_rows(
+    conn: apsw.Connection, sources: list[Outbox], name: str, era: Era
+) -> Iterator[Waiting]:
     for part in (part for source in sources for part in source.pending):
         for subject, rows, largest in list(conn.execute(_PENDING_SUBJECTS.replace("{part}", part))):
             try:
                 text = check_subject(subject.decode(errors="surrogateescape"), resend=True)
             except InvalidMessage:
                 continue
-            yield Waiting(era.subject(text), rows, largest, name)
+            yield Waiting(era.subject(text), rows, largest + added_bytes(era), name)

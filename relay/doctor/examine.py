@@ -11,6 +11,7 @@ from relay.doctor.database import check_files, check_rows, check_schema, waiting
 from relay.doctor.findings import Finding, failure
 from relay.errors import RelayError
 from relay.outbox import eras, streams
+from relay.outbox.eras import Era
 from relay.outbox.selection import Selection
 from relay.outbox.store import Store
 from relay.outbox.view import View
@@ -18,14 +19,17 @@ from relay.outbox.view import View
 _LAST_SENT_ROWS = 10_000
 
 
-def examine_database(name: str, store: Store, needs: Needs) -> list[Finding]:
+def examine_database(
+    name: str, store: Store, needs: Needs, subject_template: str | None
+) -> list[Finding]:
     """It adds to `needs` what the database asks of the broker. Only one of many has a name."""
     findings: list[Finding] = []
     try:
         with store.connect() as (conn, sources):
             findings += [*check_files(store), *check_schema(conn)]
             findings += check_rows(conn, store, sources)
-            needs.waiting += waiting_rows(conn, sources, name)
+            era = eras.foreseen(conn, name, subject_template)
+            needs.waiting += waiting_rows(conn, sources, name, era)
             if not name:
                 needs.channels += channels(conn)
             elif channels(conn):
@@ -33,7 +37,9 @@ def examine_database(name: str, store: Store, needs: Needs) -> list[Finding]:
                 findings.append(
                     Finding("fail", "channel", detail, "serve it with `relay run --db`")
                 )
-            needs.sent |= {subject for source in sources for subject in _last_sent(conn, source)}
+            needs.sent |= {
+                subject for source in sources for subject in _last_sent(conn, source, era)
+            }
             needs.streams |= set(streams.known(conn))
     except OpenUnderAnotherName:
         raise
@@ -55,8 +61,7 @@ async def examine_broker(broker: BrokerOptions, needs: Needs) -> list[Finding]:
     return findings
 
 
-def _last_sent(conn: apsw.Connection, source: View) -> set[str]:
+def _last_sent(conn: apsw.Connection, source: View, era: Era) -> set[str]:
     query = Selection(["published"]).query(conn, source, "id, CAST(subject AS BLOB)")
     rows = query.page(_LAST_SENT_ROWS, newest=True)
-    era = eras.current(conn)
     return {era.subject(subject.decode(errors="replace")) for _, subject in rows if subject}

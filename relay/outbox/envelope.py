@@ -14,7 +14,7 @@ import apsw
 from relay.errors import InvalidMessage
 from relay.outbox import eras
 from relay.outbox.eras import Era
-from relay.outbox.row import Row, over_max_payload
+from relay.outbox.row import ID_HEADER_OVERHEAD, Row, over_max_payload
 from relay.outbox.subjects import RESEND_PREFIX, check_subject
 from relay.outbox.wire import KEY_HEADER
 
@@ -90,13 +90,21 @@ class Envelope:
         return found
 
 
+def added_bytes(era: Era) -> int:
+    """What a message has beside its row's body, headers and id."""
+    return ID_HEADER_OVERHEAD + len(era.prefix) + len(_lines_of(era))
+
+
 def _headers_of(era: Era) -> dict[str, str]:
     return {} if era.name is None else {DATABASE_HEADER: quote(era.name, safe="")}
 
 
+def _lines_of(era: Era) -> bytes:
+    return "".join(f"{name}: {value}\r\n" for name, value in _headers_of(era).items()).encode()
+
+
 def _identify(era: Era, rows: list[Row]) -> None:
-    prefix = era.prefix.encode()
-    line = "".join(f"{name}: {value}\r\n" for name, value in _headers_of(era).items()).encode()
+    prefix, line = era.prefix.encode(), _lines_of(era)
     for row in rows:
         row.message_id = prefix + row.message_id
         headers = line

@@ -119,8 +119,16 @@ def identified(conn: apsw.Connection, era: Era, claim: Callable[[str], bool]) ->
     had = _latest(conn, "WHERE prefix <> ''")
     prefix = had.prefix if had and had.file == era.file else None
     while prefix is None or not claim(prefix):
-        prefix = f"{os.urandom(8).hex()}:"
+        prefix = _new_identity()
     return replace(era, prefix=prefix)
+
+
+def foreseen(conn: apsw.Connection, name: str, subject_template: str | None) -> Era:
+    """Like the one in which its pending rows will go. Only one of many databases has a name."""
+    era = current(conn)
+    if not name:
+        return era
+    return Era(era.prefix or _new_identity(), name, subject_template or era.subject_template)
 
 
 def resend(conn: apsw.Connection, source: Repairable, ids: list[int], keep_ids: bool) -> None:
@@ -160,6 +168,10 @@ def of_resent(
     prefixes = {prefix for _, _, prefix in kept}
     former = {each: replace(era, prefix=each, name=names.get(each, era.name)) for each in prefixes}
     return {(id_, given): former[prefix] for id_, given, prefix in kept}
+
+
+def _new_identity() -> str:
+    return f"{os.urandom(8).hex()}:"
 
 
 def _names(conn: apsw.Connection) -> dict[str, str | None]:

@@ -22,7 +22,7 @@ HUGE_BYTES = 16 * 1024 * 1024
 UNREADABLE_TIME = "cannot read the time in"
 
 # The protocol's first line, the id's name, and the line ends.
-_ID_HEADER_OVERHEAD = len(f"NATS/1.0\r\n{wire.MESSAGE_ID_HEADER}: \r\n\r\n")
+ID_HEADER_OVERHEAD = len(f"NATS/1.0\r\n{wire.MESSAGE_ID_HEADER}: \r\n\r\n")
 _VISIBLE_ASCII = bytes(range(ord("!"), ord("~") + 1))
 
 
@@ -196,7 +196,7 @@ def _decode_plain(page: list[Any], max_payload: int) -> list[Row] | None:
     ):
         return None
     texts = list(map(_subject_if_good, subjects, resends))
-    sizes = [_ID_HEADER_OVERHEAD + n for n in map(add, map(len, message_ids), map(len, bodies))]
+    sizes = [ID_HEADER_OVERHEAD + n for n in map(add, map(len, message_ids), map(len, bodies))]
     if not all(texts) or max(sizes) > max_payload:
         return None
     rows = list(
@@ -246,7 +246,7 @@ def decode(stored: tuple[Any, ...], max_payload: int) -> Row:
         row.subject = _subject_if_good(subject, resend) or _subject(subject, resend)
         wire.check_message_id(_text("message_id", message_id, wire.MAX_MESSAGE_ID_BYTES))
         row.message_id, row.headers = message_id, _headers(extra) if extra else b""
-        row.size += _ID_HEADER_OVERHEAD + len(message_id) + len(row.headers)
+        row.size += ID_HEADER_OVERHEAD + len(message_id) + len(row.headers)
         if row.size > max_payload:
             raise InvalidMessage(over_max_payload(row, max_payload))
         row.body = body or b""

@@ -32,7 +32,7 @@ def test_sound_installation_passes(db, conn, server, client, problems):
         ({"storage": "memory"}, 1, "fail: ORDERS is stored in memory"),
         ({"retention": "interest"}, 1, "fail: ORDERS has interest retention and no consumer"),
         ({"duplicate_window": 10**9}, 0, "warn: ORDERS has a duplicate window of 1.0 s"),
-        ({"max_msg_size": 100}, 1, "fail: a row on orders.created has 200 bytes"),
+        ({"max_msg_size": 100}, 1, "fail: a row on orders.created has 259 bytes as sent"),
     ],
 )
 def test_stream_that_can_lose_or_refuse_messages(conn, client, problems, config, expect, said):

@@ -159,6 +159,30 @@ def test_doctor_names_the_database_of_each_finding(tenants, every, new_server, n
     assert failed == ["no stream takes nowhere, which has 1 pending row in a"]
 
 
+def test_doctor_applies_the_template_before_the_first_run(tenants, every, new_server, new_client):
+    new_client.add_stream("TENANTS", ["tenant.a.>"])
+    tenants.add("a", "1")
+    cli(
+        "doctor",
+        *every,
+        "--nats",
+        new_server.url,
+        "--subject-template",
+        "tenant.{database}.{subject}",
+    )
+
+
+@pytest.mark.parametrize("excess", [0, 1])
+def test_doctor_counts_what_the_relay_adds_to_a_row(tenants, flags, new_client, excess):
+    new_client.add_stream("ORDERS", ["orders.>"])
+    added = f"NATS/1.0\r\nNats-Msg-Id: {'0' * 16}:id\r\nRelay-Database: a\r\n\r\n"
+    tenants.add("a")
+    tenants.send("a", "x" * (new_client.nc.max_payload - len(added) + excess), message_id="id")
+    findings = cli_json("doctor", *flags[:4], expect=excess)["findings"]
+    assert [f["level"] for f in findings if f["check"] == "sizes"] == ["fail" if excess else "ok"]
+    assert cli_json("run", *flags, "--once", expect=excess)["published"] == 1 - excess
+
+
 def test_a_terminal_gets_a_progress_bar(tenants, every):
     for name in "abc":
         tenants.add(name)
