@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from itertools import count
 
 import pytest
 
@@ -60,8 +61,16 @@ def test_a_first_row_just_after_its_stream_is_made_again_is_no_loss(
         client.add_stream("ORDERS", ["orders.>"])
         tenants.add("b", "1", "2")
         assert until(lambda: created(tenants, "b")) == client.info("ORDERS")["created"]
-        until(lambda: created(tenants, "a") == created(tenants, "b"))
+        until(a_knows_or_is_told, interval=0.3)
 
+    def a_knows_or_is_told():
+        # If it was still closing, it learns from the next listing, which a first row asks for.
+        knows = created(tenants, "a") == created(tenants, "b")
+        if not knows:
+            tenants.add(next(others), "first")
+        return knows
+
+    others = count()
     tenants.add("a")
     in_process(tenants, server, meanwhile)
     with tenants.open("a") as a, tenants.open("b") as b:
