@@ -1,8 +1,8 @@
 """`relay status`."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from typing import Any
 
 import click
@@ -48,12 +48,12 @@ def status(store: Store | Stores, exact: bool | None) -> None:
 
     found = databases.visit("Read databases", look)
     if databases.are_many:
-        _report_many(databases, found, commands.databases)
+        _report_many(databases, found)
     else:
         emit(found[""].report, lambda _: _print(found[""]))
 
 
-def _report_many(databases: Databases, found: dict[str, Overview], patterns: Sequence[str]) -> None:
+def _report_many(databases: Databases, found: dict[str, Overview]) -> None:
     shared, own = _apart({name: each.verdict for name, each in found.items()})
     troubled = sorted(own, key=lambda name: gravity(own[name], found[name].state))
     reports = {name: found[name].report for name in (*troubled, *found)}
@@ -73,7 +73,7 @@ def _report_many(databases: Databases, found: dict[str, Overview], patterns: Seq
             _print_steps(map(asdict, finding.steps))
         if troubled:
             # They have the daemon's own options.
-            commands = replace(found[troubled[0]].commands, databases=patterns)
+            commands = found[troubled[0]].commands.on_all()
             counts = Counter(finding.kind for findings in own.values() for finding in findings)
             if steps := steps_for_all(counts, commands):
                 say()
