@@ -87,8 +87,7 @@ def test_stream_made_again_is_reported_and_mended_by_add_and_reconcile(site, bro
     site.send("done", "open")
     serve(broker, "billing", 1)
     site.reaches({"done": "acked", "open": "created"})
-    broker.delete_stream(STREAM)
-    broker.add_stream(STREAM, ["orders.>"])
+    broker.remake_stream(STREAM, ["orders.>"])
     site.reaches({"done": "acked", "open": "error"})
     until(lambda: daemon.metric("relay_channel_broken", channel="billing") == 1)
     assert "channel add" in site.channels()["billing"]["problem"]
@@ -111,8 +110,7 @@ def test_consumer_that_another_database_made_again_is_adopted(site, other_site, 
     site.send("done", "open")
     site.once()
     serve(broker, "billing", 1)
-    broker.delete_stream(STREAM)
-    broker.add_stream(STREAM, ["orders.>"])
+    broker.remake_stream(STREAM, ["orders.>"])
     other_site.add("billing")
     other_site.send("x", "y")
     other_site.once()
@@ -200,8 +198,7 @@ def test_batch_in_flight_when_the_channel_is_added_is_tracked(site, broker):
 def test_another_publishers_acks_never_settle_lost_messages(
     site, broker, new_server, tmp_path, mishap, retention, strangers
 ):
-    broker.delete_stream(STREAM)
-    broker.add_stream(STREAM, ["orders.>"], retention=retention)
+    broker.remake_stream(STREAM, ["orders.>"], retention=retention)
     site.add("billing")
     new_server.stop()
     shutil.copytree(new_server.store, tmp_path / "backup")
@@ -250,8 +247,7 @@ def test_loss_behind_newer_messages_of_ours_is_found_by_its_ids(site, broker):
 
 @pytest.mark.parametrize("retention", ["limits", "workqueue", "interest"])
 def test_restart_of_the_broker_is_no_loss(site, broker, new_server, retention):
-    broker.delete_stream(STREAM)
-    broker.add_stream(STREAM, ["orders.>"], retention=retention)
+    broker.remake_stream(STREAM, ["orders.>"], retention=retention)
     site.add("billing")
     site.send("a", "b")
     site.once()

@@ -19,8 +19,7 @@ KINDS = [
 
 
 def make(site, broker, config):
-    broker.delete_stream(STREAM)
-    broker.add_stream(STREAM, ["orders.>"], **config)
+    broker.remake_stream(STREAM, ["orders.>"], **config)
     site.add("billing")
 
 

@@ -122,8 +122,7 @@ def test_the_answer_is_of_the_latest_send_and_of_the_row_that_has_the_id(table, 
     outbox.insert(table.conn, id=2)
     table.send()
     assert table.answers() == [True, False]
-    new_client.delete_stream("ORDERS")
-    new_client.add_stream("ORDERS", ["orders.>"])
+    new_client.remake_stream("ORDERS", ["orders.>"])
     cli("reconcile", *table.flags, "--yes")
     table.send()
     assert table.answers() == [False, False]

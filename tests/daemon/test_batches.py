@@ -138,8 +138,7 @@ def test_batches_turned_off_under_a_running_relay(
 ):
     add_stream()
     start_relay("--db", db, "--nats", server.url).ready()
-    client.delete_stream("ORDERS")
-    client.add_stream("ORDERS", ["orders.*"])
+    client.remake_stream("ORDERS", ["orders.*"])
     outbox.fill(conn, COUNT, keys=1)
     until(lambda: outbox.count(conn, "published") == COUNT)
     assert numbers(client) == list(range(COUNT))

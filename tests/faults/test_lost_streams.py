@@ -122,8 +122,7 @@ def test_what_retention_removed_is_not_resent(conn, client, once, reconcile, lim
 def test_resent_row_starts_with_no_refusals_against_it(conn, client, once, reconcile):
     outbox.insert(conn, attempts=6, refusals=6)
     once()
-    client.delete_stream("ORDERS")
-    client.add_stream("ORDERS", ["orders.>"])
+    client.remake_stream("ORDERS", ["orders.>"])
     assert reconcile()["resent"] == 1
     resent = outbox.row(conn, 1)
     assert (resent["status"], resent["attempts"], resent["refusals"]) == ("pending", 6, 0)
@@ -172,8 +171,7 @@ def test_stream_made_again_between_two_listings(
     client.add_stream("ORDERS", ["orders.>"])
     outbox.fill(conn, 20)
     until(lambda: outbox.count(conn, "published") == 20)
-    client.delete_stream("ORDERS")
-    client.add_stream("ORDERS", ["orders.>"])
+    client.remake_stream("ORDERS", ["orders.>"])
     publish_as_a_stranger(client, strangers)
     outbox.fill(conn, 30, first=20)
     until(lambda: outbox.count(conn, "published") == 50 and daemon.metric("relay_stream_losses"))
@@ -184,8 +182,7 @@ def test_stream_made_again_between_two_listings(
 def test_stream_made_again_before_the_first_row_is_no_loss(db, conn, server, client, start_relay):
     client.add_stream("ORDERS", ["orders.>"])
     daemon = start_relay("--db", db, "--nats", server.url).ready()
-    client.delete_stream("ORDERS")
-    client.add_stream("ORDERS", ["orders.>"])
+    client.remake_stream("ORDERS", ["orders.>"])
     outbox.fill(conn, 5)
     created = client.info("ORDERS")["created"]
     until(lambda: conn.execute("SELECT created FROM relay_streams").get == created)

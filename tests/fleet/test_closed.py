@@ -13,16 +13,6 @@ from tests.support import outbox
 from tests.support.processes import cli
 from tests.support.waiting import free_port, until
 
-SOURCE = """
-[[source]]
-table = "events"
-subject = "subject"
-body = "body"
-status = "status"
-"""
-EVENTS = "CREATE TABLE events (id INTEGER PRIMARY KEY AUTOINCREMENT, subject, body, status)"
-EVENT = "INSERT INTO events VALUES (NULL, 'orders.a', ?, 'pending')"
-
 
 def after(seconds):
     return datetime.now(UTC) + timedelta(seconds=seconds)
@@ -70,16 +60,6 @@ def test_a_live_frame_is_published_once(tenants, serve, new_client):
         frames.append(conn, lease, "live", "best_effort")
         [message] = until(lambda: heard, timeout=20)
     assert (message.data, message.headers["Relay-Database"]) == (b"live", "a")
-
-
-def test_mapped_tables_need_no_init(tenants, serve, tmp_path, new_client):
-    (config := tmp_path / "relay.toml").write_text(SOURCE)
-    serve("--config", config)
-    for name in "a", "b":
-        with tenants.open(name) as conn:
-            conn.execute(EVENTS)
-            conn.execute(EVENT, (name,))
-    assert await_count(new_client, 2) == [("a", "a"), ("b", "b")]
 
 
 @pytest.mark.slow

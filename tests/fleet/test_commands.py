@@ -234,8 +234,7 @@ def test_reconcile_reads_a_stream_once_for_all(tenants, flags, new_client):
 def test_reconcile_leaves_a_file_that_was_replaced_while_it_asked(tenants, flags, new_client):
     tenants.add("a", "old")
     cli("run", *flags, "--once")
-    new_client.delete_stream("ORDERS")
-    new_client.add_stream("ORDERS", ["orders.>"])
+    new_client.remake_stream("ORDERS", ["orders.>"])
     ours, theirs = pty.openpty()
     command, pipe = [*RELAY, "reconcile", *flags[:4]], subprocess.PIPE
     with subprocess.Popen(
@@ -261,8 +260,7 @@ def test_the_command_that_status_prints_mends_a_lost_stream(tenants, every, serv
     daemon = serve()
     await_count(new_client, 2)
     await_closed(daemon, tenants.path("a"), tenants.path("b"))
-    new_client.delete_stream("ORDERS")
-    new_client.add_stream("ORDERS", ["orders.>"])
+    new_client.remake_stream("ORDERS", ["orders.>"])
     until(lambda: daemon.metric("relay_stream_losses") == 2)
     cli(*printed(cli("status", *every).stdout, "reconcile"))
     assert await_count(new_client, 2) == [("a", "1"), ("b", "1")]

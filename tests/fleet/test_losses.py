@@ -1,6 +1,5 @@
 """Which of many databases a stream's loss is reported for."""
 
-import shutil
 import time
 from itertools import count
 
@@ -29,21 +28,17 @@ def created(tenants, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("loss", ["made again", "rolled back"])
 def test_it_learns_of_a_streams_loss(tenants, serve, new_server, new_client, loss):
+    def send_and_close():
+        tenants.send("a", "lost")
+        await_count(new_client, 1)
+        await_closed(daemon, path)
+
     daemon, path = serve(), tenants.add("a")
-    new_server.stop()
-    shutil.copytree(new_server.store, backup := new_server.folder / "backup")
-    new_server.start()
-    tenants.send("a", "lost")
-    await_count(new_client, 1)
-    await_closed(daemon, path)
     if loss == "made again":
-        new_client.delete_stream("ORDERS")
-        new_client.add_stream("ORDERS", ["orders.>"])
+        send_and_close()
+        new_client.remake_stream("ORDERS", ["orders.>"])
     else:
-        new_server.stop()
-        shutil.rmtree(new_server.store)
-        backup.rename(new_server.store)
-        new_server.start()
+        new_server.roll_back_after(send_and_close)
     tenants.add("b", "1", "2", "3")
     until(lambda: daemon.metric("relay_stream_losses"), timeout=30)
     assert [each["database"] for each in daemon.events("a stream has lost messages")] == ["a"]
@@ -57,8 +52,7 @@ def test_a_first_row_just_after_its_stream_is_made_again_is_no_loss(
     def meanwhile():
         tenants.send("a", "lost")
         until(lambda: created(tenants, "a"))
-        client.delete_stream("ORDERS")
-        client.add_stream("ORDERS", ["orders.>"])
+        client.remake_stream("ORDERS", ["orders.>"])
         tenants.add("b", "1", "2")
         assert until(lambda: created(tenants, "b")) == client.info("ORDERS")["created"]
         until(a_knows_or_is_told, interval=0.3)

@@ -10,11 +10,6 @@ from tests.support.waiting import until
 TEMPLATE = ("--subject-template", "orders.{database}.{subject}")
 
 
-def remake(client):
-    client.delete_stream("ORDERS")
-    client.add_stream("ORDERS", ["orders.>"])
-
-
 def sent(client):
     return sorted(
         (each.subject, each.headers.get("Relay-Database"), each.message_id, each.data)
@@ -33,7 +28,7 @@ def test_a_copy_resends_what_it_inherited_as_the_original_would(tenants, flags, 
     tenants.add("copy", "its own", like=tenants.path("original"))
     cli("run", *flags, *TEMPLATE, "--once")
     before = sent(new_client)
-    remake(new_client)
+    new_client.remake_stream("ORDERS", ["orders.>"])
     assert counts(cli_json("reconcile", *flags[:4])) == (0, 3)
     cli("pause", "--databases", tenants.pattern)
     cli("resume", "--db", tenants.path(first))
@@ -50,7 +45,7 @@ def test_a_copy_has_no_claim_to_what_its_original_sent_with_no_identity(tenants,
     tenants.add("copy", like=tenants.path("original"))
     ids = {each.message_id for each in new_client.messages("ORDERS")}
     for _ in range(2):
-        remake(new_client)
+        new_client.remake_stream("ORDERS", ["orders.>"])
         cli("reconcile", *flags[:4])
         cli("run", *flags, "--once")
         assert {each[1:3] for each in sent(new_client)} == {("original", id_) for id_ in ids}
@@ -61,7 +56,7 @@ def test_a_renamed_database_resends_under_its_new_name(tenants, flags, new_clien
     cli("run", *flags, *TEMPLATE, "--once")
     [(_, _, message_id, _)] = sent(new_client)
     tenants.path("old").rename(tenants.path("new"))
-    remake(new_client)
+    new_client.remake_stream("ORDERS", ["orders.>"])
     cli("reconcile", *flags[:4])
     cli("run", *flags, *TEMPLATE, "--once")
     assert sent(new_client) == [("orders.new.orders.created", "new", message_id, b"1")]
@@ -70,7 +65,7 @@ def test_a_renamed_database_resends_under_its_new_name(tenants, flags, new_clien
 def test_an_idle_database_from_a_relay_of_its_own_keeps_its_ids(tenants, flags, new_client):
     cli("run", "--db", tenants.add("a", "old"), *flags[2:], "--once")
     [(_, _, message_id, _)] = sent(new_client)
-    remake(new_client)
+    new_client.remake_stream("ORDERS", ["orders.>"])
     cli("reconcile", *flags[:4])
     cli("run", *flags, "--once")
     assert sent(new_client) == [("orders.created", "a", message_id, b"old")]
@@ -100,7 +95,7 @@ def test_ids_that_two_relays_of_their_own_both_sent(
         until(is_stored)
     new_server.roll_back_after(lambda: send_alone("b")) if lost else send_alone("b")
     if "a" in lost:
-        remake(new_client)
+        new_client.remake_stream("ORDERS", ["orders.>"])
     new_client.drop_repeats_for_an_hour("ORDERS")
     if has_sent_since:
         for name in "ab":
@@ -123,7 +118,7 @@ def test_a_shared_id_at_the_same_sequence_of_a_newer_stream_is_another_message(
         tenants.send(name, name, message_id="same")
         cli("run", "--db", path, *flags[2:], "--once")
         if name == "a":
-            remake(new_client)
+            new_client.remake_stream("ORDERS", ["orders.>"])
     assert counts(cli_json("reconcile", *flags[:4])) == (1, 1)
     cli("run", *flags, "--once")
     assert [each.data for each in new_client.messages("ORDERS")] == [b"b", b"a"]

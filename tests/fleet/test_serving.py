@@ -171,8 +171,7 @@ def test_a_database_moves_in_from_its_own_relay(tenants, flags, new_server, new_
     cli("run", *flags, "--once")
     ids = [each.message_id for each in new_client.messages("ORDERS")]
     assert cli_json("reconcile", *one)["present"] == 2
-    new_client.delete_stream("ORDERS")
-    new_client.add_stream("ORDERS", ["orders.>"])
+    new_client.remake_stream("ORDERS", ["orders.>"])
     assert cli_json("reconcile", *one)["resent"] == 2
     cli("run", *flags, "--once")
     assert [each.message_id for each in new_client.messages("ORDERS")] == ids

@@ -146,8 +146,7 @@ def test_a_pause_an_outage_and_a_dead_relay_each_show(daemon, db, conn, new_serv
 def test_the_command_for_a_lost_stream_resends_its_messages(daemon, conn, new_client, visit):
     outbox.fill(conn, 5)
     until(lambda: conn.execute("SELECT created FROM relay_streams").get)
-    new_client.delete_stream("ORDERS")
-    new_client.add_stream("ORDERS", ["orders.>"])
+    new_client.remake_stream("ORDERS", ["orders.>"])
     page = visit(daemon)
     shows(page, "h1", "A stream has lost messages")
     run_command(page, "#verdict", "reconcile")

@@ -95,8 +95,7 @@ def test_operator_commands_work_on_every_kind(db, add, config, client, stream, s
     assert [message.data for message in before] == sent
     assert before[4].headers["Relay-Original-Id"] == before[1].message_id
 
-    client.delete_stream("S")
-    client.add_stream("S", ["orders.>"])
+    client.remake_stream("S", ["orders.>"])
     assert cli_json("reconcile", *flags)["resent"] == 5
     until(lambda: client.count("S") == 5)
     assert {m.message_id for m in stream()} == {m.message_id for m in before}

@@ -60,8 +60,7 @@ def test_state_follows_the_primary_key(conn, config, client, stream, once, kind)
     once(*flags)
     assert numbers(stream) == [1, 2, 4]
 
-    client.delete_stream("S")
-    client.add_stream("S", ["orders.>"])
+    client.remake_stream("S", ["orders.>"])
     cli("reconcile", *flags)
     once(*flags)
     assert {int(m.data): m.message_id for m in stream()} == {2: sent[2], 4: sent[4]}

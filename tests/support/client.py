@@ -87,6 +87,10 @@ class Client:
     def delete_stream(self, name):
         assert self.api(f"STREAM.DELETE.{name}").get("success")
 
+    def remake_stream(self, name, subjects, **config):
+        self.delete_stream(name)
+        self.add_stream(name, subjects, **config)
+
     def snapshot(self, stream):
         """With its consumers, as `nats stream backup` takes it."""
         chunks = self.listen(inbox := self.nc.new_inbox(), reply=b"")
