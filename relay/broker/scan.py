@@ -8,7 +8,7 @@ from contextlib import aclosing, suppress
 from typing import Any, NamedTuple
 
 from relay.broker.catalog import Stream, unix_ms
-from relay.broker.link import Link, NoAnswer
+from relay.broker.link import Link, Unavailable
 from relay.broker.pull import Msg, Puller
 from relay.broker.stream_reader import NoRoomForConsumer, StreamReader
 from relay.outbox.wire import MESSAGE_ID_HEADER
@@ -86,7 +86,7 @@ async def _consume(reader: StreamReader, stream: Stream) -> AsyncGenerator[Page,
     try:
         # A cluster gives a consumer to a replica at random, even to one that has just gone down.
         for _ in range(stream.config.num_replicas):
-            with suppress(NoAnswer, NoRoomForConsumer):
+            with suppress(Unavailable, NoRoomForConsumer):
                 while reached < last_seq and (messages := await reader.next(reached, _PAGE)):
                     reached = messages[-1].metadata.sequence.stream
                     yield list(map(_stored, messages))

@@ -50,6 +50,26 @@ def test_replica_that_lags_does_not_cut_the_stream_short(server, client):
     assert asyncio.run(read_from_a_consumer_that_has_only_half()) == stored
 
 
+def test_consumer_that_nothing_serves_is_passed_over(server, client):
+    client.add_stream("ORDERS", ["orders.>"])
+    stored = store(client, *["orders.created"] * 5)
+
+    async def read_from_a_consumer_that_is_gone():
+        async with connect(server.url) as link:
+            api = link.api
+
+            async def vanishing(operation, request=None):
+                reply = await api(operation, request)
+                if operation.startswith("CONSUMER.CREATE"):
+                    await api(f"CONSUMER.DELETE.ORDERS.{reply['name']}")
+                return reply
+
+            link.api = vanishing
+            return await read(link)
+
+    assert asyncio.run(read_from_a_consumer_that_is_gone()) == stored
+
+
 @pytest.mark.slow
 def test_replica_that_has_just_died_is_passed_over(tmp_path, nats_version):
     with Cluster(tmp_path, nats_version) as cluster, Client(cluster.url) as client:
