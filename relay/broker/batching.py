@@ -1,9 +1,7 @@
 """Sending a backlog in batches, one at a time, of the kind that is faster for its stream."""
 
-import asyncio
 from collections.abc import Callable, Collection
 from operator import attrgetter
-from typing import NoReturn
 
 from relay.broker.atomic_batch import AtomicBatch
 from relay.broker.batch import Batch
@@ -16,6 +14,7 @@ from relay.broker.pace import Pace
 from relay.broker.publisher import Guard, Publisher, Queue, Results
 from relay.broker.speed import TIMED_ROWS, Speeds
 from relay.broker.stream import Stream
+from relay.jobs import alongside
 from relay.outbox.row import Ack, Row, largest_size
 
 # A batch has a cost of its own, so only a backlog is worth one, unless each message costs a sync.
@@ -38,8 +37,9 @@ class BatchPublisher(Publisher):
         speeds: Speeds,
         index: StreamIndex,
         guard: Guard,
-        sequenced: Collection[str],
         on_news: Callable[[], None],
+        tasks: alongside,
+        sequenced: Collection[str],
     ) -> None:
         """Each row of a `sequenced` stream must learn its own sequence."""
         self._link = link
@@ -55,7 +55,7 @@ class BatchPublisher(Publisher):
         self._most_atomic = AtomicBatch.most_rows
         self._singly = SMALLEST_SYNCED_BATCH
         self._batch: Batch | None = None
-        self._begun: asyncio.Queue[Batch] = asyncio.Queue()
+        self._begin = tasks.on_demand(self._send)
         self._results = Results()
 
     @property
@@ -105,14 +105,12 @@ class BatchPublisher(Publisher):
             after_seq = self._catalog.last_seqs.get(stream.name, 0)
             self._batch = way(self._link, stream.name, rows, after_seq, self._on_news)
             self._guard.sending(rows[:1])
-            self._begun.put_nowait(self._batch)
+            self._begin()
             self.in_flight = len(rows)
 
-    async def run(self) -> NoReturn:
-        while True:
-            await self._send(await self._begun.get())
-
-    async def _send(self, batch: Batch) -> None:
+    async def _send(self) -> None:
+        batch = self._batch
+        assert batch is not None
         ack = await batch.send()
         if ack.rows and not ack.seqs and (ack.duplicates or not are_unique(ack.rows)):
             ack = await self._place(batch, ack)

@@ -56,14 +56,14 @@ class Broker:
     speeds: Speeds = field(default_factory=lambda: defaultdict(Speed))
 
     def publishers(
-        self, guard: Guard, sequenced: Collection[str], wake: Callable[[], None]
+        self, guard: Guard, sequenced: Collection[str], wake: Callable[[], None], tasks: alongside
     ) -> list[Publisher]:
         """The best first. Each row of a `sequenced` stream must learn its own sequence."""
         if self.publishing.core:
-            return [CorePublisher(self.link, self.limits, wake)]
-        shared = self.link, self.catalog, self.limits, self.speeds, self.index, guard
-        batches = [BatchPublisher(*shared, sequenced, wake)] if self.publishing.batches else []
-        return [*batches, JetStreamPublisher(*shared, wake)]
+            return [CorePublisher(self.link, self.limits, wake, tasks)]
+        shared = self.link, self.catalog, self.limits, self.speeds, self.index, guard, wake, tasks
+        batches = [BatchPublisher(*shared, sequenced)] if self.publishing.batches else []
+        return [*batches, JetStreamPublisher(*shared)]
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, NoReturn, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
 
 from relay.broker.scan import Stored
 from relay.broker.stream import Stream
+from relay.jobs import alongside
 from relay.outbox.row import Ack, Cause, Row
 
 if TYPE_CHECKING:
@@ -46,8 +47,8 @@ class Guard(Protocol):
     async def check(self, broker: "Broker") -> None:
         """Awaited before each pipeline starts."""
 
-    async def watch(self, broker: "Broker") -> None:
-        """Runs beside the pipelines, for as long as they send over one connection."""
+    def watch(self, broker: "Broker", tasks: alongside) -> None:
+        """The tasks last for as long as the pipelines send over one connection."""
 
     def abandon(self) -> None:
         """A pipeline has ended, and no more answers will be heard."""
@@ -77,10 +78,6 @@ class Publisher(ABC):
     def needs_loop(self) -> bool:
         """Whether the loop should do no other work for a moment. It says when that ends."""
         return False
-
-    @abstractmethod
-    async def run(self) -> NoReturn:
-        """Look after what was sent. Start it before the first `send`."""
 
     @abstractmethod
     async def send(self, queue: Queue, room: int) -> None:

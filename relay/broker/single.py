@@ -6,7 +6,6 @@ from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable
 from itertools import repeat, takewhile
-from typing import NoReturn
 
 from msgspec.structs import replace
 
@@ -30,7 +29,10 @@ _MOST_IN_FLIGHT = 1024
 class _OneByOne(Publisher):
     _is_stored = True
 
-    def __init__(self, link: Link, limits: Limits, on_outcome: Callable[[], None]) -> None:
+    def __init__(
+        self, link: Link, limits: Limits, on_outcome: Callable[[], None], tasks: alongside
+    ) -> None:
+        tasks.enter(link.denied.calling(self._on_denied))
         self._link = link
         self._limits = limits
         self._on_outcome = on_outcome
@@ -52,10 +54,6 @@ class _OneByOne(Publisher):
         self.in_flight -= sum(len(ack.rows) for ack in results.acks) + len(results.failed)
         return results
 
-    async def run(self) -> NoReturn:
-        with self._link.denied.calling(self._on_denied):
-            await self._attend()
-
     async def _vet(self, rows: list[Row]) -> list[Row]:
         passed = []
         for row in rows:
@@ -73,9 +71,6 @@ class _OneByOne(Publisher):
     def _publish(self, rows: list[Row]) -> None: ...
 
     @abstractmethod
-    async def _attend(self) -> NoReturn: ...
-
-    @abstractmethod
     def _on_denied(self, subject: str) -> None: ...
 
 
@@ -91,8 +86,9 @@ class JetStreamPublisher(_OneByOne):
         index: StreamIndex,
         guard: Guard,
         on_outcome: Callable[[], None],
+        tasks: alongside,
     ) -> None:
-        super().__init__(link, limits, on_outcome)
+        super().__init__(link, limits, on_outcome, tasks)
         self._catalog = catalog
         self._speeds = speeds
         self._index = index
@@ -108,7 +104,9 @@ class JetStreamPublisher(_OneByOne):
         #: Answers that need a look at the broker: no responder, and by stream each duplicate.
         self._unrouted: list[Row] = []
         self._duplicates: dict[str, list[tuple[Row, int]]] = {}
-        self._has_sent, self._has_unexplained = asyncio.Event(), asyncio.Event()
+        self._explain_soon = tasks.on_demand(self._explain)
+        self._look_later = tasks.on_demand(self._time_out, min(0.5, link.timeout_s / 4))
+        tasks.enter(link.nc.listening(f"{self._inbox.decode()}*", self._on_reply))
         self._pace = Pace(link.timeout_s, _MOST_IN_FLIGHT)
         #: The ids in flight that do not count against the pace.
         self._excused: set[int] = set()
@@ -162,7 +160,7 @@ class JetStreamPublisher(_OneByOne):
         self._link.write(frames.with_replies(rows, subjects))
         self._waiting.update(zip(subjects, rows, strict=True))
         self._sends.append((time.monotonic(), self._sent))
-        self._has_sent.set()
+        self._look_later()
         self._timed[subjects[-1]] = time.perf_counter(), time.thread_time(), self._in_line
         if len(self._timed) > _MOST_IN_FLIGHT:
             del self._timed[next(iter(self._timed))]
@@ -184,14 +182,14 @@ class JetStreamPublisher(_OneByOne):
                 self._time(*timed, reply, row)
             if row and reply.duplicate:
                 self._duplicates.setdefault(reply.stream, []).append((row, reply.seq))
-                self._has_unexplained.set()
+                self._explain_soon()
             elif row:
                 self._ack(row, reply.stream, reply.seq, False)
         elif reply.error and reply.stream and (row := self._waiting.pop(subject, None)):
             self._fail(row, replies.refusal(reply.error))
         elif replies.is_no_responder(headers) and (row := self._waiting.pop(subject, None)):
             self._unrouted.append(row)
-            self._has_unexplained.set()
+            self._explain_soon()
 
     def _ack(self, row: Row, stream: str, seq: int, is_duplicate: bool) -> None:
         if (acked := self._acked.get((is_duplicate, stream))) is None:
@@ -234,31 +232,23 @@ class JetStreamPublisher(_OneByOne):
                 self._fail(row, replies.denial(row.subject))
                 return
 
-    async def _attend(self) -> NoReturn:
-        with self._link.nc.listening(f"{self._inbox.decode()}*", self._on_reply):
-            async with alongside(self._explain()):
-                await self._time_out()
-
-    async def _explain(self) -> NoReturn:
-        while True:
-            await self._has_unexplained.wait()
-            self._has_unexplained.clear()
-            rows, self._unrouted = self._unrouted, []
-            duplicates, self._duplicates = self._duplicates, {}
-            if rows or not duplicates.keys() <= self._catalog.streams.keys():
-                await self._catalog.refresh()
-            for row in rows:
-                self._fail(row, self._catalog.explain_no_responder(row.subject))
-            for stream, answers in duplicates.items():
-                try:
-                    causes = await self._judge_duplicates(stream, answers)
-                except Unavailable as error:
-                    causes = {row.id: Cause(Reason.UNAVAILABLE, str(error)) for row, _ in answers}
-                for row, seq in answers:
-                    if row.id in causes:
-                        self._fail(row, causes[row.id])
-                    else:
-                        self._ack(row, stream, seq, True)
+    async def _explain(self) -> None:
+        rows, self._unrouted = self._unrouted, []
+        duplicates, self._duplicates = self._duplicates, {}
+        if rows or not duplicates.keys() <= self._catalog.streams.keys():
+            await self._catalog.refresh()
+        for row in rows:
+            self._fail(row, self._catalog.explain_no_responder(row.subject))
+        for stream, answers in duplicates.items():
+            try:
+                causes = await self._judge_duplicates(stream, answers)
+            except Unavailable as error:
+                causes = {row.id: Cause(Reason.UNAVAILABLE, str(error)) for row, _ in answers}
+            for row, seq in answers:
+                if row.id in causes:
+                    self._fail(row, causes[row.id])
+                else:
+                    self._ack(row, stream, seq, True)
 
     async def _judge_duplicates(
         self, name: str, answers: list[tuple[Row, int]]
@@ -279,29 +269,25 @@ class JetStreamPublisher(_OneByOne):
         own = await self._guard.own(stream, [found[seq] for _, seq in others]) if others else set()
         return causes | {row.id: replies.id_taken(name, n) for row, n in others if n not in own}
 
-    async def _time_out(self) -> NoReturn:
-        timeout_s = self._link.timeout_s
-        while True:
-            if not self._waiting:
-                self._sends.clear()
-                self._has_sent.clear()
-                await self._has_sent.wait()
-            await asyncio.sleep(min(0.5, timeout_s / 4))
-            last_overdue = 0
-            while self._sends and self._sends[0][0] < time.monotonic() - timeout_s:
-                last_overdue = self._sends.popleft()[1]
-            if not self._waiting_through(last_overdue):
-                continue
+    async def _time_out(self) -> None:
+        timeout_s, last_overdue = self._link.timeout_s, 0
+        while self._sends and self._sends[0][0] < time.monotonic() - timeout_s:
+            last_overdue = self._sends.popleft()[1]
+        if self._waiting_through(last_overdue):
             # A server that is frozen, and not just silent about these rows, is an outage.
             await self._link.round_trip()
             await asyncio.sleep(_GRACE_S)
-            for reply in self._waiting_through(last_overdue):
-                row = self._waiting.pop(reply)
-                cause = (
-                    f"no ack in {timeout_s:g} s; check that a stream takes {row.subject},"
-                    " and that the server's disk is not full"
-                )
-                self._fail(row, Cause(Reason.TIMEOUT, cause))
+        for reply in self._waiting_through(last_overdue):
+            row = self._waiting.pop(reply)
+            cause = (
+                f"no ack in {timeout_s:g} s; check that a stream takes {row.subject},"
+                " and that the server's disk is not full"
+            )
+            self._fail(row, Cause(Reason.TIMEOUT, cause))
+        if self._waiting:
+            self._look_later()
+        else:
+            self._sends.clear()
 
     def _waiting_through(self, last: int) -> list[bytes]:
         start = len(self._inbox)
@@ -313,33 +299,32 @@ class CorePublisher(_OneByOne):
 
     _is_stored = False
 
-    def __init__(self, link: Link, limits: Limits, on_outcome: Callable[[], None]) -> None:
-        super().__init__(link, limits, on_outcome)
+    def __init__(
+        self, link: Link, limits: Limits, on_outcome: Callable[[], None], tasks: alongside
+    ) -> None:
+        super().__init__(link, limits, on_outcome, tasks)
         self._unconfirmed: list[Row] = []
-        self._has_unconfirmed = asyncio.Event()
+        self._confirm_soon = tasks.on_demand(self._confirm)
         self._denied: set[str] = set()
 
     def _publish(self, rows: list[Row]) -> None:
         self._link.write(frames.with_headers(rows, repeat(b"")))
         self._unconfirmed += rows
-        self._has_unconfirmed.set()
+        self._confirm_soon()
 
     def _on_denied(self, subject: str) -> None:
         self._denied.add(subject)
 
-    async def _attend(self) -> NoReturn:
-        while True:
-            await self._has_unconfirmed.wait()
-            self._has_unconfirmed.clear()
-            rows, self._unconfirmed = self._unconfirmed, []
-            await self._link.round_trip()
-            read = Ack([])
-            for row in rows:
-                if self._denied and row.subject.lower() in self._denied:
-                    self._fail(row, replies.denial(row.subject))
-                else:
-                    read.rows.append(row)
-            self._results.acks += [read] if read.rows else []
-            # A denial may already have come for a row of the next round.
-            self._denied &= {row.subject.lower() for row in self._unconfirmed}
-            self._on_outcome()
+    async def _confirm(self) -> None:
+        rows, self._unconfirmed = self._unconfirmed, []
+        await self._link.round_trip()
+        read = Ack([])
+        for row in rows:
+            if self._denied and row.subject.lower() in self._denied:
+                self._fail(row, replies.denial(row.subject))
+            else:
+                read.rows.append(row)
+        self._results.acks += [read] if read.rows else []
+        # A denial may already have come for a row of the next round.
+        self._denied &= {row.subject.lower() for row in self._unconfirmed}
+        self._on_outcome()

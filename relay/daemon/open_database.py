@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
+from functools import partial
 
 import apsw
 
@@ -12,7 +13,7 @@ from relay.clock import now_ms
 from relay.daemon.shared import Shared
 from relay.errors import ConfigError
 from relay.features import holds_of
-from relay.jobs import Job, all_of, alongside
+from relay.jobs import Job, Signal, all_of, alongside
 from relay.logs import log
 from relay.outbox.control import is_paused
 from relay.outbox.source import Outbox
@@ -49,7 +50,7 @@ class OpenDatabase:
         #: The URL of the server over which it sends.
         self.connected_to: str | None = None
         self._ending, self._disconnected = asyncio.Event(), asyncio.Event()
-        self._upkeep, self._checked = asyncio.Event(), asyncio.Event()
+        self._upkeep, self._checked = Signal(), asyncio.Event()
         self._is_stopped = False
         self._error: Exception | None = None
         database.refit = lambda: [source.refit(conn) for source in sources]
@@ -112,9 +113,9 @@ class OpenDatabase:
             try:
                 with watching as more:
                     jobs = [*more, *self._jobs]
-                    upkeep = self._keep_up([job for job in jobs if job.upkeep], upkeep_after_s)
                     at_once = (job.run() for job in jobs if not job.upkeep)
-                    async with alongside(self._use_broker(), *at_once, upkeep):
+                    async with alongside(self._use_broker(), *at_once) as tasks:
+                        tasks.on_demand(partial(self._keep_up, jobs), upkeep_after_s)()
                         await self._ending.wait()
                         if self._error:
                             raise self._error
@@ -173,16 +174,14 @@ class OpenDatabase:
         if unrecorded := self.unrecorded:
             log.warning("stopped with outcomes unwritten; those rows will repeat", rows=unrecorded)
 
-    async def _keep_up(self, jobs: list[Job], after_s: float) -> None:
-        await asyncio.sleep(after_s)
+    async def _keep_up(self, jobs: list[Job]) -> None:
         if self._name is None and not isinstance(self._shared.connector.latest, Outage):
             # The first check would wait behind its reads of a long backlog.
             with suppress(TimeoutError):
                 async with asyncio.timeout(_FIRST_CHECK_S):
                     await self._checked.wait()
-        self._upkeep.set()
-        async with alongside(*(job.run() for job in jobs)):
-            await asyncio.Future()
+        self._upkeep.fire()
+        await all_of(*(job.run() for job in jobs if job.upkeep))
 
     async def _drain(self, deadline: float) -> None:
         for supervisor in self._supervisors:
@@ -213,18 +212,19 @@ class OpenDatabase:
             await connector.tried.since(tries)
 
     async def _send(self, broker: Broker) -> None:
-        async with alongside(broker.link.wait_until_lost()):
+        async with alongside(broker.link.wait_until_lost()) as tasks:
             for feature in self._features:
                 await feature.on_connect(broker)
             self._disconnected.clear()
             self._checked.set()
             self.connected_to = broker.link.server.url
-            async with alongside(self._run_features(broker)):
-                await all_of(*(each.send(broker) for each in self._supervisors))
-
-    async def _run_features(self, broker: Broker) -> None:
-        await self._upkeep.wait()
-        await all_of(*(feature.run_connected(broker) for feature in self._features))
+            run_features = tasks.on_demand(
+                lambda: all_of(*(feature.run_connected(broker) for feature in self._features))
+            )
+            tasks.enter(self._upkeep.calling(run_features))
+            if self._upkeep.count:
+                run_features()
+            await all_of(*(each.send(broker) for each in self._supervisors))
 
     async def _send_once(self, broker: Broker, tops: dict[Supervisor, int]) -> None:
         for feature in self._features:

@@ -99,7 +99,8 @@ class Supervisor:
 
     async def send(self, broker: Broker, through: int | None = None) -> None:
         """Send until `stop`. With `through`, try each due row up to that id once."""
-        async with alongside(self._guard.watch(broker)):
+        async with alongside() as tasks:
+            self._guard.watch(broker, tasks)
             await self._send(broker, through)
 
     async def _send(self, broker: Broker, through: int | None) -> None:
@@ -116,9 +117,8 @@ class Supervisor:
                     await self._guard.check(broker)
                 if self._stopping:
                     return
-                self._pipeline = pipeline = self._assemble(broker, through)
-                async with alongside(*(publisher.run() for publisher in pipeline.publishers)):
-                    await asyncio.sleep(0)
+                async with alongside() as tasks:
+                    self._pipeline = pipeline = self._assemble(broker, through, tasks)
                     stale = await pipeline.run()
             except Stale as at_once:
                 stale = at_once
@@ -177,7 +177,7 @@ class Supervisor:
             retry_at_ms = at_ms + round(outage.retry_in_s * 1000)
             self.recorder.add([], [Failure(decode(stored, 0), cause, at_ms, retry_at_ms)])
 
-    def _assemble(self, broker: Broker, through: int | None) -> Pipeline:
+    def _assemble(self, broker: Broker, through: int | None, tasks: alongside) -> Pipeline:
         database, conn, source = self._database, self._database.conn, self.source
         reader = self.reader(broker, through)
         # The reader looks first, so that it notices any change to what is read below.
@@ -187,7 +187,7 @@ class Supervisor:
         schedule = Schedule(self._policy, source.dead_keys(conn), once=once)
         self._inherited_dead = source.count(conn, "dead") - self.recorder.deaths
         sequenced = {name for each in self.features for name in each.sequenced_streams(conn)}
-        publishers = broker.publishers(self._guard, sequenced, wake.set)
+        publishers = broker.publishers(self._guard, sequenced, wake.set, tasks)
 
         async def before(rows: list[Row]) -> None:
             if self._policy.sync_before_publish:

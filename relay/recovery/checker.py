@@ -16,7 +16,7 @@ from relay.broker.connection import Broker
 from relay.broker.link import ApiError, Unavailable
 from relay.broker.stream import Stream, unix_ms
 from relay.clock import now_ms
-from relay.jobs import Job
+from relay.jobs import Job, Signal
 from relay.logs import Alarm, log
 from relay.outbox import streams
 from relay.outbox.row import Ack
@@ -58,8 +58,8 @@ class Checker(Guarding):
         self.sources = context.sources
         self.known = known
         self.guards: list[SourceGuard] = []
-        #: Set when a check is due.
-        self.wanted = asyncio.Event()
+        #: Fires when a check is due.
+        self.wanted = Signal()
         self._context = context
         self._lock = asyncio.Lock()
         self._writes = 0
@@ -100,7 +100,7 @@ class Checker(Guarding):
     @property
     def must_wait(self) -> bool:
         if is_due := any(name not in self._blocked for name in self.due()):
-            self.wanted.set()
+            self.wanted.fire()
         return is_due
 
     def objection(self, subject: str, *, waits_for_copies: bool) -> str | None:
@@ -125,12 +125,6 @@ class Checker(Guarding):
         return [*known.unverified(catalog), *(known.unread.keys() & catalog.streams.keys())]
 
     # The checks.
-
-    async def watch(self, broker: Broker) -> None:
-        with broker.catalog.listed.calling(self.wanted.set):
-            while await self.wanted.wait():
-                self.wanted.clear()
-                await self.check(broker)
 
     async def check(self, broker: Broker) -> None:
         """Return when each check that is due has passed, or has failed and blocks its stream."""

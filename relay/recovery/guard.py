@@ -14,6 +14,7 @@ from relay.broker.connection import Broker
 from relay.broker.publisher import Results
 from relay.broker.scan import Stored
 from relay.broker.stream import Stream
+from relay.jobs import alongside
 from relay.outbox import eras
 from relay.outbox.own import OwnTable
 from relay.outbox.row import Ack, Cause, Reason, Row
@@ -48,8 +49,10 @@ class SourceGuard:
     async def check(self, broker: Broker) -> None:
         await self._checker.check(broker)
 
-    async def watch(self, broker: Broker) -> None:
-        await self._checker.watch(broker)
+    def watch(self, broker: Broker, tasks: alongside) -> None:
+        check = tasks.on_demand(partial(self.check, broker))
+        tasks.enter(self._checker.wanted.calling(check))
+        tasks.enter(broker.catalog.listed.calling(check))
 
     @property
     def must_wait(self) -> bool:
@@ -119,7 +122,7 @@ class SourceGuard:
             self._known.doubt(stream.name)
         elif catalog.is_incomplete:
             self._known.doubt(EVERY_STREAM)
-        self._checker.wanted.set()
+        self._checker.wanted.fire()
 
 
 def _own(

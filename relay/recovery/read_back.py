@@ -94,7 +94,7 @@ class ReadBack:
             del self._ends[name]
             self._read_again.add(name)
             self._checker.known.doubt(name)
-            self._checker.wanted.set()
+            self._checker.wanted.fire()
 
     def notice_listed(self) -> None:
         """Call it while no row is on its way."""

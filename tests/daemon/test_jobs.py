@@ -41,3 +41,27 @@ def test_routine_waits_that_begin_apart_end_together(monkeypatch):
     # A timer of uvloop's may end just before its second.
     assert {end_of(began_s, 1) for began_s in (9.999, 10.0, 10.25)} == {11}
     assert end_of(10.25, 0.25) == 10.5
+
+
+def test_work_that_is_wanted_while_it_runs_is_done_once_more():
+    began, go_on, passes = asyncio.Event(), asyncio.Event(), []
+
+    async def work():
+        passes.append(len(passes))
+        began.set()
+        await go_on.wait()
+        if len(passes) == 2:
+            raise KeyError
+
+    async def main():
+        async with alongside() as tasks:
+            want = tasks.on_demand(work)
+            want(), want()
+            await began.wait()
+            want(), want()
+            go_on.set()
+            await asyncio.Event().wait()
+
+    with pytest.raises(KeyError):
+        asyncio.run(main())
+    assert passes == [0, 1]
