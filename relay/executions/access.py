@@ -3,10 +3,9 @@
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Self
 
 from relay import clock
 from relay.errors import InvalidArgument
@@ -62,60 +61,37 @@ def reading(conn: Connection) -> Iterator[Handle]:
                 db.execute("COMMIT")
 
 
-class Waiter:
-    """The waits of one call, which together last `timeout` seconds, or for ever if it is None."""
+def chances(
+    conn: Connection, timeout: float | None, next_ms: Callable[[], float] | None = None
+) -> Iterator[None]:
+    """Yield at once, and whenever it is worth looking again, for `timeout` seconds or for ever.
 
-    def __init__(self, conn: Connection, timeout: float | None) -> None:
-        allowed_s = math.inf
-        if timeout is not None and timeout != math.inf:
-            allowed_s = checks.duration_ms(timeout, "timeout") / 1000
-        if allowed_s and handle(conn).in_transaction:
-            raise InvalidArgument(
-                "a call cannot wait inside a transaction, which sees no later commit;"
-                " end the transaction first, or pass timeout=0"
-            )
-        self._conn = conn
-        self._woke_at = time.monotonic()
-        self._ends_at = self._woke_at + allowed_s
-        self._watch: WalWatch | None = None
-        self._sleep: Callable[[float], None] | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._watch is not None:
-            self._watch.close()
-
-    def wait(self, at_most_s: float | None = None) -> bool:
-        """Return true when it is worth looking again, or false at once if the time is up."""
-        now = time.monotonic()
-        if now >= self._ends_at:
-            return False
-        # A late watch misses nothing, because its first waits are short ones.
-        sleep = self._sleep = self._sleep or self._start_watching()
-        if (too_soon_s := self._woke_at + _LEAST_GAP_S - now) > 0:
-            sleep(too_soon_s)
-        pause_s = min(self._ends_at - now, math.inf if at_most_s is None else at_most_s)
-        if self._watch is None:
-            sleep(min(pause_s, BLIND_POLL_S))
-        else:
-            self._watch.wait(pause_s)
-        self._woke_at = time.monotonic()
-        return True
-
-    def _start_watching(self) -> Callable[[float], None]:
-        """Returns how to sleep. On an event loop there is no watch, because its wait blocks."""
-        with handle(self._conn).borrowed() as db:
-            sleep = db.sleep
-        if sleep is None and (file := handle(self._conn).file):
-            self._watch = WalWatch(Path(file))
-        return sleep or time.sleep
-
-    def until(self, seconds_left: Callable[[], float | None]) -> bool:
-        """Wait until the function returns zero. Returns false if the time is up first."""
-        left_s: float | None = 0.0
-        while self.wait(left_s):
-            if (left_s := seconds_left()) == 0:
-                return True
-        return False
+    That is after any commit or, with `next_ms`, once the wall time that it returns has come.
+    """
+    allowed_s = math.inf
+    if timeout is not None and timeout != math.inf:
+        allowed_s = checks.duration_ms(timeout, "timeout") / 1000
+    if allowed_s and handle(conn).in_transaction:
+        raise InvalidArgument(
+            "a call cannot wait inside a transaction, which sees no later commit;"
+            " end the transaction first, or pass timeout=0"
+        )
+    woke_at_s = time.monotonic()
+    ends_at_s = woke_at_s + allowed_s
+    yield
+    if time.monotonic() >= ends_at_s:
+        return
+    with handle(conn).borrowed() as db:
+        # On an event loop there is no watch, because its wait blocks.
+        sleep, file = db.sleep or time.sleep, None if db.sleep else db.file
+    left_s = 0.0 if next_ms else math.inf
+    # A late watch misses nothing, because its first waits are short ones.
+    with closing(WalWatch(Path(file))) if file else nullcontext() as watch:
+        while (now_s := time.monotonic()) < ends_at_s:
+            if (too_soon_s := woke_at_s + _LEAST_GAP_S - now_s) > 0:
+                sleep(too_soon_s)
+            pause_s = min(ends_at_s - now_s, left_s)
+            watch.wait(pause_s) if watch else sleep(min(pause_s, BLIND_POLL_S))
+            woke_at_s = time.monotonic()
+            if next_ms is None or (left_s := max(0, next_ms() - clock.now_ms()) / 1000) == 0:
+                yield

@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from datetime import datetime
+from itertools import islice
 
 from relay.clock import to_ms
 from relay.errors import InvalidArgument
@@ -14,6 +15,7 @@ from relay.text import shortened
 #: Three names of this size still fit in one subject.
 MAX_NAME_BYTES = 256
 MAX_TEXT_CHARS = 4096
+MAX_CAPABILITIES = 256
 MAX_TAGS = 32
 MAX_TAG_BYTES = 1024
 MAX_SECONDS = 10**10
@@ -35,10 +37,6 @@ def token(value: object, name: str) -> str:
 def as_token(text: str) -> str:
     """The nearest thing to the text that is a token."""
     return _NOT_IN_TOKEN.sub("_", text)[: MAX_NAME_BYTES // 4] or "_"
-
-
-def word(value: object, name: str) -> str:
-    return _name(value, name, _NOT_IN_WORD, "use no spaces or control characters")
 
 
 def label(value: object, name: str) -> str:
@@ -83,6 +81,19 @@ def prose(value: object, name: str) -> str:
         raise InvalidArgument(f"{name} is a {type(value).__name__}; pass text")
     storable = shortened(value, MAX_TEXT_CHARS).encode("utf-8", "backslashreplace").decode()
     return shortened(storable, MAX_TEXT_CHARS)
+
+
+def capabilities(value: Iterable[str] | None) -> list[str]:
+    """Sorted, and each once."""
+    if value is None:
+        return []
+    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+        raise InvalidArgument('capabilities must be a list of names, such as ["smtp"]')
+    names = list(islice(value, MAX_CAPABILITIES + 1))
+    if len(names) > MAX_CAPABILITIES:
+        raise InvalidArgument(f"there are more than {MAX_CAPABILITIES} capabilities; use fewer")
+    remedy = "use no spaces or control characters"
+    return sorted({_name(name, "a capability", _NOT_IN_WORD, remedy) for name in names})
 
 
 def tags(value: object) -> dict[str, str]:

@@ -1,15 +1,16 @@
 """Handing a worker the best execution that it can take."""
 
+import math
 import os
+from bisect import bisect_right
 from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
 from relay import clock
-from relay.executions import capabilities as needs
 from relay.executions import checks, rows, timers
-from relay.executions.access import Waiter, reading, writing
-from relay.executions.event_log import EventWriter
+from relay.executions.access import chances, reading, writing
+from relay.executions.event_log import announce_all
 from relay.executions.model import Lease, State, with_holder
 from relay.executions.operations import stop
 from relay.executions.rows import NO_TIMER, Row
@@ -25,15 +26,15 @@ FROM relay_executions INDEXED BY relay_executions_delayed
 WHERE state = 'waiting' AND timer_at_ms IS NOT NULL AND blocked = 0 AND lane = :lane
 """
 
-_NEXT_DUE = f"SELECT min(timer_at_ms) {_DELAYED}"
+_LANE = f"""
+SELECT EXISTS (SELECT 1 FROM relay_lanes WHERE lane = :lane AND paused), min(timer_at_ms) {_DELAYED}
+"""
 
 # Those that are not due stay out of the index that claim walks, however many they are.
 _RELEASE_DUE = f"""
 UPDATE relay_executions SET {NO_TIMER}, updated_at_ms = max(updated_at_ms, timer_at_ms)
 WHERE seq IN (SELECT seq {_DELAYED} AND timer_at_ms <= :now_ms LIMIT {_RELEASE_ROWS})
 """
-
-_IS_PAUSED = "SELECT 1 FROM relay_lanes WHERE lane = ? AND paused"
 
 _SERVED = "UPDATE relay_lanes SET served_until_ms = ? WHERE lane = ?"
 
@@ -75,11 +76,10 @@ def claim(
     Returns None if there is none within `timeout` seconds; a `timeout` of None waits for ever.
     """
     claimant = Claimant(lane, worker, capabilities, ttl)
-    with Waiter(conn, timeout) as waiter:
-        while (lease := claimant.claim(conn)) is None:
-            if not waiter.until(partial(claimant.seconds_to_next_chance, conn)):
-                break
-    return lease
+    for _ in chances(conn, timeout, partial(claimant.next_chance_ms, conn)):
+        if lease := claimant.claim(conn):
+            return lease
+    return None
 
 
 class Claim(NamedTuple):
@@ -107,7 +107,7 @@ class Claimant:
             worker = f"{os.uname().nodename}:{os.getpid()}"
         self._lane = checks.token(lane, "lane")
         self._worker = checks.label(worker, "worker")
-        self._offered = needs.checked(capabilities)
+        self._offered = checks.capabilities(capabilities)
         self._ttl_ms = checks.ttl_ms(ttl)
         self._holds_keys = holds_keys
         self._database = database
@@ -133,34 +133,31 @@ class Claimant:
             return [], False
         if swept := timers.is_sweep_due(db, now_ms):
             timers.sweep(db, now_ms)
-        if db.execute(_IS_PAUSED, (self._lane,)):
+        is_paused, due_ms = self._lane_state(db)
+        if is_paused:
             return [], swept
-        if self._has_due(db, now_ms):
+        if due_ms <= now_ms:
             db.execute(_RELEASE_DUE, {"lane": self._lane, "now_ms": now_ms})
-            if self._has_due(db, now_ms):
+            if self._lane_state(db)[1] <= now_ms:
                 return [], True
         best = self._best(db, now_ms, most)
         claims = self.acquire(db, best, now_ms) if best else []
         return claims, swept or len(claims) < len(best)
 
-    def seconds_to_next_chance(self, conn: Connection) -> float | None:
-        """Zero if a claim is worth its write lock now. None if only a commit can change that."""
+    def next_chance_ms(self, conn: Connection) -> float:
+        """From when a claim is worth its write lock. Infinite if only a commit can make it so."""
         with reading(conn) as db:
             if not has_part(db, rows.PART):
-                return None
-            now_ms = clock.now_ms()
-            times = [timers.next_sweep_ms(db, now_ms)]
-            if not db.execute(_IS_PAUSED, (self._lane,)):
-                times.append(now_ms if self._best(db, now_ms, 1) else self._next_due_ms(db))
-        return min((max(0, at - now_ms) / 1000 for at in times if at is not None), default=None)
+                return math.inf
+            now_ms, (is_paused, due_ms) = clock.now_ms(), self._lane_state(db)
+            if not is_paused and self._best(db, now_ms, 1):
+                return 0
+            return min(timers.next_sweep_ms(db, now_ms), math.inf if is_paused else due_ms)
 
-    def _next_due_ms(self, db: Handle) -> int | None:
-        at_ms: int | None = db.execute(_NEXT_DUE, {"lane": self._lane})[0][0]
-        return at_ms
-
-    def _has_due(self, db: Handle, now_ms: int) -> bool:
-        at_ms = self._next_due_ms(db)
-        return at_ms is not None and at_ms <= now_ms
+    def _lane_state(self, db: Handle) -> tuple[bool, float]:
+        """Whether it is paused, and when the first of its delayed executions is due."""
+        [(is_paused, due_ms)] = db.execute(_LANE, {"lane": self._lane})
+        return is_paused, math.inf if due_ms is None else due_ms
 
     def _best(self, db: Handle, now_ms: int, most: int) -> list[Row]:
         """Compare the heads of each set of needs that the worker meets, and jump over the rest."""
@@ -169,20 +166,21 @@ class Claimant:
         while sought is not None:
             found = rows.select(db, _READY_FROM, (self._lane, sought, now_ms, 1))
             # Needs that are not UTF-8 read as lower than they sort, and would be found for ever.
-            if not found or (needed := found[0].needs) < sought:
+            if not found or (head := found[0]).needs < sought:
                 break
-            if needs.are_met(needed, self._offered):
+            if set(head.capabilities).issubset(self._offered):
                 if most > 1:
-                    found = rows.select(db, _READY_WITH, (self._lane, needed, now_ms, most))
+                    found = rows.select(db, _READY_WITH, (self._lane, head.needs, now_ms, most))
                 heads += found
-            sought = needs.next_worth_seeking(needed, self._offered)
+            sought = _next_worth_seeking(head, self._offered)
         return sorted(heads, key=lambda row: (-row.priority, row.seq))[:most]
 
     def acquire(self, db: Handle, found: list[Row], now_ms: int) -> list[Claim]:
         seqs = [row.seq for row in found]
         payloads = dict(db.execute(_PAYLOADS.format(rows.places(len(seqs))), seqs))
         salt, expires_at_ms = os.urandom(12).hex(), now_ms + self._ttl_ms
-        claims, seqs, events = [], [], EventWriter(now_ms)
+        claims, seqs, events = [], [], []
+        told = {"state": "running", "worker": self._worker, "expires_at_ms": expires_at_ms}
         for row in found:
             tags, signals = row.decoded_tags(), used_signals(db, row)
             if cause := _why_malformed(db, row, tags is not None, row.seq in payloads):
@@ -208,15 +206,8 @@ class Claimant:
                 signals=signals,
                 database=self._database,
             )
-            events.add(
-                row,
-                "lease.acquired",
-                state="running",
-                lease_id=lease.id,
-                lease_epoch=lease.epoch,
-                worker=self._worker,
-                expires_at_ms=expires_at_ms,
-            )
+            details = {"lease_id": lease.id, "lease_epoch": lease.epoch, **told}
+            events.append((row, "lease.acquired", details))
             holds_key = self._holds_keys and row.concurrency_key is not None
             claims.append(Claim(lease, stored_steps(db, row), holds_key))
             seqs.append(row.seq)
@@ -224,12 +215,25 @@ class Claimant:
         values = (self._worker, expires_at_ms, held_until_ms, salt, now_ms, now_ms, now_ms, *seqs)
         db.execute(_ACQUIRE.format(rows.places(len(seqs))), values)
         self.mark_served(db, now_ms)
-        events.write(db)
+        announce_all(db, events, now_ms)
         return claims
 
     def mark_served(self, db: Handle, now_ms: int) -> None:
         """Tell `status` that the lane has a worker."""
         db.execute(_SERVED, (now_ms + self._rate_period_ms, self._lane))
+
+
+def _next_worth_seeking(row: Row, offered: list[str]) -> str | None:
+    """Needs above the row's with no subset of `offered` in between, or None if none is left."""
+    names = row.capabilities
+    lacking = next((at for at, name in enumerate(names) if name not in offered), None)
+    if lacking is None:
+        return f"{row.needs} "
+    for at in range(lacking, -1, -1):
+        above = bisect_right(offered, names[at])
+        if above < len(offered):
+            return rows.needs_of([*names[:at], offered[above]])
+    return None
 
 
 def _why_malformed(db: Handle, row: Row, has_tags: bool, has_payload: bool) -> str | None:

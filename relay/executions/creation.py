@@ -6,12 +6,11 @@ from datetime import datetime
 from itertools import count
 
 from relay.errors import InvalidArgument
-from relay.executions import capabilities as needs
 from relay.executions import checks, rows
 from relay.executions.access import writing
 from relay.executions.event_log import announce
 from relay.executions.model import Creation, Retry
-from relay.executions.queries import describe
+from relay.executions.queries import describe, overview
 from relay.outbox.wire import to_json
 from relay.schema.schema import add_part
 from relay.sqlite.handle import Connection, Handle
@@ -32,15 +31,13 @@ _KEY_IS_TAKEN = """
                AND +concurrency_key = :concurrency_key))
 """
 
-_RUN_AT = "iif(:run_at_ms > :now_ms, :run_at_ms, NULL)"
-
 _INSERT = f"""
 INSERT INTO relay_executions (
     id, namespace, lane, priority, needs, timer_at_ms, deadline_at_ms,
     concurrency_key, place, blocked, debounce_key, events,
     retries, retry_first_ms, retry_cap_ms, created_at_ms, updated_at_ms, tags
 ) VALUES (
-    :id, :namespace, :lane, :priority, :needs, {_RUN_AT}, :deadline_at_ms,
+    :id, :namespace, :lane, :priority, :needs, :timer_at_ms, :deadline_at_ms,
     :concurrency_key, {rows.LAST_PLACE}, {_KEY_IS_TAKEN}, :debounce_key, :events,
     :retries, :retry_first_ms, :retry_cap_ms, :now_ms, :now_ms, :tags
 )
@@ -57,8 +54,6 @@ _NOT_STARTED = f"""
 {rows.SELECT} WHERE lane = ? AND debounce_key = ? AND started_at_ms IS NULL
     AND finished_at_ms IS NULL AND coalesce(deadline_at_ms > ?, 1) LIMIT 1
 """
-
-_DEBOUNCE = rows.transition(f"timer_at_ms = {_RUN_AT}, deadline_at_ms = :deadline_at_ms")
 
 
 def create(
@@ -88,15 +83,15 @@ def create(
     """
     if execution_id is None:
         execution_id = f"{next(_id_prefixes) % 2**32:08x}{os.urandom(12).hex()}"
-    required = needs.checked(capabilities)
+    required = checks.capabilities(capabilities)
     stored_payload = checks.body(payload, "payload")
+    run_at_ms = checks.instant_ms(run_at, "run_at")
     values = {
         "id": checks.token(execution_id, "execution_id"),
         "namespace": "default" if namespace is None else checks.token(namespace, "namespace"),
         "lane": checks.token(lane, "lane"),
         "priority": checks.integer(priority, "priority"),
-        "needs": needs.as_text(required),
-        "run_at_ms": checks.instant_ms(run_at, "run_at"),
+        "needs": rows.needs_of(required),
         "deadline_at_ms": checks.instant_ms(deadline, "deadline"),
         "debounce_key": checks.optional(checks.key, debounce_key, "debounce_key"),
         "tags": to_json(checks.tags(tags)),
@@ -104,24 +99,20 @@ def create(
     }
     with writing(conn, with_caller=True) as (db, now_ms):
         add_part(db, rows.PART)
-        if debounce_key is not None and (row := _debounce(db, values, stored_payload, now_ms)):
-            return Creation(**vars(describe(db, row)), created=False)
-        inserted = db.execute(_INSERT, {**values, "now_ms": now_ms})
-        if not inserted:
+        values["timer_at_ms"] = run_at_ms if run_at_ms and run_at_ms > now_ms else None
+        details: dict[str, object] = {}
+        if debounce_key is not None and (row := _debounce(db, values, now_ms)):
+            event = "lifecycle.debounced"
+        elif inserted := db.execute(_INSERT, {**values, "now_ms": now_ms}):
+            row, event = rows.Row(*inserted[0]), "lifecycle.created"
+            details = {"priority": row.priority, "capabilities": required}
+        else:
             return Creation(**vars(describe(db, rows.load(db, execution_id))), created=False)
-        row = rows.Row(*inserted[0])
         db.execute(_STORE_PAYLOAD, (row.seq, stored_payload))
-        announce(
-            db,
-            row,
-            "lifecycle.created",
-            now_ms,
-            priority=row.priority,
-            capabilities=required,
-            due_at_ms=row.timer_at_ms,
-            deadline_at_ms=row.deadline_at_ms,
-        )
-        return Creation(**vars(describe(db, row)), created=True)
+        details |= {"due_at_ms": row.timer_at_ms, "deadline_at_ms": row.deadline_at_ms}
+        announce(db, row, event, now_ms, **details)
+    created = event == "lifecycle.created"
+    return overview(row, Creation, payload=stored_payload, result=None, created=created)
 
 
 def checked_options(
@@ -142,14 +133,10 @@ def checked_options(
     }
 
 
-def _debounce(db: Handle, new: dict[str, object], payload: bytes, now_ms: int) -> rows.Row | None:
-    """The execution that has taken the new one's payload. A taken id comes before the key."""
+def _debounce(db: Handle, new: dict[str, object], now_ms: int) -> rows.Row | None:
+    """The execution that takes the new one's place. A taken id comes before the key."""
     found = rows.select(db, _NOT_STARTED, (new["lane"], new["debounce_key"], now_ms))
     if not found or (found[0].id != new["id"] and rows.find(db, str(new["id"]))):
         return None
-    times = {name: new[name] for name in ("run_at_ms", "deadline_at_ms")}
-    row = rows.change(db, _DEBOUNCE, found[0], now_ms, **times)
-    db.execute(_STORE_PAYLOAD, (row.seq, payload))
-    details = {"due_at_ms": row.timer_at_ms, "deadline_at_ms": row.deadline_at_ms}
-    announce(db, row, "lifecycle.debounced", now_ms, **details)
-    return row
+    times = {name: new[name] for name in ("timer_at_ms", "deadline_at_ms")}
+    return rows.update(db, found[0], now_ms, **times, timer_set_at_ms=None)

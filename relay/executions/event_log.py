@@ -2,16 +2,16 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import msgspec
 
 from relay.errors import InvalidArgument
 from relay.executions import checks
-from relay.executions.access import Waiter, reading
+from relay.executions.access import chances, reading
 from relay.executions.model import State
 from relay.executions.rows import PART, Row, places
 from relay.outbox.tracing import with_trace_context
@@ -51,6 +51,7 @@ class Event:
     cursor: int
     message_id: str
     subject: str
+    # From here to `tags`, the fields are those that every body has.
     execution_id: str
     kind: str
     type: str
@@ -76,28 +77,30 @@ class EventPage:
     cursor: int
 
 
-class EventWriter:
-    """The events of one moment. However many they are, they take two statements."""
+def announce(db: Handle, row: Row, name: str, now_ms: int, **details: object) -> None:
+    """Write one event. `row` is the execution after the change, and `name` is `kind.type`."""
+    announce_all(db, [(row, name, details)], now_ms)
 
-    def __init__(self, now_ms: int) -> None:
-        self._now_ms = now_ms
-        self._rows: list[Row] = []
-        self._values: list[str | None] = []
-        trace = with_trace_context({})
-        self._headers = to_json(trace) if trace else None
 
-    def add(self, row: Row, name: str, **details: object) -> None:
-        """`name` is `kind.type`. The details override what the row says."""
+def announce_all(
+    db: Handle, events: Iterable[tuple[Row, str, Mapping[str, object]]], now_ms: int
+) -> None:
+    """However many they are, they take two statements. The details override what the row says."""
+    trace = with_trace_context({})
+    headers = to_json(trace) if trace else None
+    messages: list[object] = []
+    marks: list[object] = []
+    for row, name, details in events:
         kind, type_ = name.split(".")
         if row.events not in ("all", kind):
-            return
+            continue
         body = {
             "execution_id": row.id,
             "kind": kind,
             "type": type_,
             "state": row.state,
             "attempt": row.attempt,
-            "occurred_at_ms": self._now_ms,
+            "occurred_at_ms": now_ms,
             # Copied, so that a filter still finds the event when the execution is gone.
             "namespace": row.namespace,
             "lane": row.lane,
@@ -109,30 +112,17 @@ class EventWriter:
             # Those of earlier attempts are ahead already, as the events that ended them waited.
             waits_for = frames_key(row.id, row.frames_attempt)
         subject, key = f"executions.{row.namespace}.{row.lane}.{name}", f"execution:{row.id}"
-        text = msgspec.json.encode(body).decode()
-        self._rows.append(row)
-        self._values += (None, subject, key, self._headers, text, waits_for)
-
-    def write(self, db: Handle) -> None:
-        if not (count := len(self._rows)):
-            return
-        self._values[::6] = os.urandom(16 * count).hex(" ", 16).split()
-        ids = sorted(db.execute(_INSERT.format(places(count, 6)), self._values))
-        marks: list[object] = []
-        for (outbox_id,), row in zip(ids, self._rows, strict=True):
-            marks += (outbox_id, row.id, row.namespace, row.lane)
+        messages += (None, subject, key, headers, msgspec.json.encode(body).decode(), waits_for)
+        marks += (None, row.id, row.namespace, row.lane)
+    if count := len(marks) // 4:
+        messages[::6] = os.urandom(16 * count).hex(" ", 16).split()
+        inserted = db.execute(_INSERT.format(places(count, 6)), messages)
+        marks[::4] = sorted(outbox_id for (outbox_id,) in inserted)
         db.execute(_MARK_AS_EVENTS.format(places(count, 4)), marks)
 
 
 def frames_key(execution_id: str, attempt: int) -> str:
     return f"frames:{execution_id}:{attempt}"
-
-
-def announce(db: Handle, row: Row, name: str, now_ms: int, **details: object) -> None:
-    """Write one event. `row` is the execution after the change."""
-    writer = EventWriter(now_ms)
-    writer.add(row, name, **details)
-    writer.write(db)
 
 
 def lease_details(row: Row) -> dict[str, object]:
@@ -166,13 +156,13 @@ def events(
     names = {"namespace": namespace, "lane": lane, "execution_id": execution_id}
     equal = {name: checks.token(value, name) for name, value in names.items() if value is not None}
     wanted_tags, limit = checks.tags(tags), checks.limit(limit)
-    with Waiter(conn, timeout) as waiter:
-        while True:
-            with reading(conn) as db:
-                page = _read(db, cursor, equal, wanted_tags, limit)
-            if page.events or not waiter.wait():
-                return page
-            cursor = page.cursor
+    for _ in chances(conn, timeout):
+        with reading(conn) as db:
+            page = _read(db, cursor, equal, wanted_tags, limit)
+        if page.events:
+            break
+        cursor = page.cursor
+    return page
 
 
 def _read(
@@ -196,27 +186,15 @@ def _read(
             after = values[0]
             # A row that plain SQL has made into something else is no event.
             with suppress(ValueError, TypeError, KeyError, AttributeError):
-                if tags.items() <= (event := _decode(values)).tags.items():
+                if tags.items() <= (event := _decode(*values)).tags.items():
                     found.append(event)
             if len(found) == limit:
                 return EventPage(found, after)
     return EventPage(found, newest)
 
 
-def _decode(stored: tuple[int, str, str, bytes]) -> Event:
-    cursor, message_id, subject, text = stored
+def _decode(cursor: int, message_id: str, subject: str, text: bytes) -> Event:
     body = json.loads(text)
-    common = (
-        "execution_id",
-        "kind",
-        "type",
-        "attempt",
-        "occurred_at_ms",
-        "namespace",
-        "lane",
-        "tags",
-    )
-    fields = {name: body.pop(name) for name in common}
-    return Event(
-        cursor, message_id, subject, state=State(body.pop("state")), details=body, **fields
-    )
+    body["state"] = State(body["state"])
+    common = {each.name: body.pop(each.name) for each in fields(Event)[3:-1]}
+    return Event(cursor, message_id, subject, **common, details=body)

@@ -1,19 +1,24 @@
 """The daemon's part in executions: their timers and live frames."""
 
 import asyncio
+import json
+import math
 from functools import partial
+from typing import Any, NamedTuple
 
 import apsw
 
 from relay.broker.connection import Broker
 from relay.broker.link import Link
 from relay.clock import now_ms
-from relay.executions import timers
-from relay.executions.frames import live
+from relay.executions import checks, frames, timers
+from relay.executions.access import reading
+from relay.executions.feature import newest_position, position
 from relay.executions.retention import prune
 from relay.jobs import Job
 from relay.logs import Alarm
 from relay.outbox.control import is_paused
+from relay.outbox.envelope import Envelope
 from relay.pipeline.feature import Context, OpenFeature
 from relay.sqlite.handle import handle
 from relay.sqlite.steps import Plan
@@ -25,6 +30,38 @@ _LONGEST_WAIT_S = 1.0
 _SWEEP_BUDGET_S = 0.005
 #: A publish only queues, so past this the daemon waits for the server to have read it all.
 _MOST_UNREAD_BYTES = 2 * 1024 * 1024
+_PAGE_ROWS = 500
+_PAGE_BYTES = 2 * 1024 * 1024
+
+_SIZES = f"""
+SELECT position, iif(mode = 'best_effort', length(payload), 0) FROM relay_frames
+WHERE position > ? ORDER BY position LIMIT {_PAGE_ROWS}
+"""
+
+_FRAMES = """
+SELECT CAST(e.namespace AS BLOB), CAST(e.lane AS BLOB), CAST(e.id AS BLOB),
+    f.attempt, f.ms, f.seq, CAST(f.fields AS BLOB), f.payload
+FROM relay_frames AS f CROSS JOIN relay_executions AS e ON e.seq = f.execution
+WHERE f.position > ? AND f.position <= ? AND +f.mode = 'best_effort' ORDER BY f.position
+"""
+
+
+class LiveFrame(NamedTuple):
+    subject: str
+    headers: dict[str, str]
+    payload: bytes
+
+    @property
+    def size(self) -> int:
+        """Of headers and payload together, as the server counts them."""
+        lines = "".join(f"{name}: {value}\r\n" for name, value in self.headers.items())
+        return len(f"NATS/1.0\r\n{lines}\r\n".encode()) + len(self.payload)
+
+
+class LivePage(NamedTuple):
+    frames: list[LiveFrame]
+    position: int
+    has_more: bool
 
 
 class Executions(OpenFeature):
@@ -33,7 +70,7 @@ class Executions(OpenFeature):
         self._retention = context.retention
         self._envelope = context.envelope
         self._memory = context.memory
-        live.position(database.conn, self._memory)
+        position(database.conn, self._memory)
         self._unread_bytes = 0
         self._too_large = Alarm("dropped a best-effort frame")
 
@@ -55,13 +92,13 @@ class Executions(OpenFeature):
         if timers.is_sweep_due(db, now_ms()):
             await self._database.run_steps(_sweeps)
         at_ms = timers.next_sweep_ms(db, now_ms())
-        return None if at_ms is None else min(_LONGEST_WAIT_S, (at_ms - now_ms()) / 1000)
+        return None if at_ms == math.inf else min(_LONGEST_WAIT_S, (at_ms - now_ms()) / 1000)
 
     async def _publish_live(self, link: Link) -> float | None:
         conn = self._database.conn
-        if live.newest_position(conn) == self._memory["live_position"] or is_paused(conn):
+        if newest_position(conn) == self._memory["live_position"] or is_paused(conn):
             return None
-        page = live.page_after(conn, self._memory["live_position"], self._envelope)
+        page = page_after(conn, self._memory["live_position"], self._envelope)
         # Moved first: a frame that a lost connection may have carried is not sent again.
         self._memory["live_position"] = page.position
         for frame in page.frames:
@@ -92,3 +129,32 @@ def _raise_swallowed_cancellation() -> None:
     task = asyncio.current_task()
     if task is not None and task.cancelling():
         raise asyncio.CancelledError
+
+
+def page_after(conn: apsw.Connection, after: int, envelope: Envelope) -> LivePage:
+    """A page bounded in rows and bytes. A position that a restore left too high comes down."""
+    with reading(conn) as db:
+        newest = last = newest_position(conn)
+        size = 0
+        for last, frame_size in db.execute(_SIZES, (after,)):  # noqa: B007
+            size += frame_size
+            if size >= _PAGE_BYTES:
+                break
+        stored = db.execute(_FRAMES, (after, last)) if last > after else []
+    return LivePage(
+        [frame for each in stored if (frame := _live(each, envelope))], last, last < newest
+    )
+
+
+def _live(stored: tuple[Any, ...], envelope: Envelope) -> LiveFrame | None:
+    """None if plain SQL has made it unfit to send: it would close the broker's connection."""
+    *names, attempt, ms, seq, fields, payload = stored
+    try:
+        namespace, lane, id_ = (checks.token(name.decode(), "a name") for name in names)
+        fields = frames.check_fields(json.loads(fields or "{}"))
+    except ValueError:
+        return None
+    subject = frames.subject_of(namespace, lane, id_, attempt)
+    headers = frames.headers_of(frames.FrameId(ms, seq), frames.Mode.BEST_EFFORT, fields)
+    # `live` stays in front, or the stream that takes a template's subjects would store these too.
+    return LiveFrame(f"live.{envelope.era.subject(subject)}", headers | envelope.headers, payload)

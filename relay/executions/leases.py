@@ -1,18 +1,17 @@
 """What the holder of a lease can do, and the fence that stops everybody else."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from traceback import format_exception
-from typing import cast
 
 from relay.backoff import Backoff
 from relay.errors import InvalidArgument, LeaseLost
 from relay.executions import checks, rows
 from relay.executions.access import reading, writing
-from relay.executions.event_log import EventWriter, announce, lease_details
+from relay.executions.event_log import announce, announce_all, lease_details
 from relay.executions.model import Lease, RetryAfter, State, Traceback, holder_of, with_holder
-from relay.executions.rows import NEXT_ATTEMPT, NO_TIMER, TIMER, Row, transition
+from relay.executions.rows import NO_TIMER, Row
 from relay.sqlite.handle import Connection, Handle
 
 #: So a lease survives two renewals that fail or come late.
@@ -21,13 +20,7 @@ MAX_TRACEBACK_CHARS = 32_768
 #: Those of so many of the latest attempts are kept.
 MAX_TRACEBACKS = 10
 
-_RENEW = transition(f"{TIMER}, held_until_ms = iif(held_until_ms IS NULL, NULL, :timer_at_ms)")
-
 _HOLD_KEY = "UPDATE relay_executions SET held_until_ms = ? WHERE id = ? AND lease_id = ?"
-
-_PROGRESS = transition(
-    "percent = coalesce(:percent, percent), message = coalesce(:message, message)"
-)
 
 _COMPLETE = f"""
 UPDATE relay_executions SET state = 'completed', finished_at_ms = ?, updated_at_ms = ?, {NO_TIMER}
@@ -41,26 +34,12 @@ SELECT column1, 'result', column2 FROM (VALUES {})
 
 _SAVE_TRACEBACK = """
 INSERT OR REPLACE INTO relay_execution_data (execution, kind, name, attempt, source, body)
-VALUES (:seq, 'traceback', :attempt, :attempt, :kind, :text)
+VALUES (?, 'traceback', ?, ?, ?, ?)
 """
 
 _DROP_TRACEBACKS = """
 DELETE FROM relay_execution_data WHERE execution = ? AND kind = 'traceback' AND attempt <= ?
 """
-
-_GIVE_BACK = transition(f"state = 'waiting', {NEXT_ATTEMPT}, {TIMER}")
-
-# The worker of a lease that has lapsed is taken for dead, and its handler with it.
-_FAILURE = """
-    last_failure = :reason, revoked_epoch = iif(:lapsed, lease_epoch, revoked_epoch),
-    held_until_ms = iif(:lapsed, NULL, held_until_ms)
-"""
-
-_RETRY = transition(
-    f"state = 'waiting', {NEXT_ATTEMPT}, {TIMER}, retries_used = retries_used + 1, {_FAILURE}"
-)
-
-_FAIL = transition(f"state = 'failed', finished_at_ms = :now_ms, {NO_TIMER}, {_FAILURE}")
 
 
 def renew(conn: Connection, lease: Lease, ttl: float | None = None) -> Lease:
@@ -76,7 +55,8 @@ def renew(conn: Connection, lease: Lease, ttl: float | None = None) -> Lease:
 
 
 def extend(db: Handle, row: Row, now_ms: int, expires_at_ms: int) -> None:
-    row = rows.change(db, _RENEW, row, now_ms, timer_at_ms=expires_at_ms)
+    held_until_ms = None if row.held_until_ms is None else expires_at_ms
+    row = rows.update(db, row, now_ms, timer_at_ms=expires_at_ms, held_until_ms=held_until_ms)
     announce(db, row, "lease.renewed", now_ms, **lease_details(row))
 
 
@@ -100,10 +80,13 @@ def progress(
     conn: Connection, lease: Lease, percent: float | None = None, message: str | None = None
 ) -> None:
     """Record how far the attempt is. A field that is left out stays as it was."""
-    percent = None if percent is None else checks.number(percent, "percent", 0, 100)
-    message = None if message is None else checks.prose(message, "message")
+    given: dict[str, object] = {}
+    if percent is not None:
+        given["percent"] = checks.number(percent, "percent", 0, 100)
+    if message is not None:
+        given["message"] = checks.prose(message, "message")
     with holding(conn, lease) as (db, row, now_ms):
-        rows.change(db, _PROGRESS, row, now_ms, percent=percent, message=message)
+        rows.update(db, row, now_ms, **given)
 
 
 def complete(conn: Connection, lease: Lease, result: object = None) -> None:
@@ -140,14 +123,14 @@ def holders_ending(row: Row | None, lease: Lease) -> str | None:
 
 def complete_all(db: Handle, results: Sequence[tuple[Row, bytes]], now_ms: int) -> None:
     """End running executions, each with its result, in as many statements as one would take."""
-    seqs, events = [row.seq for row, _ in results], EventWriter(now_ms)
+    seqs, events = [row.seq for row, _ in results], []
     db.execute(_COMPLETE.format(rows.places(len(seqs))), (now_ms, now_ms, *seqs))
     stored = [value for row, result in results for value in (row.seq, result)]
     db.execute(_STORE_RESULTS.format(rows.places(len(seqs), 2)), stored)
     for row, _ in results:
-        events.add(row, "lease.released", state="completed", **lease_details(row))
-        events.add(row, "completion.completed", state="completed")
-    events.write(db)
+        events.append((row, "lease.released", lease_details(row) | {"state": "completed"}))
+        events.append((row, "completion.completed", {"state": "completed"}))
+    announce_all(db, events, now_ms)
 
 
 def fail(
@@ -182,37 +165,49 @@ def end_attempt(
     lapsed_at_ms: int | None = None,
 ) -> Row:
     """Retry or fail a running execution, whose holder gave up or whose lease lapsed."""
-    lapsed = lapsed_at_ms is not None
-    values = {"reason": reason, "lapsed": lapsed}
     if traceback:
         # It stays in the database: no event has it.
-        stored = {"kind": traceback.kind, "text": traceback.text.encode()}
-        db.execute(_SAVE_TRACEBACK, {"seq": row.seq, "attempt": row.attempt, **stored})
+        text = traceback.text.encode()
+        db.execute(_SAVE_TRACEBACK, (row.seq, row.attempt, row.attempt, traceback.kind, text))
         db.execute(_DROP_TRACEBACKS, (row.seq, row.attempt - MAX_TRACEBACKS))
-    details: dict[str, object]
+    columns: dict[str, object] = {"last_failure": reason, "timer_at_ms": None}
+    details: dict[str, object] = {"reason": reason}
+    if lapsed := lapsed_at_ms is not None:
+        # Its worker is taken for dead, and its handler with it.
+        columns |= {"revoked_epoch": row.lease_epoch, "held_until_ms": None}
     if permanent or row.retries_used >= row.retries:
-        after = rows.change(db, _FAIL, row, now_ms, **values)
-        outcome, details = "completion.failed", {"permanent": bool(permanent)}
-    else:
-        # Counted from the lapse, so that it makes no difference who notices it, or how late.
-        backoff = Backoff(row.retry_first_ms / 1000, row.retry_cap_ms / 1000)
-        wait_ms = round(backoff.longest_s(row.retries_used + 1) * 1000)
-        due_at_ms = (lapsed_at_ms or now_ms) + wait_ms
-        timer_at_ms = due_at_ms if due_at_ms > now_ms else None
-        after = rows.change(db, _RETRY, row, now_ms, timer_at_ms=timer_at_ms, **values)
-        outcome, details = "lifecycle.retrying", {"due_at_ms": due_at_ms}
-    ending = "lease.expired" if lapsed else "lease.released"
-    announce(db, after, ending, now_ms, **lease_details(row))
-    announce(db, after, outcome, now_ms, reason=reason, **details)
-    return after
+        columns |= {"state": "failed", "finished_at_ms": now_ms}
+        details["permanent"] = bool(permanent)
+        return end_lease(db, row, now_ms, columns, "completion.failed", details, lapsed)
+    # Counted from the lapse, so that it makes no difference who notices it, or how late.
+    backoff = Backoff(row.retry_first_ms / 1000, row.retry_cap_ms / 1000)
+    due_at_ms = (lapsed_at_ms or now_ms) + round(backoff.longest_s(row.retries_used + 1) * 1000)
+    columns |= row.next_attempt(due_at_ms, now_ms) | {"retries_used": row.retries_used + 1}
+    details["due_at_ms"] = due_at_ms
+    return end_lease(db, row, now_ms, columns, "lifecycle.retrying", details, lapsed)
 
 
 def give_back(db: Handle, row: Row, now_ms: int, reason: str, delay_s: float = 0) -> Row:
     """Let a running execution start again, as its next attempt, using up no retry."""
     due_at_ms = now_ms + checks.duration_ms(delay_s, "the delay")
-    after = rows.change(db, _GIVE_BACK, row, now_ms, timer_at_ms=due_at_ms if delay_s else None)
-    announce(db, after, "lease.released", now_ms, **lease_details(row))
-    announce(db, after, "lifecycle.retrying", now_ms, reason=reason, due_at_ms=due_at_ms)
+    columns = row.next_attempt(due_at_ms, now_ms)
+    details = {"reason": reason, "due_at_ms": due_at_ms}
+    return end_lease(db, row, now_ms, columns, "lifecycle.retrying", details)
+
+
+def end_lease(
+    db: Handle,
+    row: Row,
+    now_ms: int,
+    columns: Mapping[str, object],
+    event: str,
+    details: Mapping[str, object],
+    lapsed: bool = False,
+) -> Row:
+    """Change a running execution. The end of its lease is announced, and then the event."""
+    after = rows.update(db, row, now_ms, **columns)
+    ending = "lease.expired" if lapsed else "lease.released"
+    announce_all(db, [(after, ending, lease_details(row)), (after, event, details)], now_ms)
     return after
 
 
@@ -234,9 +229,10 @@ def holding(
     at_once = holder.lease_call(conn) if holder and not with_writes else nullcontext()
     with at_once, writing(conn) as (db, now_ms):
         row = rows.find(db, lease.execution_id)
-        if cause := why_lost(row, lease, now_ms, late=bool(holder and holder.is_renewed)):
+        cause = why_lost(row, lease, now_ms, late=bool(holder and holder.is_renewed))
+        if cause or row is None:
             raise _lost(lease, cause)
-        yield db, cast(Row, row), now_ms
+        yield db, row, now_ms
 
 
 def why_lost(row: Row | None, lease: Lease, now_ms: int, *, late: bool = False) -> str | None:
@@ -254,7 +250,7 @@ def why_lost(row: Row | None, lease: Lease, now_ms: int, *, late: bool = False) 
     return None
 
 
-def _lost(lease: Lease, cause: str) -> LeaseLost:
+def _lost(lease: Lease, cause: str | None) -> LeaseLost:
     return LeaseLost(
         f"the lease on execution {lease.execution_id!r} is lost: {cause}; stop working on it"
     )

@@ -13,7 +13,7 @@ import apsw
 
 from relay.errors import InvalidArgument, LeaseLost
 from relay.executions import leases
-from relay.executions.access import Waiter, commits_with_handler
+from relay.executions.access import chances, commits_with_handler
 from relay.executions.claiming import Claimant
 from relay.executions.model import Lease, RetryAfter
 from relay.executions.steps import Unstorable, storable
@@ -52,21 +52,19 @@ def work(
     if not handle(conn).is_idle:
         raise InvalidArgument("a worker commits as it goes; end the open transaction first")
 
-    def seconds_to_look() -> float | None:
-        return 0.0 if stopping.is_set() else claimant.seconds_to_next_chance(conn)
+    def next_look_ms() -> float:
+        return 0 if stopping.is_set() else claimant.next_chance_ms(conn)
 
     calls = 0
-    with Waiter(conn, None) as waiter, _renewing(conn, ttl) as held:
-        while not stopping.is_set():
-            if lease := _despite_locks(partial(claimant.claim, conn), stopping):
+    with _renewing(conn, ttl) as held:
+        for _ in chances(conn, None, next_look_ms):
+            while lease := _despite_locks(partial(claimant.claim, conn), stopping):
                 calls += 1
                 held[:] = [lease]
                 _run(conn, handler, lease)
                 held.clear()
-            elif until_idle:
+            if until_idle or stopping.is_set():
                 break
-            else:
-                waiter.until(seconds_to_look)
     return calls
 
 

@@ -9,27 +9,12 @@ from relay.executions.access import writing
 from relay.executions.event_log import announce, lease_details
 from relay.executions.model import State
 from relay.executions.queries import Search, counts
-from relay.executions.rows import LAST_PLACE, NEXT_ATTEMPT, NO_TIMER, Row, transition
+from relay.executions.rows import Row
 from relay.schema.schema import add_part
 from relay.sqlite.handle import Connection, Handle
 from relay.sqlite.steps import Plan
 
 _STEP_EXECUTIONS = 100
-
-_STOP = transition(f"""
-    state = :ending, finished_at_ms = :now_ms, {NO_TIMER}, blocked = 0,
-    revoked_epoch = iif(state = 'running', lease_epoch, revoked_epoch),
-    last_failure = coalesce(:failure, last_failure)
-""")
-
-_CHANGE_PRIORITY = transition("priority = :priority")
-
-# A trigger unblocks it if it is the first in its key's queue.
-_REPLAY = transition(f"""
-    state = 'waiting', {NEXT_ATTEMPT}, finished_at_ms = NULL, retries_used = 0,
-    waitpoint = NULL, resumed_by = NULL, deadline_at_ms = :deadline_at_ms, debounce_key = NULL,
-    place = {LAST_PLACE}, blocked = concurrency_key IS NOT NULL
-""")
 
 _SET_PAUSED = """
 INSERT INTO relay_lanes (lane, paused) VALUES (?, ?)
@@ -55,10 +40,12 @@ def cancel(conn: Connection, execution_id: str, reason: str | None = None) -> No
 
 def stop(db: Handle, row: Row, ending: State, now_ms: int, **details: object) -> None:
     """End an execution from outside, whatever it is doing."""
+    columns = {"state": ending.value, "finished_at_ms": now_ms, "timer_at_ms": None, "blocked": 0}
     if row.state == State.RUNNING:
-        details.update(lease_details(row))
-    failure = details["reason"] if ending is State.FAILED else None
-    after = rows.change(db, _STOP, row, now_ms, ending=ending.value, failure=failure)
+        columns["revoked_epoch"] = row.lease_epoch
+        details |= lease_details(row)
+    failure = {"last_failure": details["reason"]} if ending is State.FAILED else {}
+    after = rows.update(db, row, now_ms, **columns, **failure)
     announce(db, after, f"completion.{ending}", now_ms, previous_state=row.state, **details)
 
 
@@ -69,7 +56,7 @@ def change_priority(conn: Connection, execution_id: str, priority: int) -> None:
         row = rows.load(db, execution_id)
         if row.state != State.WAITING:
             raise rows.refusal(row, "only a waiting one can change its priority")
-        after = rows.change(db, _CHANGE_PRIORITY, row, now_ms, priority=priority)
+        after = rows.update(db, row, now_ms, priority=priority)
         details = {"priority": priority, "previous_priority": row.priority}
         announce(db, after, "operator.priority_changed", now_ms, **details)
 
@@ -86,8 +73,12 @@ def replay(conn: Connection, execution_id: str, *, deadline: datetime | None = N
             raise rows.refusal(row, "only one that has ended can be replayed, so cancel it first")
         if deadline is None and not row.is_overdue(now_ms):
             deadline_at_ms = row.deadline_at_ms
-        values = {"deadline_at_ms": deadline_at_ms, "concurrency_key": row.concurrency_key}
-        after = rows.change(db, _REPLAY, row, now_ms, **values)
+        [(place,)] = db.execute(f"SELECT {rows.LAST_PLACE}", row._asdict())
+        columns = row.next_attempt(now_ms, now_ms)
+        columns |= {"retries_used": 0, "deadline_at_ms": deadline_at_ms}
+        columns |= dict.fromkeys(("finished_at_ms", "waitpoint", "resumed_by", "debounce_key"))
+        # A trigger unblocks it if it is the first in its key's queue.
+        after = rows.update(db, row, now_ms, **columns, place=place, blocked=place is not None)
         for sql in _START_AFRESH:
             db.execute(sql, (row.seq,))
         details = {"previous_state": row.state, "deadline_at_ms": deadline_at_ms}

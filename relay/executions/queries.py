@@ -3,16 +3,18 @@
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from itertools import islice
+from typing import Any, TypeVar
 
 from relay.errors import InvalidArgument, RelayError
 from relay.executions import checks, rows
-from relay.executions.access import Waiter, reading
-from relay.executions.capabilities import as_names
+from relay.executions.access import chances, reading
 from relay.executions.model import Execution, Overview, Progress, State, Traceback
 from relay.executions.rows import Row
 from relay.outbox.wire import to_json
 from relay.schema.schema import has_part
 from relay.sqlite.handle import Connection, Handle
+
+_O = TypeVar("_O", bound=Overview)
 
 _STEP_ROWS = 200
 
@@ -40,21 +42,19 @@ def get(conn: Connection, execution_id: str) -> Execution:
 
 def wait(conn: Connection, execution_id: str, *, timeout: float | None = None) -> Execution:
     """The execution once it has ended, however it did. Raises `WaitTimeout` after `timeout` s."""
-    with Waiter(conn, timeout) as waiter:
-        while True:
-            with reading(conn) as db:
-                if (row := rows.load(db, execution_id)).is_terminal:
-                    return describe(db, row)
-            if not waiter.wait():
-                raise WaitTimeout(
-                    f"execution {row.id!r} is still {row.state} after {timeout:g} s;"
-                    f" wait longer, or check that a worker serves the lane {row.lane}"
-                )
+    for _ in chances(conn, timeout):
+        with reading(conn) as db:
+            if (row := rows.load(db, execution_id)).is_terminal:
+                return describe(db, row)
+    raise WaitTimeout(
+        f"execution {row.id!r} is still {row.state} after {timeout:g} s;"
+        f" wait longer, or check that a worker serves the lane {row.lane}"
+    )
 
 
 def describe(db: Handle, row: Row) -> Execution:
     bodies = {"payload": b"", "result": None, **dict(db.execute(_BODIES, (row.seq,)))}
-    return Execution(**vars(overview(row)), **bodies)
+    return overview(row, Execution, **bodies)
 
 
 def counts(conn: Connection) -> dict[str, dict[State, int]]:
@@ -71,19 +71,20 @@ def tracebacks(db: Handle, row: Row) -> list[Traceback]:
     ]
 
 
-def overview(row: Row) -> Overview:
+def overview(row: Row, kind: type[_O], **more: Any) -> _O:
+    """`more` has the fields that the kind adds to an `Overview`."""
     state = State(row.state)
     running, suspended = state is State.RUNNING, state is State.SUSPENDED
     percent = row.percent and (int(row.percent) if row.percent % 1 == 0 else row.percent)
     has_progress = row.percent is not None or row.message is not None
-    return Overview(
+    return kind(
         id=row.id,
         namespace=row.namespace,
         lane=row.lane,
         state=state,
         attempt=row.attempt,
         priority=row.priority,
-        capabilities=tuple(as_names(row.needs)),
+        capabilities=tuple(row.capabilities),
         tags=row.decoded_tags() or {},
         progress=Progress(percent, row.message) if has_progress else None,
         last_failure=row.last_failure,
@@ -102,6 +103,7 @@ def overview(row: Row) -> Overview:
         blocked=bool(row.blocked),
         holds_key=row.held_until_ms is not None and not running,
         debounce_key=row.debounce_key,
+        **more,
     )
 
 
@@ -110,7 +112,6 @@ class Search:
 
     def __init__(
         self,
-        *,
         lane: str | None = None,
         namespace: str | None = None,
         state: str | Iterable[str] | None = None,
@@ -172,15 +173,7 @@ def find(
 
     For the next page, pass the last of this one, or its id, as `after`.
     """
-    search = Search(
-        lane=lane,
-        namespace=namespace,
-        state=state,
-        tags=tags,
-        concurrency_key=concurrency_key,
-        created_since=created_since,
-        created_before=created_before,
-    )
+    search = Search(lane, namespace, state, tags, concurrency_key, created_since, created_before)
     limit, highest = checks.limit(limit), checks.MAX_INTEGER
     with reading(conn) as db:
         if after is not None:

@@ -61,6 +61,15 @@ class Row(NamedTuple):
     def is_overdue(self, now_ms: int) -> bool:
         return self.deadline_at_ms is not None and self.deadline_at_ms <= now_ms
 
+    @property
+    def capabilities(self) -> list[str]:
+        return self.needs.split(" ")[:-1]
+
+    def next_attempt(self, due_at_ms: int, now_ms: int) -> dict[str, Any]:
+        """The columns with which it waits for another."""
+        waits = {"state": "waiting", "timer_at_ms": due_at_ms if due_at_ms > now_ms else None}
+        return waits | {"attempt": self.attempt + 1, "percent": None, "message": None}
+
     def decoded_tags(self) -> dict[str, str] | None:
         """None unless they are a JSON object, which no CHECK can test in every SQLite."""
         try:
@@ -74,8 +83,6 @@ _UNDECODED = ", ".join(f"iif(typeof({c}) = 'text', CAST({c} AS BLOB), {c})" for 
 SELECT = f"SELECT {COLUMNS} FROM relay_executions"
 
 NO_TIMER = "timer_at_ms = NULL, timer_set_at_ms = NULL"
-TIMER = "timer_at_ms = :timer_at_ms, timer_set_at_ms = iif(:timer_at_ms IS NULL, NULL, :now_ms)"
-NEXT_ATTEMPT = "attempt = attempt + 1, percent = NULL, message = NULL"
 #: The place at the back of the queue of `:concurrency_key`.
 LAST_PLACE = """iif(:concurrency_key IS NULL, NULL, (
     SELECT coalesce(max(place), 0) + 1 FROM relay_executions
@@ -119,20 +126,28 @@ def load(db: Handle, execution_id: str) -> Row:
     return row
 
 
-def transition(assignments: str) -> str:
-    """The SQL for `change`."""
-    return f"UPDATE relay_executions SET {assignments}, updated_at_ms = :now_ms WHERE seq = :seq"
+def update(db: Handle, row: Row, now_ms: int, **columns: Any) -> Row:
+    """Set columns of a row that was read under this write lock, and return it with them.
 
-
-def change(db: Handle, sql: str, row: Row, now_ms: int, **values: object) -> Row:
-    """Run a transition, and return the row as it is now."""
-    db.execute(sql, {**values, "seq": row.seq, "now_ms": now_ms})
-    return select(db, f"{SELECT} WHERE seq = ?", (row.seq,))[0]
+    A timer counts as a duration from now, unless `timer_set_at_ms` says otherwise.
+    """
+    if "timer_at_ms" in columns:
+        columns.setdefault("timer_set_at_ms", None if columns["timer_at_ms"] is None else now_ms)
+    columns["updated_at_ms"] = now_ms
+    assignments = ", ".join(f"{name} = ?" for name in columns)
+    sql = f"UPDATE relay_executions SET {assignments} WHERE seq = ?"
+    db.execute(sql, (*columns.values(), row.seq))
+    return Row._make(map(columns.get, Row._fields, row))
 
 
 def places(count: int, width: int = 1) -> str:
     """The parameters of an IN list, or of so many rows of VALUES."""
     return ", ".join([f"({', '.join('?' * width)})" if width > 1 else "?"] * count)
+
+
+def needs_of(capabilities: Sequence[str]) -> str:
+    """A space sorts below every character of a name, so the texts sort as their lists do."""
+    return "".join(f"{name} " for name in capabilities)
 
 
 def refusal(row: Row, rule: str) -> IllegalTransition:

@@ -60,15 +60,14 @@ WHERE seq IN (SELECT seq {_SET_IN_THE_FUTURE} LIMIT {_SWEEP_ROWS})
 """
 
 
-def next_sweep_ms(db: Handle, now_ms: int) -> int | None:
-    """When a sweep next has something to do, if ever. This only reads."""
-    at_ms: int | None = db.execute(_NEXT, {"now_ms": now_ms})[0][0]
-    return at_ms
+def next_sweep_ms(db: Handle, now_ms: int) -> float:
+    """When a sweep next has something to do. This only reads."""
+    [(at_ms,)] = db.execute(_NEXT, {"now_ms": now_ms})
+    return math.inf if at_ms is None else int(at_ms)
 
 
 def is_sweep_due(db: Handle, now_ms: int) -> bool:
-    at_ms = next_sweep_ms(db, now_ms)
-    return at_ms is not None and at_ms <= now_ms
+    return next_sweep_ms(db, now_ms) <= now_ms
 
 
 def sweep(db: Handle, now_ms: int, budget_s: float = math.inf) -> int:

@@ -1,18 +1,15 @@
 """Suspending an execution at a named waitpoint, and the signals that resume it."""
 
 import os
+from typing import Any
 
 from relay.executions import checks, rows
 from relay.executions.access import writing
-from relay.executions.event_log import announce, lease_details
-from relay.executions.leases import holding
+from relay.executions.event_log import announce
+from relay.executions.leases import end_lease, holding
 from relay.executions.model import Lease, Signal, State
-from relay.executions.rows import NO_TIMER, TIMER, Row, transition
+from relay.executions.rows import Row
 from relay.sqlite.handle import Connection, Handle
-
-_SUSPEND = transition(f"state = 'suspended', waitpoint = :waitpoint, resumed_by = NULL, {TIMER}")
-
-_RESUME = transition(f"state = 'waiting', resumed_by = :signal_id, {NO_TIMER}")
 
 _OLDEST_KEPT = """
 SELECT name FROM relay_execution_data INDEXED BY relay_execution_data_kept
@@ -47,20 +44,12 @@ def suspend(
     timeout_ms = None if timeout is None else checks.duration_ms(timeout, "timeout")
     with holding(conn, lease, with_writes=True) as (db, row, now_ms):
         ends_ms = None if timeout_ms is None else now_ms + timeout_ms
-        after = rows.change(db, _SUSPEND, row, now_ms, waitpoint=waitpoint, timer_at_ms=ends_ms)
+        wait: dict[str, Any] = {"state": "suspended", "resumed_by": None, "timer_at_ms": ends_ms}
         if kept := db.execute(_OLDEST_KEPT, (row.seq, waitpoint)):
-            after = _resume(db, after, kept[0][0], now_ms)
-        announce(db, after, "lease.released", now_ms, **lease_details(row))
-        announce(
-            db,
-            after,
-            "lifecycle.suspended",
-            now_ms,
-            waitpoint=waitpoint,
-            timeout_at_ms=after.timer_at_ms,
-            signal_id=after.resumed_by,
-        )
-        return State(after.state)
+            wait = _end_wait(db, row, kept[0][0])
+        at = {"waitpoint": waitpoint}
+        details = at | {"timeout_at_ms": wait["timer_at_ms"], "signal_id": wait["resumed_by"]}
+        return State(end_lease(db, row, now_ms, wait | at, "lifecycle.suspended", details).state)
 
 
 def signal(
@@ -78,7 +67,7 @@ def signal(
     """
     waitpoint = checks.label(waitpoint, "waitpoint")
     signal_id = os.urandom(16).hex() if signal_id is None else checks.label(signal_id, "signal_id")
-    source = None if source is None else checks.label(source, "source")
+    source = checks.optional(checks.label, source, "source")
     stored = checks.body(payload, "payload")
     with writing(conn, with_caller=True) as (db, now_ms):
         row = rows.load(db, execution_id)
@@ -90,19 +79,20 @@ def signal(
         db.execute(_INSERT, (row.seq, signal_id, waitpoint, source, now_ms, stored))
         resumed = row.state == State.SUSPENDED and row.waitpoint == waitpoint
         if resumed:
-            row = _resume(db, row, signal_id, now_ms)
+            row = rows.update(db, row, now_ms, **_end_wait(db, row, signal_id))
         details = {"signal_id": signal_id, "waitpoint": waitpoint, "source": source}
         announce(db, row, "signal.delivered", now_ms, resumed=resumed, **details)
         return True
 
 
-def _resume(db: Handle, row: Row, signal_id: str, now_ms: int) -> Row:
+def _end_wait(db: Handle, row: Row, signal_id: str) -> dict[str, Any]:
+    """Use the signal up, and return the columns to set."""
     db.execute(_USE, (row.seq, signal_id))
-    return rows.change(db, _RESUME, row, now_ms, signal_id=signal_id)
+    return {"state": "waiting", "resumed_by": signal_id, "timer_at_ms": None}
 
 
 def time_out(db: Handle, row: Row, now_ms: int) -> Row:
-    row = rows.change(db, _RESUME, row, now_ms, signal_id=None)
+    row = rows.update(db, row, now_ms, state="waiting", resumed_by=None, timer_at_ms=None)
     announce(db, row, "lifecycle.timed_out", now_ms, waitpoint=row.waitpoint)
     return row
 

@@ -8,7 +8,7 @@ import pytest
 
 import relay
 from relay import executions, frames
-from relay.executions.frames import live
+from relay.executions.jobs import page_after
 from relay.outbox.envelope import Envelope
 from tests.executions.helpers import count, script, steps
 
@@ -177,19 +177,19 @@ def test_appends_and_tails_run_no_more_instructions_after_many_frames(conn, cloc
 def test_the_live_cursor_is_not_rewound_by_removed_frames(conn, lease):
     frames.append(conn, lease, "durable")
     frames.append(conn, lease, "one", "best_effort")
-    page = live.page_after(conn, 0, Envelope())
+    page = page_after(conn, 0, Envelope())
     conn.execute("DELETE FROM relay_frames")
     frames.append(conn, lease, "two", "best_effort")
-    following = live.page_after(conn, page.position, Envelope())
+    following = page_after(conn, page.position, Envelope())
     assert (payloads(page.frames), payloads(following.frames)) == (["one"], ["two"])
-    assert live.page_after(conn, 10**6, Envelope()) == ([], following.position, False)
+    assert page_after(conn, 10**6, Envelope()) == ([], following.position, False)
 
 
 def test_a_live_page_is_bounded_in_bytes(conn, lease):
     for _ in range(5):
         frames.append(conn, lease, bytes(1_000_000), "best_effort")
-    first = live.page_after(conn, 0, Envelope())
-    second = live.page_after(conn, first.position, Envelope())
+    first = page_after(conn, 0, Envelope())
+    second = page_after(conn, first.position, Envelope())
     assert [(len(page.frames), page.has_more) for page in (first, second)] == [
         (3, True),
         (2, False),

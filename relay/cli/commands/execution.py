@@ -154,7 +154,8 @@ def list_executions(store: Store | Stores, filters: dict[str, Any], limit: int) 
 
     def read(name: str, conn: apsw.Connection, _sources: object) -> None:
         with reading(conn) as db:
-            found.extend((name, overview(row)) for row in islice(search.rows(db), limit + 1))
+            newest = islice(search.rows(db), limit + 1)
+            found.extend((name, overview(row, Overview)) for row in newest)
         if databases.are_many:
             found[:] = sorted(found, key=lambda each: -each[1].created_at_ms)[: limit + 1]
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
 from relay.errors import InvalidArgument, NotFound
-from relay.executions import capabilities as needs
 from relay.executions import checks
 from relay.executions.claiming import Claimant
 from relay.executions.model import Lease, Retry
@@ -96,7 +95,7 @@ class Worker:
         """
         if callable(name):
             raise InvalidArgument('the lane has no name; write @worker.lane("emails")')
-        name, offered = checks.token(name, "lane"), needs.checked(capabilities)
+        name, offered = checks.token(name, "lane"), checks.capabilities(capabilities)
         concurrency = checks.integer(concurrency, "concurrency", 1, MAX_CONCURRENCY)
         ttl_s = checks.ttl_ms(ttl) / 1000
         limit = None if rate is None else Rate.parse(rate)

@@ -143,10 +143,9 @@ class Session:
     def _find_due(self, db: Handle, now_ms: int) -> None:
         for lane, claimant in self._claimants.items():
             if lane not in self.due and self._due_at_ms.get(lane, 0) <= now_ms:
-                if (wait_s := claimant.seconds_to_next_chance(db)) == 0:
+                self._due_at_ms[lane] = claimant.next_chance_ms(db)
+                if self._due_at_ms[lane] <= now_ms:
                     self.due.add(lane)
-                else:
-                    self._due_at_ms[lane] = now_ms + (wait_s or math.inf) * 1000
         # Ticks could come faster than they are handled, so a worker may make only the first ones.
         for schedule in () if self.memory.get("has_ticked") else self._plan.schedules:
             if now_ms not in self._quiet_ms.get(schedule, ()) and schedule not in self._ticks:

@@ -1,1 +1,0 @@
-"""The output of one attempt. Callers use it as `relay.frames`."""
