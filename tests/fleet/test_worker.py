@@ -163,6 +163,24 @@ def test_a_file_that_is_renamed_while_a_job_runs_keeps_its_commits(tmp_path, ten
     assert len(cli_json("list", "--db", moved)) == 1
 
 
+def test_a_job_that_is_lost_with_its_deleted_file_advises_no_restart(
+    tmp_path, tenants, start_worker
+):
+    create(tenants, "gone")
+    worker = start_worker("""
+        @worker.lane("mail")
+        def wait(lease):
+            open("started", "w").close()
+            wait_for("never")
+    """)
+    until((tmp_path / "started").exists)
+    path = tenants.path("gone").resolve()
+    path.unlink()
+    until(lambda: worker.events("attempt ended"))
+    [ended] = worker.events("attempt ended")
+    assert (ended["outcome"], ended["cause"]) == ("lost", f"its database failed: {path} is gone")
+
+
 def test_a_connect_for_one_file_is_refused(tenants, start_worker):
     worker = start_worker("worker = Worker(connect=lambda: sqlite3.connect('app.db'))" + NOTE)
     assert worker.status() == 78

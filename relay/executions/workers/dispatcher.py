@@ -3,6 +3,7 @@ writes all that is ready for each in one transaction.
 """
 
 import math
+import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
@@ -157,8 +158,9 @@ class Dispatcher:
                     return
             for attempt in list(session.running):
                 self._abandon(Ending(attempt, Outcome.LOST))
-            # The remedy is logged with the database, if it needs one.
-            reason = f"its database failed: {str(error).partition(';')[0]}"
+            # A file may be deleted on purpose, and then needs none of the error's remedy.
+            cause = str(error) if os.path.exists(session.path) else f"{session.path} is gone"
+            reason = f"its database failed: {cause}"
             self._on_end([Ending(e.attempt, Outcome.LOST, reason=reason) for e in session.endings])
             session.close(error)
 
