@@ -8,7 +8,7 @@ from django.db import router
 from django.db.migrations.operations.base import Operation
 
 from relay import capture
-from relay.django.databases import has_outbox
+from relay.django.apps import has_outbox
 from relay.errors import NotFound
 
 # Django ignores a model's option whose name starts so.

@@ -8,13 +8,15 @@ from relay.executions import checks, rows
 from relay.executions.access import writing
 from relay.executions.event_log import announce, lease_details
 from relay.executions.model import State
-from relay.executions.queries import Search, counts
+from relay.executions.queries import Search
 from relay.executions.rows import Row
-from relay.schema.schema import add_part
+from relay.schema.schema import add_part, has_part
 from relay.sqlite.handle import Connection, Handle
 from relay.sqlite.steps import Plan
 
 _STEP_EXECUTIONS = 100
+
+_IS_KNOWN = "SELECT 1 FROM relay_lanes WHERE lane = ?"
 
 _SET_PAUSED = """
 INSERT INTO relay_lanes (lane, paused) VALUES (?, ?)
@@ -99,7 +101,7 @@ def delete(conn: Connection, execution_id: str) -> None:
 def set_paused(conn: Connection, lane: str, paused: bool) -> bool:
     """No claim finds anything in a paused lane. Returns whether the lane was known."""
     with writing(conn) as (db, now_ms):
-        is_known = lane in counts(db)
+        is_known = has_part(db, rows.PART) and bool(db.execute(_IS_KNOWN, (lane,)))
         if is_known or paused:
             add_part(db, rows.PART)
             db.execute(_SET_PAUSED, (lane, paused, now_ms))

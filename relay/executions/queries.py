@@ -27,8 +27,6 @@ SELECT body, source, attempt FROM relay_execution_data WHERE execution = ? AND k
 ORDER BY attempt
 """
 
-_COUNTS = f"SELECT CAST(lane AS BLOB), {', '.join(State)} FROM relay_lanes"
-
 
 class WaitTimeout(RelayError, TimeoutError):
     """The execution did not end in time. It goes on."""
@@ -55,13 +53,6 @@ def wait(conn: Connection, execution_id: str, *, timeout: float | None = None) -
 def describe(db: Handle, row: Row) -> Execution:
     bodies = {"payload": b"", "result": None, **dict(db.execute(_BODIES, (row.seq,)))}
     return overview(row, Execution, **bodies)
-
-
-def counts(conn: Connection) -> dict[str, dict[State, int]]:
-    """For each lane that was ever used, how many executions are in each state."""
-    with reading(conn) as db:
-        found = db.execute(_COUNTS) if has_part(db, rows.PART) else []
-    return {rows.decoded(lane): dict(zip(State, each, strict=True)) for lane, *each in found}
 
 
 def tracebacks(db: Handle, row: Row) -> list[Traceback]:

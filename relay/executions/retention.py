@@ -55,8 +55,8 @@ def prune(conn: Connection, expiry: Expiry) -> Plan:
         while frames := db.execute(_FRAMES.format(which), seqs):
             positions = [at for _, at in frames[: fitting(size for size, _ in frames)]]
             sql = _DELETE_FRAMES.format(places(len(positions)), which)
-            yield partial(_count, sql=sql, values=positions + seqs)
-        yield partial(_count, sql=f"DELETE {which} RETURNING 1", values=seqs) if seqs else None
+            yield partial(count_rows, sql=sql, values=positions + seqs)
+        yield partial(count_rows, sql=f"DELETE {which} RETURNING 1", values=seqs) if seqs else None
 
 
 def _held(expiry: Expiry) -> str:
@@ -65,5 +65,5 @@ def _held(expiry: Expiry) -> str:
     return f"(coalesce(held_until_ms, 0) > {lapsed_ms:d} OR {expiry.held('relay_executions')})"
 
 
-def _count(conn: Connection, sql: str, values: list[int]) -> int:
+def count_rows(conn: Connection, sql: str, values: list[int]) -> int:
     return len(handle(conn).execute(sql, values))

@@ -1,13 +1,12 @@
 """Executions, as `status`, `doctor`, the page and the metrics show them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import apsw
 
 from relay import clock
 from relay.executions.model import State
-from relay.executions.queries import counts
 from relay.executions.rows import PART, decoded
 from relay.figures import Column, Table
 from relay.pipeline.feature import Report
@@ -23,6 +22,8 @@ KEY_HELD = Code("key_held", "A handler that should have stopped still has its co
 
 #: For so long, an execution must be due with nothing running or starting in its lane.
 STALLED_AFTER_MS = 120_000
+
+STATES = [state.value for state in State]
 
 LANES = Table(
     "Executions",
@@ -71,7 +72,7 @@ ORDER BY finished_at_ms DESC LIMIT ?
 
 
 # Of those that are due, it reads only the first, so a backlog costs nothing.
-_LANES = """
+_LANES = f"""
 SELECT CAST(lane AS BLOB), paused, (
     SELECT min(at_ms) FROM (
         SELECT * FROM (
@@ -84,7 +85,7 @@ SELECT CAST(lane AS BLOB), paused, (
 ), max(served_until_ms, iif(running, (
     SELECT coalesce(max(timer_at_ms), 0) FROM relay_executions INDEXED BY relay_executions_timed
     WHERE state <> 'waiting' AND timer_at_ms IS NOT NULL AND state = 'running' AND lane = l.lane
-), 0))
+), 0)), {", ".join(State)}
 FROM relay_lanes AS l ORDER BY lane
 """
 
@@ -102,58 +103,55 @@ class Lane(NamedTuple):
     due_at_ms: int | None
     #: Until then, a lease or a rate explains why nothing starts.
     served_until_ms: int
+    #: How many executions are in each state.
+    counts: dict[str, int]
 
 
 def lanes_of(conn: apsw.Connection) -> list[Lane]:
     found = conn.execute(_LANES) if has_part(conn, PART) else ()
-    return [Lane(decoded(name), bool(paused), *times) for name, paused, *times in found]
+    return [
+        Lane(decoded(name), bool(paused), due, served, dict(zip(STATES, counts, strict=True)))
+        for name, paused, due, served, *counts in found
+    ]
 
 
 def read(conn: apsw.Connection) -> Report:
-    lanes, now_ms = counts(conn), clock.now_ms()
+    lanes, now_ms, figures = lanes_of(conn), clock.now_ms(), []
     held = [tuple(map(decoded, each)) for each in conn.execute(_HELD, (now_ms,))]
-    problems, figures = [*_of_executions(lanes), *_of_keys(held)], []
-    for lane in lanes_of(conn):
-        problems += _of_lane(lane)
+    for lane in lanes:
         due = lane.due_at_ms if (lane.due_at_ms or 0) <= now_ms else None
-        keys = sum(each[1] == lane.name for each in held)
-        states = {str(state): count for state, count in lanes[lane.name].items()}
-        figures.append(LANES.row(lane.name, **states, due=due, paused=int(lane.paused), held=keys))
+        keys, paused = sum(each[1] == lane.name for each in held), int(lane.paused)
+        figures.append(LANES.row(lane.name, **lane.counts, due=due, paused=paused, held=keys))
     # With no more than there are, the search goes back only as far as the last of them.
-    if shown := min(_MOST_FAILED, sum(states[State.FAILED] for states in lanes.values())):
+    if shown := min(_MOST_FAILED, sum(lane.counts["failed"] for lane in lanes)):
         for found in conn.execute(_LATEST_FAILED, (shown,)):
             id_, lane, cause, at_ms = map(decoded, found)
             repair, cause = Command("execution replay", (), [id_]), cause or "(no reason given)"
             figures.append(FAILED.row(id_, lane=lane, cause=cause, failed=at_ms, repair=repair))
-    return Report(problems, figures)
+    return Report(list(_problems(lanes, held)), figures)
 
 
-def _of_lane(lane: Lane) -> Iterator[Problem]:
-    if lane.paused:
-        resume = Command("lane resume", (), [lane.name])
-        yield Problem(LANE_PAUSED, f"nothing starts in {lane.name}", "resume it", resume)
-    elif lane.due_at_ms is not None:
-        yield Problem(
-            LANE_STALLED,
-            f"executions in {lane.name} have been due for minutes, and none is running",
-            "start `relay worker` with a handler for the lane, and any capabilities they need",
-            more=[Step("See them:", Command("execution list", ("--lane", lane.name)))],
-            shared=lane.name,
-            starts_at_ms=max(lane.due_at_ms, lane.served_until_ms) + STALLED_AFTER_MS,
-        )
-
-
-def _of_keys(held: list[tuple[str, ...]]) -> Iterator[Problem]:
-    if held:
-        cause = some([f"{id_} has the key {key}, in worker {by}" for id_, _, key, by in held])
-        remedy = "wait for the handler or restart that worker, and have it check lease.should_stop"
-        yield Problem(KEY_HELD, cause, remedy)
-
-
-def _of_executions(lanes: Mapping[str, Mapping[State, int]]) -> Iterator[Problem]:
-    ranked = sorted((-states[State.FAILED], lane) for lane, states in lanes.items())
-    if failed := [f"{-count:,} failed in {lane}" for count, lane in ranked if count]:
+def _problems(lanes: list[Lane], held: list[tuple[str, ...]]) -> Iterator[Problem]:
+    ranked = sorted((-lane.counts["failed"], lane.name) for lane in lanes)
+    if failed := [f"{-count:,} failed in {name}" for count, name in ranked if count]:
         which = ("--state", "failed")
         replay, why = Command("execution replay", which), Command("execution list", which)
         remedy = "fix the cause, and run them again"
         yield Problem(EXECUTIONS_FAILED, some(failed), remedy, replay, more=[Step("See why:", why)])
+    if held:
+        cause = some([f"{id_} has the key {key}, in worker {by}" for id_, _, key, by in held])
+        remedy = "wait for the handler or restart that worker, and have it check lease.should_stop"
+        yield Problem(KEY_HELD, cause, remedy)
+    for lane in lanes:
+        if lane.paused:
+            resume = Command("lane resume", (), [lane.name])
+            yield Problem(LANE_PAUSED, f"nothing starts in {lane.name}", "resume it", resume)
+        elif lane.due_at_ms is not None:
+            yield Problem(
+                LANE_STALLED,
+                f"executions in {lane.name} have been due for minutes, and none is running",
+                "start `relay worker` with a handler for the lane, and any capabilities they need",
+                more=[Step("See them:", Command("execution list", ("--lane", lane.name)))],
+                shared=lane.name,
+                starts_at_ms=max(lane.due_at_ms, lane.served_until_ms) + STALLED_AFTER_MS,
+            )

@@ -220,9 +220,6 @@ class InRunSync(Driver):
 
     write = execute
 
-    def interrupt(self) -> None:
-        self.conn.driver_connection._conn.interrupt()
-
     def check_locks(self) -> None:
         self._call(lambda db: db.check_locks())
 

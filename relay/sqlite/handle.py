@@ -151,10 +151,6 @@ class Driver(Handle):
     @abstractmethod
     def without_commits(self, *, is_pooled: bool = False) -> AbstractContextManager[None]: ...
 
-    def interrupt(self) -> None:
-        """Make the running statement fail. Any thread may call it."""
-        self.conn.interrupt()
-
 
 def handle(conn: Connection) -> Handle:
     """The adapter for a caller's connection. A handle is its own handle."""

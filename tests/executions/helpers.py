@@ -7,8 +7,13 @@ from contextlib import contextmanager
 
 from relay import executions
 from relay.clock import from_ms
+from relay.executions.status import lanes_of
 from tests.support.processes import Daemon, environment
 from tests.support.waiting import until
+
+
+def counts(conn):
+    return {lane.name: lane.counts for lane in lanes_of(conn)}
 
 
 class Clock:

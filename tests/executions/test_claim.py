@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 import relay
 from relay import executions
 from relay.executions import Retry
-from relay.executions.queries import counts
-from tests.executions.helpers import steps
+from tests.executions.helpers import counts, steps
 
 # Some are prefixes of others, and some sort apart in UTF-8 and UTF-16.
 _capabilities = st.frozensets(st.sampled_from(["a", "a!", "ab", "b", "c", "\uff5e", "😀"]))

@@ -8,8 +8,7 @@ import pytest
 
 import relay
 from relay import executions
-from relay.executions.queries import counts
-from tests.executions.helpers import count, history, start_script
+from tests.executions.helpers import count, counts, history, start_script
 from tests.support import outbox
 from tests.support.waiting import until
 

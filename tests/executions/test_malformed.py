@@ -8,10 +8,9 @@ import pytest
 
 import relay
 from relay import executions, frames
-from relay.executions.queries import counts
 from relay.executions.retention import prune
 from relay.outbox.source import Expiry
-from tests.executions.helpers import names, state
+from tests.executions.helpers import counts, names, state
 from tests.support.processes import cli, cli_json
 from tests.support.waiting import until
 

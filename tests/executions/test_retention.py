@@ -5,12 +5,11 @@ import pytest
 import relay
 from relay import executions, frames
 from relay.executions import retention
-from relay.executions.queries import counts
 from relay.features import holds
 from relay.outbox.source import Expiry
 from relay.schema.schema import add_part
 from relay.sqlite.steps import run_steps
-from tests.executions.helpers import count, dump, state
+from tests.executions.helpers import count, counts, dump, state
 
 
 def prune(conn, before_ms):

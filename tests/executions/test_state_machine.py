@@ -12,8 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import relay
 from relay import executions
-from relay.executions.queries import counts
-from tests.executions.helpers import Clock, history
+from tests.executions.helpers import Clock, counts, history
 
 TERMINAL = {"completed", "failed", "expired", "cancelled"}
 NEVER = float("inf")

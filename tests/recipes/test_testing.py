@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 
 import relay
 from relay import inbox, testing
-from relay.testing.live import running
+from relay.testing.plugin import running
 from tests.support import outbox
 from tests.support.docs import code_block
 from tests.support.nats_server import binaries, newest

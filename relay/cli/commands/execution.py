@@ -9,7 +9,7 @@ from dataclasses import asdict
 from datetime import datetime
 from functools import partial, wraps
 from itertools import islice
-from typing import Any, BinaryIO, TypeGuard
+from typing import Any, BinaryIO
 
 import apsw
 import click
@@ -53,7 +53,6 @@ from relay.text import counted
 _SHOWN_EVENTS = 100
 
 _id_argument = click.argument("execution_id", metavar="ID")
-_optional_id = click.argument("execution_id", metavar="[ID]", required=False)
 
 _ENDED = [state for state in State if state.is_terminal]
 _NOT_ENDED = [state for state in State if not state.is_terminal]
@@ -89,6 +88,11 @@ def _with_filters(*states: State) -> Callable[[Function], Function]:
         return stacked(options, gathered)
 
     return add
+
+
+def _one_or_many(states: list[State]) -> Callable[[Function], Function]:
+    optional_id = click.argument("execution_id", metavar="[ID]", required=False)
+    return partial(stacked, [optional_id, with_conn, _with_filters(*states)])
 
 
 def _when(unix_ms: int | None) -> datetime | None:
@@ -207,21 +211,14 @@ def _latest_events(conn: apsw.Connection, execution_id: str) -> deque[Event]:
     "execution cancel --db app.db --lane emails --tag tenant=acme --dry-run",
     group=execution,
 )
-@_optional_id
-@with_conn
-@_with_filters(*_NOT_ENDED)
+@_one_or_many(_NOT_ENDED)
 @click.option("--reason", help="Why, for the event.")
 @bulk_options
-def cancel(
-    execution_id: str | None, conn: apsw.Connection, filters: dict[str, Any], reason: str | None
-) -> None:
+def cancel(reason: str | None, **which: Any) -> None:
     """End one execution that has not ended, or all that match. A worker loses its lease."""
     verb = Verb("Cancel", "cancelled", partial(executions.cancel, reason=reason))
-    if _is_one(execution_id, filters):
-        _change_one(conn, verb, execution_id, "Cancelled {id}.")
-    else:
-        # Newest first, so that none is released from behind its key just before it is cancelled.
-        _change_many(conn, verb, Search(**{"state": _NOT_ENDED, **filters}))
+    # Newest first, so that none is released from behind its key just before it is cancelled.
+    _change(verb, "Cancelled {id}.", _NOT_ENDED, **which)
 
 
 @command(
@@ -234,24 +231,17 @@ def cancel(
 @click.option("--signal-id", metavar="ID", help="A signal whose id came before is ignored.")
 @click.option("--source", metavar="NAME", default="cli", help="Who sends it (default cli).")
 def signal(
-    execution_id: str,
-    waitpoint: str,
-    conn: apsw.Connection,
-    payload: str | None,
-    signal_id: str | None,
-    source: str,
+    execution_id: str, waitpoint: str, conn: apsw.Connection, payload: str | None, **given: Any
 ) -> None:
     """Resume an execution at a waitpoint, now or when it gets there."""
     body = None if payload is None else os.fsencode(payload)
     with transaction(conn):
         waited_there = executions.get(conn, execution_id).waitpoint == waitpoint
-        delivered = executions.signal(
-            conn, execution_id, waitpoint, body, signal_id=signal_id, source=source
-        )
+        delivered = executions.signal(conn, execution_id, waitpoint, body, **given)
         outcome = _outcome(conn, execution_id)
     words = f"Kept the signal until {execution_id} waits at {waitpoint}."
     if not delivered:
-        words = f"Ignored: {execution_id} has had the signal {signal_id} before."
+        words = f"Ignored: {execution_id} has had the signal {given['signal_id']} before."
     elif waited_there:
         words = f"Resumed {execution_id}."
     emit({**outcome, "delivered": delivered, "resumed": delivered and waited_there}, words)
@@ -262,21 +252,17 @@ def signal(
     "execution replay --db app.db --lane emails --since 2h",
     group=execution,
 )
-@_optional_id
-@with_conn
-@_with_filters(*_ENDED)
+@_one_or_many(_ENDED)
 @bulk_options
-def replay(execution_id: str | None, conn: apsw.Connection, filters: dict[str, Any]) -> None:
+def replay(**which: Any) -> None:
     """Run one execution that has ended once more, or all that match.
 
     Filters take only failed executions, unless --state says otherwise.
     """
     verb = Verb("Replay", "replayed", executions.replay)
-    if _is_one(execution_id, filters):
-        _change_one(conn, verb, execution_id, "Replayed {id}: attempt {attempt} is waiting.")
-    else:
-        # Those with one concurrency key keep their order.
-        _change_many(conn, verb, Search(**{"state": State.FAILED, **filters}), oldest_first=True)
+    words = "Replayed {id}: attempt {attempt} is waiting."
+    # Those with one concurrency key keep their order.
+    _change(verb, words, [State.FAILED], oldest_first=True, **which)
 
 
 @command(
@@ -285,23 +271,33 @@ def replay(execution_id: str | None, conn: apsw.Connection, filters: dict[str, A
     name="delete",
     group=execution,
 )
-@_optional_id
-@with_conn
-@_with_filters(*_ENDED)
+@_one_or_many(_ENDED)
 @bulk_options
-def delete_ended(execution_id: str | None, conn: apsw.Connection, filters: dict[str, Any]) -> None:
+def delete_ended(**which: Any) -> None:
     """Remove one execution that has ended, or all that match, with payloads and frames."""
-    verb = Verb("Delete", "deleted", delete)
-    if _is_one(execution_id, filters):
-        _change_one(conn, verb, execution_id, "Deleted {id}.")
-    else:
-        _change_many(conn, verb, Search(**{"state": _ENDED, **filters}))
+    _change(Verb("Delete", "deleted", delete), "Deleted {id}.", _ENDED, **which)
 
 
-def _is_one(execution_id: str | None, filters: dict[str, Any]) -> TypeGuard[str]:
+def _change(
+    verb: Verb,
+    words: str,
+    states: list[State],
+    conn: apsw.Connection,
+    execution_id: str | None,
+    filters: dict[str, Any],
+    oldest_first: bool = False,
+) -> None:
+    """`words` tell of the change to one. Filters take those `states`, unless they name others."""
     if (execution_id is None) == (not filters):
         raise click.UsageError("give either an ID, or filters such as --lane and --state")
-    return execution_id is not None
+    if execution_id is not None:
+        return _change_one(conn, verb, execution_id, words)
+    search = Search(**{"state": states, **filters})
+    seqs = sorted((row.seq for row in search.rows(handle(conn))), reverse=not oldest_first)
+    total, plan = len(seqs), for_each(search, seqs, verb.change)
+    if total and go_ahead(f"{verb.do} {counted(total, 'execution')}?"):
+        total = total_of(run_steps(conn, plan), progress(verb.do, total))
+    return report(verb.do, verb.done, total, counted(total, "execution"))
 
 
 class _Undo(Exception):
@@ -319,16 +315,6 @@ def _change_one(conn: apsw.Connection, verb: Verb, execution_id: str, words: str
         report(verb.do, verb.done, 1, execution_id)
     else:
         emit(outcome, words.format_map(outcome))
-
-
-def _change_many(
-    conn: apsw.Connection, verb: Verb, search: Search, oldest_first: bool = False
-) -> None:
-    seqs = sorted((row.seq for row in search.rows(handle(conn))), reverse=not oldest_first)
-    total, plan = len(seqs), for_each(search, seqs, verb.change)
-    if total and go_ahead(f"{verb.do} {counted(total, 'execution')}?"):
-        total = total_of(run_steps(conn, plan), progress(verb.do, total))
-    report(verb.do, verb.done, total, counted(total, "execution"))
 
 
 def _outcome(conn: apsw.Connection, execution_id: str) -> dict[str, Any]:

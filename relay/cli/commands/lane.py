@@ -1,20 +1,18 @@
 """`relay lane`."""
 
+from itertools import chain, groupby
 from typing import Any
 
-import apsw
 import click
 
 from relay.cli.command import command, emit, group
 from relay.cli.databases import Databases
 from relay.cli.output import hint, print_table
 from relay.cli.settings import with_files
-from relay.executions import State, checks
+from relay.executions import checks
 from relay.executions.operations import set_paused
-from relay.executions.queries import counts
-from relay.executions.status import lanes_of
+from relay.executions.status import STATES, Lane, lanes_of
 from relay.sources.store import Store, Stores
-from relay.sqlite.transaction import snapshot
 from relay.text import instant
 
 
@@ -28,39 +26,29 @@ def lane() -> None:
 def list_lanes(store: Store | Stores) -> None:
     """List the lanes, with their executions in each state. Many databases are added up."""
     databases = Databases(store)
-    lanes: dict[str, dict[str, Any]] = {}
+    found = databases.connect("Read", lambda _, conn, __: lanes_of(conn))
+    lanes = sorted(chain(*found.values()), key=lambda each: each.name)
 
-    def read(_name: str, conn: apsw.Connection, _sources: object) -> None:
-        with snapshot(conn):
-            found, states = lanes_of(conn), counts(conn)
-        for each in found:
-            empty = {"lane": each.name, "paused": False, "paused_in": 0, "due_at_ms": None}
-            total = lanes.setdefault(each.name, empty | dict.fromkeys(State, 0))
-            total |= {state: total[state] + count for state, count in states[each.name].items()}
-            total["paused_in"] += each.paused
-            total["due_at_ms"] = min(
-                filter(None, (total["due_at_ms"], each.due_at_ms)), default=None
-            )
+    def total(name: str, parts: list[Lane]) -> dict[str, Any]:
+        paused_in = sum(part.paused for part in parts)
+        return {
+            "lane": name,
+            "paused": paused_in == len(found),
+            "paused_in": paused_in,
+            "due_at_ms": min((part.due_at_ms for part in parts if part.due_at_ms), default=None),
+            **{state: sum(part.counts[state] for part in parts) for state in STATES},
+        }
 
-    def part(some: int) -> str | None:
-        return f"in {some} of {count}" if some else None
+    def table(totals: list[dict[str, Any]]) -> None:
+        lines = []
+        for name, paused, some, due_at_ms, *counts in map(dict.values, totals):
+            in_some = f"in {some} of {len(found)}" if some else None
+            lines.append([name, "yes" if paused else in_some, instant(due_at_ms), *counts])
+        print_table(["lane", "paused", "next due", *STATES], lines)
 
-    def table(shown: list[dict[str, Any]]) -> None:
-        print_table(
-            ["lane", "paused", "next due", *State],
-            [
-                [name, "yes" if paused else part(some), instant(due_at_ms), *states]
-                for name, paused, some, due_at_ms, *states in map(dict.values, shown)
-            ],
-        )
-
-    count = len(databases.connect("Read", read))
-    for total in lanes.values():
-        total["paused"] = total["paused_in"] == count
     databases.name_failures(hint)
-    emit(
-        [lanes[n] for n in sorted(lanes)], table if lanes else lambda _: hint("No lane is in use.")
-    )
+    totals = [total(name, list(parts)) for name, parts in groupby(lanes, lambda each: each.name)]
+    emit(totals, table if totals else lambda _: hint("No lane is in use."))
     databases.raise_for_failures()
 
 

@@ -5,7 +5,6 @@ import inspect
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextvars import copy_context
-from functools import partial
 from typing import Any
 
 from relay.errors import InvalidArgument
@@ -77,8 +76,8 @@ def _run(conn: Connection, lane: Lane, claim: Claim) -> None:
         (stored := Future[None]()).set_result(None)
         return stored
 
-    borrow = partial(BorrowedConnection, given, keep=None)
-    attempt = Attempt(claim, lane.handler_for(claim.lease), submit, lambda _, on: borrow(on))
+    handler = lane.handler_for(claim.lease)
+    attempt = Attempt(claim, handler, submit, lambda _, on: BorrowedConnection(given, on, None))
     try:
         value = attempt.call(lambda _: None)
         ending = attempt.returned(run(value) if inspect.isawaitable(value) else value)

@@ -13,7 +13,7 @@ from relay.logs import Alarm
 from relay.outbox.source import Expiry
 from relay.schema.opening import BUSY_TIMEOUT_MS
 from relay.schema.schema import has_part
-from relay.sqlite.handle import Connection, Handle, handle
+from relay.sqlite.handle import Connection, Handle
 from relay.sqlite.pragmas import pragma
 from relay.sqlite.steps import Plan, fitting, run_steps
 
@@ -99,9 +99,5 @@ def _walk(db: Handle, page: str, at_ms: int, change: str) -> Plan:
         found = found[: fitting(size for size, _, _ in found)]
         after = found[-1][1]
         if ids := [id_ for _, id_, is_ours in found if is_ours]:
-            yield partial(_change, sql=change.format(ids=places(len(ids)), at_ms=at_ms), ids=ids)
-
-
-def _change(conn: Connection, sql: str, ids: list[int]) -> int:
-    handle(conn).execute(sql, ids)
-    return len(ids)
+            sql = change.format(ids=places(len(ids)), at_ms=at_ms)
+            yield partial(retention.count_rows, sql=sql, values=ids)

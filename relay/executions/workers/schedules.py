@@ -14,7 +14,7 @@ from relay.errors import InvalidArgument
 from relay.executions import checks
 from relay.executions.creation import checked_options, create
 from relay.executions.model import Creation
-from relay.executions.rows import PART
+from relay.executions.rows import PART, places
 from relay.executions.timers import CLOCK_SLACK_MS
 from relay.schema.schema import add_part, has_part
 from relay.sqlite.handle import Handle
@@ -47,9 +47,7 @@ INSERT OR REPLACE INTO relay_schedules (lane, name, expression, since_ms, reache
 VALUES (?, ?, ?, ?, ?, ?)
 """
 
-_EXPRESSIONS = "SELECT lane, name, expression FROM relay_schedules WHERE (lane, name) = (?, ?)"
-
-_FORGET = "DELETE FROM relay_schedules WHERE (lane, name, expression) = (?, ?, ?)"
+_FORGET = "DELETE FROM relay_schedules WHERE (lane, name) = (?, ?) AND expression NOT IN ({})"
 
 
 class Schedule:
@@ -119,9 +117,8 @@ class Schedule:
 
     def forget_other_expressions(self, db: Handle, current: Sequence["Schedule"]) -> None:
         """So one that is changed back starts with its next tick, as any new one does."""
-        keys = {schedule.key for schedule in current}
-        for key in set(db.execute(_EXPRESSIONS, self.key[:2])) - keys:
-            db.execute(_FORGET, key)
+        kept = [each.key[2] for each in current if each.key[:2] == self.key[:2]]
+        db.execute(_FORGET.format(places(len(kept))), (self.lane, self.name, *kept))
 
     def _due(self, reached_ms: int, now_ms: int) -> list[int]:
         """Every tick within the grace. Failing that, the latest of those that were missed."""

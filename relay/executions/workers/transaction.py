@@ -10,7 +10,7 @@ so its connection is wrapped.
 import re
 import sqlite3
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache
@@ -337,48 +337,26 @@ class _Connection:
     close = rollback
 
 
-def _fetch_many(cursor: Any, size: int | None = None) -> list[Any]:
-    return list(islice(cursor._ahead, cursor.arraysize if size is None else size))
+class _Cursor(sqlite3.Cursor):
+    """It stands in front of whichever class of cursor the handler asks for."""
 
+    connection: Any = None
+    _transaction: HandlerTransaction
+    #: The rest of its rows, if they have been read ahead.
+    _ahead: Iterator[Any] | None = None
 
-#: Each way to fetch, for a cursor whose rows have been read ahead.
-_FETCHES: dict[str, Callable[..., Any]] = {
-    "__next__": lambda cursor: next(cursor._ahead),
-    "fetchone": lambda cursor: next(cursor._ahead, None),
-    "fetchmany": _fetch_many,
-    "fetchall": lambda cursor: list(cursor._ahead),
-}
+    def _run(self, method: Callable[..., Any], sql: str, *arguments: Any, **options: Any) -> Any:
+        with self._transaction.lock:
+            is_admitted, self._ahead = self._transaction.admits(sql), None
+            return method(sql, *arguments, **options) if is_admitted else self
 
+    def execute(self, *arguments: Any, **options: Any) -> Any:
+        return self._run(super().execute, *arguments, **options)
 
-@cache
-def _cursor_class(base: Any) -> type[sqlite3.Cursor]:
-    def running(name: str) -> Callable[..., Any]:
-        def run(self: Any, sql: str, *arguments: Any, **options: Any) -> Any:
-            with self._transaction.lock:
-                is_admitted, self._ahead = self._transaction.admits(sql), None
-                if is_admitted:
-                    return getattr(base, name)(self, sql, *arguments, **options)
-                return self
+    def executemany(self, *arguments: Any, **options: Any) -> Any:
+        return self._run(super().executemany, *arguments, **options)
 
-        return run
-
-    def reading(name: str) -> Callable[..., Any]:
-        def read(self: Any, *arguments: Any, **options: Any) -> Any:
-            with self._transaction.lock:
-                method = (self._ahead and _FETCHES.get(name)) or getattr(base, name)
-                return method(self, *arguments, **options)
-
-        return read
-
-    def read_ahead(self: Any) -> bool:
-        """End its query, and keep the rest of the rows. Returns whether there were any."""
-        with self._transaction.lock, suppress(sqlite3.ProgrammingError):
-            if rows := base.fetchall(self):
-                self._ahead = iter(rows)
-                return True
-        return False
-
-    def executescript(self: Any, script: str) -> Any:
+    def executescript(self, script: str) -> Any:
         """sqlite3's own commits first, and shows no statement."""
         statement = ""
         for piece in f"{script}\n".split(";"):
@@ -387,8 +365,36 @@ def _cursor_class(base: Any) -> type[sqlite3.Cursor]:
                 statement = ""
         return self.execute(statement)
 
-    members: dict[str, Any] = {"connection": None, "executescript": executescript}
-    members |= {"_ahead": None, "_read_ahead": read_ahead}
-    members |= {name: running(name) for name in ("execute", "executemany")}
-    members |= {name: reading(name) for name in (*_FETCHES, "close")}
-    return type(base.__name__, (base,), members)
+    def __next__(self) -> Any:
+        with self._transaction.lock:
+            return next(self._ahead) if self._ahead else super().__next__()
+
+    def fetchone(self) -> Any:
+        with self._transaction.lock:
+            return next(self._ahead, None) if self._ahead else super().fetchone()
+
+    def fetchmany(self, size: int | None = None) -> list[Any]:
+        size = self.arraysize if size is None else size
+        with self._transaction.lock:
+            return list(islice(self._ahead, size)) if self._ahead else super().fetchmany(size)
+
+    def fetchall(self) -> list[Any]:
+        with self._transaction.lock:
+            return list(self._ahead) if self._ahead else super().fetchall()
+
+    def close(self) -> None:
+        with self._transaction.lock:
+            super().close()
+
+    def _read_ahead(self) -> bool:
+        """End its query, and keep the rest of the rows. Returns whether there were any."""
+        with self._transaction.lock, suppress(sqlite3.ProgrammingError):
+            if rows := super().fetchall():
+                self._ahead = iter(rows)
+                return True
+        return False
+
+
+@cache
+def _cursor_class(base: type) -> type[_Cursor]:
+    return type(base.__name__, (_Cursor, base), {})

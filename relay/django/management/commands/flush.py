@@ -9,7 +9,7 @@ from django.core.management.commands import flush
 from django.db import connections
 
 from relay.capture.registry import reset_all
-from relay.django.databases import has_outbox
+from relay.django.apps import has_outbox
 from relay.outbox.control import empty_tables
 from relay.schema.schema import FORMAT_VERSION, format_version
 from relay.sqlite.transaction import transaction
