@@ -136,3 +136,21 @@ def test_a_deleted_stream_is_created_before_its_messages_are_resent(
     assert resend["remedy"].startswith("create the stream")
     assert "nats stream add ORDERS" in str(found[found.index(resend) :])
     until(lambda: "stream add ORDERS" in cli("status", "--db", db).stdout)
+
+
+@pytest.mark.min_nats(2, 15)
+@pytest.mark.parametrize(
+    ("allow_atomic", "flags", "warnings"),
+    [(True, (), 1), (True, ["--no-batches"], 0), (False, (), 0)],
+)
+def test_a_missing_permission_for_the_storage_limit_is_named_where_it_costs_atomic_batches(
+    db, conn, tmp_path, cleanup, allow_atomic, flags, warnings
+):
+    user = '{user: a, password: p, permissions: {publish: {deny: "$JS.API.INFO"}}}'
+    config = f"authorization {{ users: [{user}] }}\nno_auth_user: a"
+    server = cleanup.enter_context(NatsServer(tmp_path / "nats", config=config))
+    client = cleanup.enter_context(Client(server.url))
+    client.add_stream("ORDERS", ["orders.>"], allow_atomic=allow_atomic)
+    findings = cli_json("doctor", "--db", db, "--nats", server.url, *flags)["findings"]
+    named = [each["level"] for each in findings if each["remedy"] == "allow this user $JS.API.INFO"]
+    assert named == ["warn"] * warnings

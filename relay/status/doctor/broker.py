@@ -7,7 +7,7 @@ from typing import Literal
 from relay.broker.catalog import Catalog
 from relay.broker.changes import LEAST_DUPLICATE_WINDOW_S, Advisor, Change, Refused
 from relay.broker.limits import MOST_STORED_BYTES
-from relay.broker.link import Denied, Dialer, Link
+from relay.broker.link import ApiError, Denied, Dialer, Link, Unavailable
 from relay.broker.options import BrokerOptions
 from relay.broker.stream import Stream
 from relay.errors import RelayError
@@ -107,6 +107,15 @@ async def _check_streams(advisor: Advisor, needs: Needs) -> AsyncIterator[Findin
         await catalog.learn_version(stream)
         for change in advisor.for_settings(stream):
             yield _finding("warn", change, "settings")
+    is_atomic = [await catalog.syncs_atomic_batch_once(each) for each in advisor.streams(used)]
+    if needs.batches and any(is_atomic):
+        try:
+            await link.api("INFO")
+        except (Denied, ApiError, Unavailable) as error:
+            detail = "the account's storage limit is unknown, so there are no atomic batches"
+            is_denied = isinstance(error, Denied)
+            remedy = f"allow this user {link.api_prefix}.INFO" if is_denied else _SEE_LOG
+            yield Finding("warn", "stream", detail, remedy)
 
 
 def _within(waiting: Iterable[Waiting]) -> str:
