@@ -87,6 +87,8 @@ class Problem:
     subjects: Sequence[str] = ()
     #: It is a problem only from this time on, so a closed database need not be read again.
     starts_at_ms: int = 0
+    #: Whether the file cannot even be read, so that what was last counted in it no longer holds.
+    voids_counts: bool = False
 
     def __str__(self) -> str:
         return f"{self.cause}; {self.remedy}" if self.remedy else self.cause

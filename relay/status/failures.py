@@ -1,9 +1,11 @@
 """What the daemon and the commands say of an error that a database has raised."""
 
+from dataclasses import replace
+
 import apsw
 
-from relay.errors import RelayError
-from relay.problems import NOT_SERVED, Problem
+from relay.errors import ConfigError, RelayError
+from relay.problems import ALTERED, NOT_SERVED, Problem
 
 #: Those that a file, a setting or a broker can cause.
 FAILURES = (RelayError, apsw.Error, OSError)
@@ -13,7 +15,9 @@ def problem_of(error: BaseException) -> Problem:
     cause = f"SQLite failed: {error}"
     match error:
         case RelayError():
-            return Problem.of(error, NOT_SERVED)
+            problem = Problem.of(error, NOT_SERVED)
+            is_refused = isinstance(error, ConfigError) and problem.code != ALTERED
+            return replace(problem, voids_counts=is_refused)
         case apsw.BusyError():
             cause = "the database stayed locked"
             remedy = "end the transaction or the process that is holding it"
@@ -25,6 +29,7 @@ def problem_of(error: BaseException) -> Problem:
             remedy = "repair or drop any that you have added to a relay_ table"
         case apsw.CorruptError() | apsw.NotADBError():
             remedy = "restore the database from a backup"
+            return Problem(NOT_SERVED, cause, remedy, voids_counts=True)
         case apsw.Error():
             remedy = "check the file, its permissions and the disk's free space"
         case OSError():

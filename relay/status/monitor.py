@@ -22,7 +22,7 @@ from relay.status.commands import Commands
 from relay.status.history import SAMPLE_EVERY_S, History, Viewers
 from relay.status.http import HttpServer, Query, Response, cannot_listen, metrics_route
 from relay.status.metrics import metrics
-from relay.status.model import Snapshot
+from relay.status.model import Database, Snapshot
 from relay.status.status_file import DaemonStatus, StatusFiles, link_to
 from relay.status.verdict import FAILING, REFUSALS, SILENCE_S, Verdict, judge_many, judge_one
 
@@ -103,6 +103,7 @@ class Monitor:
 
     def _now(self) -> Snapshot:
         now = self._snapshot()
+        now = replace(now, databases=list(map(_as_counted, now.databases)))
         repairs: Sequence[Problem] = ()
         if (refused := _refused(now)) != Refused():
             anyway = self._stream_changes(Refused())
@@ -165,6 +166,13 @@ class Monitor:
         if published != self._published or not (is_due and now.health.connected_to):
             self._published, self._moved_at_s = published, now_s
         self._silent_s = max([0, *(s for s in SILENCE_S if now_s - self._moved_at_s >= s)])
+
+
+def _as_counted(database: Database) -> Database:
+    """One that cannot be read is left out of the counts, as it is in `relay status`."""
+    if database.problem and database.problem.voids_counts:
+        return Database(database.name, database.path, database.standing, problem=database.problem)
+    return database
 
 
 def _refused(now: Snapshot) -> Refused:

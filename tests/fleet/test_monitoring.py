@@ -6,7 +6,7 @@ import shlex
 
 from relay import executions
 from tests.fleet.helpers import await_closed, await_count
-from tests.support.processes import cli
+from tests.support.processes import cli, cli_json
 from tests.support.waiting import until
 
 
@@ -89,3 +89,16 @@ def test_a_database_that_has_just_sent_is_flowing_through_its_next_turns(
     await_count(new_client, 1)
     await_closed(daemon, path)
     assert "Some messages are failing" in cli("status", "--db", path).stdout
+
+
+def test_a_file_that_becomes_damaged_stops_counting_as_in_status(tenants, serve):
+    add_dead(tenants, "sound")
+    add_dead(tenants, "damaged", rows=2)
+    daemon = serve()
+    until(lambda: daemon.metric("relay_dead_messages") == 3)
+    await_closed(daemon, tenants.path("damaged"))
+    tenants.path("damaged").write_text("no database" * 50)
+    until(lambda: daemon.metric("relay_databases", state="failed") == 1, timeout=30)
+    status = cli_json("status", "--databases", tenants.pattern, expect=1)
+    assert daemon.metric("relay_dead_messages") == status["dead"] == 1
+    assert daemon.metric("relay_troubles", kind="dead_rows") == 1
