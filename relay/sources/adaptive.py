@@ -1,10 +1,10 @@
 """A foreign source for as long as its database is open, while the application alters its table."""
 
-from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import apsw
 
@@ -18,10 +18,14 @@ from relay.sources.base import ForeignSource
 from relay.sources.followed import FollowedTable
 from relay.sources.mapping import Mapping
 from relay.sources.marked import MarkedTable, key_state_rows
-from relay.sources.projection import Projection
-from relay.sources.table import Table, definitions
+from relay.sources.projection import Projection, SourceTable
 from relay.sqlite.steps import Plan, run_steps
 from relay.sqlite.transaction import snapshot, transaction
+
+_DEFINITIONS = """
+SELECT CAST(group_concat(rootpage || sql) AS BLOB) FROM {schema}.sqlite_master
+WHERE tbl_name = ? COLLATE NOCASE
+"""
 
 
 class _Stopped(Outbox):
@@ -52,8 +56,7 @@ class _Stopped(Outbox):
         return 0
 
 
-@dataclass(frozen=True)
-class _Fit:
+class _Fit(NamedTuple):
     source: Outbox
     #: The table's entries in the schema, when the source was made.
     definitions: object
@@ -61,8 +64,24 @@ class _Fit:
     is_registered: bool
 
 
+def _handed_on(method: str) -> Any:
+    return property(attrgetter(f"_fit.source.{method}"))
+
+
 class AdaptiveSource(Outbox):
     """It hands each call to a source that was made for the table's present definition."""
+
+    with_status = _handed_on("with_status")
+    next_id = _handed_on("next_id")
+    retry = _handed_on("retry")
+    discard = _handed_on("discard")
+    resend = _handed_on("resend")
+    forget_places = _handed_on("forget_places")
+    expired = _handed_on("expired")
+    row_ids = _handed_on("row_ids")
+    remove = _handed_on("remove")
+    warnings = _handed_on("warnings")
+    deletable_through = _handed_on("deletable_through")
 
     def __init__(self, conn: apsw.Connection, schema: str, mapping: Mapping, db: Path) -> None:
         self.name, self.tables = mapping.name, (mapping.table,)
@@ -77,10 +96,11 @@ class AdaptiveSource(Outbox):
             self._adopt(self._fit_to(conn))
 
     def _projection(self, conn: apsw.Connection) -> Projection:
-        return Projection(Table(conn, self._schema, self._mapping.table), self._mapping)
+        return Projection(SourceTable(conn, self._schema, self._mapping.table), self._mapping)
 
     def _definitions(self, conn: apsw.Connection) -> object:
-        return definitions(conn, self._schema, self._mapping.table)
+        """A value that changes when the table, an index or a trigger is altered or rebuilt."""
+        return conn.execute(_DEFINITIONS.format(schema=self._schema), (self._mapping.table,)).get
 
     def _fit_to(self, conn: apsw.Connection) -> _Fit:
         found, known = self._definitions(conn), registry.find(conn, self.name)
@@ -119,7 +139,8 @@ class AdaptiveSource(Outbox):
         if self.stopped:
             return
         known, projection = registry.find(conn, self.name), self._projection(conn)
-        if known is None or (serving and not known.is_current(conn, projection, self._db)):
+        is_ours = known and known.served and known.database == self._db
+        if not known or (serving and not (is_ours and known == registry.fitted(conn, projection))):
             with transaction(conn):
                 self._register(conn, served=serving)
         if serving and projection.is_keyed_apart and not self._mapping.has_cursor:
@@ -162,46 +183,11 @@ class AdaptiveSource(Outbox):
 
         return [partial(write, place) for place in range(len(writes))]
 
-    def with_status(self, status: str) -> Sequence[str]:
-        return self._fit.source.with_status(status)
-
     def recover(self, conn: apsw.Connection) -> Plan:
         return self._fit.source.recover(conn)
 
     def has_writer(self, conn: apsw.Connection) -> bool:
         return has_writer(conn.db_filename(self._schema))
-
-    def next_id(self, conn: apsw.Connection) -> int | None:
-        return self._fit.source.next_id(conn)
-
-    def retry(self, conn: apsw.Connection, ids: list[int]) -> None:
-        self._fit.source.retry(conn, ids)
-
-    def discard(self, conn: apsw.Connection, ids: list[int]) -> None:
-        self._fit.source.discard(conn, ids)
-
-    def resend(self, conn: apsw.Connection, ids: list[int]) -> None:
-        self._fit.source.resend(conn, ids)
-
-    def forget_places(self, conn: apsw.Connection, ids: list[int]) -> None:
-        self._fit.source.forget_places(conn, ids)
-
-    def expired(
-        self, conn: apsw.Connection, expiry: Expiry, after: int
-    ) -> tuple[list[int], int | None]:
-        return self._fit.source.expired(conn, expiry, after)
-
-    def row_ids(self, conn: apsw.Connection, expired: list[int]) -> dict[int, int]:
-        return self._fit.source.row_ids(conn, expired)
-
-    def remove(self, conn: apsw.Connection, ids: list[int], expiry: Expiry) -> int:
-        return self._fit.source.remove(conn, ids, expiry)
-
-    def warnings(self, conn: apsw.Connection) -> list[str]:
-        return self._fit.source.warnings(conn)
-
-    def deletable_through(self, conn: apsw.Connection) -> int | None:
-        return self._fit.source.deletable_through(conn)
 
 
 def _one_snapshot(conn: apsw.Connection) -> AbstractContextManager[None]:

@@ -13,8 +13,7 @@ from relay.outbox.row import Ack, Failure
 from relay.outbox.source import Write
 from relay.outbox.view import START, id_list
 from relay.sources.base import STATE_COLUMNS, ForeignSource
-from relay.sources.continuity import Continuity
-from relay.sources.gaps import Gaps
+from relay.sources.cursor import Cursor
 from relay.sources.projection import Projection
 from relay.sources.registry import Change, Registration
 from relay.sources.terms import DIGEST_CHARS, Terms
@@ -81,22 +80,6 @@ WHERE n.source = {source} AND n.id = row.id AND n.digest = row.digest
   AND n.status IN ('pending', 'dead') AND NOT n.saved
 """
 
-# A row that waits while 20,000 later ones finish gets a state row, so that the cursor can go on.
-# It gets no digest: a call into Python for each would hold the write lock for long.
-_TRACK_LAGGING = """
-INSERT INTO main.relay_source_rows (source, id, digest, generation, status)
-SELECT {source}, {id}, '', {first_generation}, 'pending' {from_untracked}
-AND {id} < {last_state} - 20000 ORDER BY {id} LIMIT 2048
-"""
-
-_NEXT_CURSOR = """
-SELECT {cursor}, max(id), count(*) FROM relay_source_rows
-WHERE source = {source} AND id > {cursor}
-  AND id < coalesce((SELECT {id} {from_untracked} ORDER BY {id} LIMIT 1), 9e999)
-"""
-
-_MOVE_CURSOR = "UPDATE main.relay_sources SET cursor = ? WHERE id = {source}"
-
 _FIRST_UNSAVED = """
 SELECT n.id FROM relay_source_rows AS n INDEXED BY relay_source_rows_{status}
 CROSS JOIN {table} ON {its_state}
@@ -134,7 +117,6 @@ class FollowedTable(ForeignSource):
                 digest="({key_digest} || substr({digest}, 1, {half}))",
                 is_same_row="substr(n.digest, 1, {half}) = {key_digest}",
             )
-        self._gaps = Gaps(terms)
         terms.define(
             cursor="coalesce((SELECT cursor FROM relay_sources WHERE id = {source}),"
             " {first_cursor})",
@@ -147,9 +129,9 @@ class FollowedTable(ForeignSource):
             generation="coalesce('-' || nullif(coalesce(n.generation, {first_generation}), 0), '')",
             token="{digest} || {generation}",
             sent_id=_SENT_ID,
-            is_history=_IS_HISTORY,
         )
-        self._continuity = Continuity(projection, terms, self._gaps)
+        self._cursor = Cursor(projection, terms)
+        terms.define(is_history=_IS_HISTORY)
         live = self._columns() | {"status": terms.fill(_STATUS)}
         # The table's row counts for as long as it exists, so that a mended mapping applies to it.
         copied = {name: f"n.{name}" for name in (*_SAVED, "digest")}
@@ -188,24 +170,24 @@ class FollowedTable(ForeignSource):
         return [*self.pending, self._late] if status == "pending" else super().with_status(status)
 
     def recover(self, conn: apsw.Connection) -> Plan:
-        return self._gaps.adopt_late_rows(conn)
+        return self._cursor.adopt_late_rows(conn)
 
     def is_continuous(self, conn: apsw.Connection) -> bool:
-        return self._continuity.holds(conn)
+        return self._cursor.holds(conn)
 
     def rewind(self, conn: apsw.Connection) -> str | None:
-        last_old = self._continuity.rewind(conn)
+        last_old = self._cursor.rewind(conn)
         return None if last_old is None else _effect(last_old)
 
     def carry_over(self, conn: apsw.Connection, change: Change) -> None:
         if Change.NEW in change:
-            self._continuity.trust(conn)
+            self._cursor.trust(conn)
         may_have_moved = self._projection.is_by_rowid and Change.REBUILT in change
         if self._has_other_digests(conn, change):
             # A key is the only proof that a state row is of this row. Without one, it is assumed.
             is_its_own = self._sql("{is_same_row}") if self._projection.is_keyed_apart else None
             conn.execute(self._sql(_RESTAMP, is_its_own=is_its_own or str(not may_have_moved)))
-        last_old = self._continuity.rewind_to_first_moved(conn) if may_have_moved else None
+        last_old = self._cursor.rewind_to_first_moved(conn) if may_have_moved else None
         if last_old is not None:
             log.warning("the table went backwards", source=self.name, effect=_effect(last_old))
 
@@ -218,21 +200,13 @@ class FollowedTable(ForeignSource):
         def write(conn: apsw.Connection) -> None:
             for sql, values in writes:
                 conn.execute(sql, values)
-            self._advance(conn)
+            self._cursor.advance(conn)
 
         return [write]
 
     def discard(self, conn: apsw.Connection, ids: list[int]) -> None:
         super().discard(conn, ids)
-        self._advance(conn)
-
-    def _advance(self, conn: apsw.Connection) -> None:
-        conn.execute(self._sql(_TRACK_LAGGING))
-        old, new, passed = conn.execute(self._sql(_NEXT_CURSOR)).get
-        if passed:
-            conn.execute(self._sql(_MOVE_CURSOR), (new,))
-            if passed < new - old:
-                self._gaps.record(conn, old, new)
+        self._cursor.advance(conn)
 
     def warnings(self, conn: apsw.Connection) -> list[str]:
         table = self._projection.table.name

@@ -13,13 +13,12 @@ from relay.outbox.outcomes import layers
 from relay.outbox.row import MAX_ERROR_CHARS, Ack, Failure, Row
 from relay.outbox.source import Write
 from relay.outbox.view import id_list
+from relay.schema.ddl import literal
 from relay.sources.base import ForeignSource
 from relay.sources.functions import digest
-from relay.sources.marks import Marks
+from relay.sources.marks import Attempt, Marks, attempt
 from relay.sources.projection import Projection
-from relay.sources.refusals import Attempt, attempt
 from relay.sources.registry import Change, Registration
-from relay.sources.table import literal
 from relay.sources.terms import DIGEST_CHARS, Terms
 from relay.sqlite.steps import Plan
 from relay.text import counted

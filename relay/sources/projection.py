@@ -1,15 +1,20 @@
 """A foreign row as a message: one SQL expression for each producer column of `relay_outbox`."""
 
 import re
+from contextlib import suppress
 from string import Formatter
+from typing import Any
 
-from relay.errors import ConfigError, InvalidMessage
+import apsw
+
+from relay.errors import ConfigError, InvalidMessage, NotFound
 from relay.outbox.row import HUGE_BYTES
 from relay.outbox.subjects import MAX_SUBJECT_BYTES, check_subject
 from relay.outbox.wire import MAX_BODY_BYTES
+from relay.schema.ddl import literal, quoted
+from relay.schema.table import Column, Table
 from relay.sources import times
 from relay.sources.mapping import Mapping, Spelling, TimeFormat
-from relay.sources.table import Column, Table, literal
 
 #: The token for a NULL or empty value in a subject.
 NO_VALUE = "_"
@@ -31,18 +36,58 @@ _SPEAKS_OF_EVENTS = re.compile(
 _COLUMN_OF_AN_EVENT = re.compile(r"(?i)event_?(type|name|data)|payload.*|originator_version")
 _COLUMN_OF_A_THING = re.compile(r"(?i)(last_?|date_?)?(updated|modified)(_?(at|on)(_ms)?)?")
 
+_TABLES = """
+SELECT name FROM pragma_table_list
+WHERE schema = ? AND type = 'table' AND name NOT GLOB 'sqlite_*' AND name NOT GLOB 'relay_*'
+ORDER BY name
+"""
+
+
+class SourceTable(Table):
+    """What a source needs to know of the application's table."""
+
+    def __init__(self, conn: apsw.Connection, schema: str, name: str) -> None:
+        self._conn = conn
+        with suppress(NotFound):
+            super().__init__(conn, name, schema)
+            if self.kind == "table" and not self.name.startswith("sqlite_"):
+                return
+        others = ", ".join(other for (other,) in conn.execute(_TABLES, (schema,)))
+        raise ConfigError(f"the database has no table {name!r}; its tables are: {others or 'none'}")
+
+    def touched_by_updating(self, columns: list[Column]) -> set[str]:
+        """The columns that triggers set when those are written, such as an `updated_at`."""
+        touched = set()
+
+        def watch(action: int, table: Any, column: Any, _schema: Any, trigger: Any) -> int:
+            if action == apsw.SQLITE_UPDATE and table == self.name and trigger:
+                touched.add(column)
+            return apsw.SQLITE_OK
+
+        # Compiling the statement is enough. If that fails, the first real write says why.
+        changes = ", ".join(f"{quoted(column.name)} = NULL" for column in columns)
+        self._conn.authorizer = watch
+        try:
+            with suppress(apsw.SQLError):
+                explain = f"EXPLAIN UPDATE {self.sql} SET {changes}"
+                self._conn.execute(explain, can_cache=False).fetchall()
+        finally:
+            self._conn.authorizer = None
+        return touched | {column.name for column in self.columns if column.is_generated}
+
 
 class Projection:
     """Making one checks every name in the mapping against the table."""
 
-    def __init__(self, table: Table, mapping: Mapping) -> None:
+    def __init__(self, table: SourceTable, mapping: Mapping) -> None:
         self.table = table
         self.mapping = mapping
         self._written = [table.column(name) for name in mapping.written_columns]
         self._excluded = [table.column(name) for name in mapping.excluded_columns]
-        self._read: dict[str, Column] = {}
-        self.id = self._order()
-        self.is_by_rowid = self.id == table.rowid
+        self._read: set[str] = set()
+        rowid = next((f"t.{name}" for name in table.rowid_names), None)
+        self.id = self._order(rowid)
+        self.is_by_rowid = self.id == rowid
         #: Whether rows have a primary key other than their id, which may then move.
         self.is_keyed_apart = self.is_by_rowid and bool(table.key)
         #: For each status, the values that the table has for it.
@@ -100,18 +145,19 @@ class Projection:
         if name is None:
             return "NULL"
         column = self.table.column(name)
-        self._read[column.name] = column
+        self._read.add(column.name)
         return column.sql
 
-    def _order(self) -> str:
+    def _order(self, rowid: str | None) -> str:
         """The integer that orders the rows: their key if it is one, or else their rowid."""
-        table, key = self.table, self.table.integer_key
+        table = self.table
+        key = table.key[0] if len(table.key) == 1 and table.key[0].is_integer else None
         named = table.column(self.mapping.id) if self.mapping.id else key
         if named is not None:
             self._use(named.name)
         if key is not None and named == key:
             return key.sql
-        if table.rowid is None:
+        if rowid is None:
             raise ConfigError(
                 f"table {table.name} has neither an integer primary key nor rowids, so its rows"
                 " have no order; publish its changes with `relay capture`"
@@ -121,7 +167,7 @@ class Projection:
                 f"source {self.mapping.name} needs its id to be the integer primary key;"
                 f" give id = {key.name!r}, or leave it out"
             )
-        return table.rowid
+        return rowid
 
     def _spellings(self) -> dict[str, list[Spelling]]:
         mapping = self.mapping
@@ -149,8 +195,8 @@ class Projection:
             except ConfigError as error:
                 raise ConfigError(f"{error} (a fixed subject goes in subject_constant)") from None
         try:
-            parts = [(mapping.subject_constant or "", None, "", None)]
-            parts = list(Formatter().parse(text)) or parts  # type: ignore[arg-type]
+            constant = mapping.subject_constant or "", None, "", None
+            parts = list(Formatter().parse(text)) or [constant]
             check_subject("".join(fixed + "x" * (name is not None) for fixed, name, *_ in parts))
         except (ValueError, InvalidMessage) as error:
             raise ConfigError(f"source {mapping.name} has a bad subject: {error}") from None
@@ -171,13 +217,6 @@ class Projection:
         # Zeros take no memory, and their size is enough to make the row dead.
         return f"iif({size} > {MAX_BODY_BYTES}, zeroblob({size}), json_object({pairs}))"
 
-    def _time_format(self, column: Column) -> TimeFormat:
-        if self.mapping.time_format:
-            return self.mapping.time_format
-        if column.name.lower().endswith("_ms"):
-            return "unix_ms"
-        return "unix" if re.search("INT|REAL|FLOA|DOUB", column.type) else "text"
-
     def read_time(self, name: str | None, *, must_be_known: bool = False) -> str:
         if name is None:
             return "NULL"
@@ -187,7 +226,11 @@ class Projection:
         return times.reading(column.sql, literal(column.name), must_be_known=must_be_known)
 
     def write_time(self, name: str, unix_ms: str) -> str:
-        return _WRITE_TIME[self._time_format(self.table.column(name))].format(ms=unix_ms)
+        column = self.table.column(name)
+        usual: TimeFormat = "unix" if re.search("INT|REAL|FLOA|DOUB", column.type) else "text"
+        if column.name.lower().endswith("_ms"):
+            usual = "unix_ms"
+        return _WRITE_TIME[self.mapping.time_format or usual].format(ms=unix_ms)
 
     def material(self, salt: str, names: list[str]) -> str:
         """The bytes from which a row's digest is made. A huge value counts by its size alone."""
@@ -205,11 +248,6 @@ class Projection:
         return f"CAST(concat({', '.join(parts)}) AS BLOB)"
 
 
-def _uuid(value: str) -> str:
-    parts = (f"hex(substr({value}, {start}, {length}))" for start, length in _UUID_PARTS)
-    return "lower(" + " || '-' || ".join(parts) + ")"
-
-
 def _as_json(value: str) -> str:
     is_other_blob = f"typeof({value}) = 'blob' AND length({value}) <> 16"
     return f"iif({is_other_blob}, lower(hex({value})), {_as_text(value)})"
@@ -217,7 +255,8 @@ def _as_json(value: str) -> str:
 
 def _as_text(value: str) -> str:
     """The value, but a BLOB of 16 bytes as the text of a UUID."""
-    return f"iif(typeof({value}) = 'blob' AND length({value}) = 16, {_uuid(value)}, {value})"
+    uuid = " || '-' || ".join(f"hex(substr({value}, {at}, {size}))" for at, size in _UUID_PARTS)
+    return f"iif(typeof({value}) = 'blob' AND length({value}) = 16, lower({uuid}), {value})"
 
 
 def _as_message_id(value: str) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from enum import Flag, auto
 from pathlib import Path
@@ -17,9 +17,9 @@ from relay.schema.schema import add_part, has_part
 from relay.sources.mapping import Mapping
 from relay.sources.projection import Projection
 
-_SOURCES = """
+_FIND = """
 SELECT id, mapping, database, salt, digested, served, columns, root_page, envelope_ids_through
-FROM relay_sources ORDER BY id
+FROM relay_sources WHERE name = ?
 """
 
 _REGISTER = """
@@ -56,7 +56,7 @@ class Registration:
     digested: list[str]
     served: bool
     #: The table's columns in order, and its place in the file.
-    columns: list[str] = field(default_factory=list)
+    columns: list[str]
     root_page: int = 0
     #: BabelQueue rows up to this id go by their envelope's id. None stands for the table's last.
     envelope_ids_through: int | None = 0
@@ -65,26 +65,6 @@ class Registration:
     @property
     def first_cursor(self) -> int:
         return START if self.mapping.start_after is None else self.mapping.start_after
-
-    def is_current(self, conn: apsw.Connection, projection: Projection, database: Path) -> bool:
-        return self.served and self.database == database and self == fitted(conn, projection)
-
-
-def _registrations(conn: apsw.Connection) -> list[Registration]:
-    rows = conn.execute(_SOURCES) if has_part(conn, "sources") else ()
-    return [
-        Registration(
-            number,
-            msgspec.json.decode(mapping, type=Mapping),
-            Path(os.fsdecode(database)),
-            salt,
-            json.loads(digested),
-            bool(served),
-            json.loads(columns),
-            *rest,
-        )
-        for number, mapping, database, salt, digested, served, columns, *rest in rows
-    ]
 
 
 def served(conn: apsw.Connection) -> list[tuple[Mapping, Path]]:
@@ -99,7 +79,12 @@ def has(conn: apsw.Connection, name: str) -> bool:
 
 
 def find(conn: apsw.Connection, name: str) -> Registration | None:
-    return next((each for each in _registrations(conn) if each.mapping.name == name), None)
+    if not (row := has_part(conn, "sources") and conn.execute(_FIND, (name,)).get):
+        return None
+    number, mapping, database, salt, digested, served, columns, *rest = row
+    what = msgspec.json.decode(mapping, type=Mapping), Path(os.fsdecode(database)), salt
+    digested, columns = json.loads(digested), json.loads(columns)
+    return Registration(number, *what, digested, bool(served), columns, *rest)
 
 
 def fitted(conn: apsw.Connection, projection: Projection) -> Registration:
@@ -107,8 +92,8 @@ def fitted(conn: apsw.Connection, projection: Projection) -> Registration:
     mapping, table = projection.mapping, projection.table
     columns = [column.name for column in table.columns]
     if (known := find(conn, mapping.name)) is None:
-        known = Registration(0, mapping, Path(), "", projection.stable, served=False)
-        return replace(known, columns=columns, root_page=table.root_page, change=Change.NEW)
+        new = Registration(0, mapping, Path(), "", projection.stable, False, columns)
+        return replace(new, root_page=table.root_page, change=Change.NEW)
     had = known.mapping
     if had.table.lower() != mapping.table.lower() or had.has_cursor != mapping.has_cursor:
         raise ConfigError(

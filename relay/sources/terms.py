@@ -5,9 +5,10 @@ The statements of this package are written whole, with `{name}` where such a pie
 """
 
 from relay.outbox.view import IN_IDS, STATUSES
+from relay.schema.ddl import literal
+from relay.schema.table import Column
 from relay.sources.projection import Projection
 from relay.sources.registry import Registration
-from relay.sources.table import Column, literal
 
 #: The characters of a digest. A derived message id starts with one.
 DIGEST_CHARS = 32

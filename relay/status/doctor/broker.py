@@ -113,9 +113,8 @@ async def _check_streams(advisor: Advisor, needs: Needs) -> AsyncIterator[Findin
             await link.api("INFO")
         except (Denied, ApiError, Unavailable) as error:
             detail = "the account's storage limit is unknown, so there are no atomic batches"
-            is_denied = isinstance(error, Denied)
-            remedy = f"allow this user {link.api_prefix}.INFO" if is_denied else _SEE_LOG
-            yield Finding("warn", "stream", detail, remedy)
+            way = f"allow this user {link.api_prefix}.INFO"
+            yield Finding("warn", "stream", detail, way if isinstance(error, Denied) else _SEE_LOG)
 
 
 def _within(waiting: Iterable[Waiting]) -> str:

@@ -1,21 +1,82 @@
-"""Whether a followed table is still the one that its cursor was in.
+"""A followed table's cursor: how it moves, and whether the table is still the one that it was in.
+
+The ids that it passes without sending a row are gaps. A row that turns up there is late.
 
 A new row gets the highest id. So if any id has been used again, the highest that the relay has met
 has another row than its state row's digest says. Only a rebuild can move rowids in any other way.
 """
 
-from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import apsw
+from msgspec import json
 
 from relay.outbox.source import next_autoincrement
-from relay.outbox.view import START
-from relay.sources.gaps import Gaps
+from relay.outbox.view import START, id_list
 from relay.sources.projection import Projection
 from relay.sources.terms import Terms
+from relay.sqlite.steps import Plan
 
 # Rows can be alike by chance, so it takes this many to prove that the table is the same below.
 _MATCHES_FOR_PROOF = 100
+_STEP_ROWS = 1000
+
+# A row that waits while 20,000 later ones finish gets a state row, so that the cursor can go on.
+# It gets no digest: a call into Python for each would hold the write lock for long.
+_TRACK_LAGGING = """
+INSERT INTO main.relay_source_rows (source, id, digest, generation, status)
+SELECT {source}, {id}, '', {first_generation}, 'pending' {from_untracked}
+AND {id} < {last_state} - 20000 ORDER BY {id} LIMIT 2048
+"""
+
+_NEXT_CURSOR = """
+SELECT {cursor}, max(id), count(*) FROM relay_source_rows
+WHERE source = {source} AND id > {cursor}
+  AND id < coalesce((SELECT {id} {from_untracked} ORDER BY {id} LIMIT 1), 9e999)
+"""
+
+_MOVE_CURSOR = "UPDATE main.relay_sources SET cursor = ? WHERE id = {source}"
+
+_IS_IN_GAP = """coalesce((
+    SELECT first_id <= {id} FROM relay_source_gaps
+    WHERE source = {source} AND last_id >= {id} ORDER BY last_id LIMIT 1), 0)"""
+
+_LATE_IDS = """
+SELECT {id} AS id FROM relay_source_gaps AS gap
+CROSS JOIN {table} ON {id} BETWEEN gap.first_id AND gap.last_id
+WHERE gap.source = {source} AND +{says_pending}
+  AND NOT EXISTS (SELECT 1 FROM relay_source_rows AS n WHERE {its_state})
+"""
+
+_ALL_LATE = "SELECT json_group_array(id) FROM ({late_ids})"
+
+_RECORD_GAPS = """
+INSERT OR REPLACE INTO main.relay_source_gaps (source, first_id, last_id)
+SELECT {source}, previous + 1, id - 1 FROM (
+    SELECT id, lag(id, 1, :old) OVER (ORDER BY id) AS previous
+    FROM relay_source_rows WHERE source = {source} AND id > :old AND id <= :new
+) WHERE id > previous + 1
+"""
+
+# With sparse ids there is a gap after each row. Those below the table's first row become one, so
+# that they do not outlast the rows.
+_BELOW_THE_TABLE = """
+SELECT min(first_id), max(last_id) FROM (
+    SELECT first_id, last_id FROM relay_source_gaps
+    WHERE source = {source} AND last_id < (SELECT min({id}) FROM {table})
+    ORDER BY last_id LIMIT 4096)
+"""
+_MERGE_GAPS = """
+DELETE FROM main.relay_source_gaps WHERE source = {source} AND last_id < :last;
+UPDATE main.relay_source_gaps SET first_id = :first WHERE source = {source} AND last_id = :last
+"""
+
+_ADOPT = """
+INSERT INTO main.relay_source_rows (source, id, digest, generation, status)
+SELECT {source}, {id}, '', {first_generation}, 'pending' FROM {table} WHERE {id} {in_ids}
+ON CONFLICT DO NOTHING
+"""
 
 _FRONTIER = "SELECT {cursor}, {last_state}, {last_id}"
 
@@ -71,12 +132,17 @@ DELETE FROM main.relay_source_rows WHERE source = -{source};
 -- A row with such a key is the same message wherever it stands, so it keeps its message id.
 UPDATE main.relay_sources
 SET cursor = min(cursor, :last_old), generation = generation + (NOT {is_keyed_apart})
-WHERE id = {source}
+WHERE id = {source};
+
+DELETE FROM main.relay_source_gaps
+WHERE source = {source} AND last_id > :last_old AND first_id > :last_old;
+
+UPDATE main.relay_source_gaps SET last_id = :last_old
+WHERE source = {source} AND last_id > :last_old
 """
 
 
-@dataclass(frozen=True)
-class _Frontier:
+class _Frontier(NamedTuple):
     cursor: int
     #: The highest id that the relay has met.
     met: int
@@ -86,13 +152,34 @@ class _Frontier:
     counter_is_past: bool
 
 
-class Continuity:
-    def __init__(self, projection: Projection, terms: Terms, gaps: Gaps) -> None:
+class Cursor:
+    def __init__(self, projection: Projection, terms: Terms) -> None:
+        terms.define(is_in_gap=_IS_IN_GAP, late_ids=_LATE_IDS)
         self._projection = projection
         self._sql = terms.fill
-        self._gaps = gaps
         self._frontier = terms.fill(_FRONTIER)
         self._newest_met = terms.fill(_NEWEST_MET)
+
+    def advance(self, conn: apsw.Connection) -> None:
+        conn.execute(self._sql(_TRACK_LAGGING))
+        old, new, passed = conn.execute(self._sql(_NEXT_CURSOR)).get
+        if passed:
+            conn.execute(self._sql(_MOVE_CURSOR), (new,))
+        if passed and passed < new - old:
+            conn.execute(self._sql(_RECORD_GAPS), {"old": old, "new": new})
+            first, last = conn.execute(self._sql(_BELOW_THE_TABLE)).get
+            conn.execute(self._sql(_MERGE_GAPS), {"first": first, "last": last})
+
+    def adopt_late_rows(self, conn: apsw.Connection) -> Plan:
+        """Give each a state row, which is what makes a row behind the cursor pending."""
+
+        def adopt(conn: apsw.Connection, ids: list[int]) -> int:
+            conn.execute(self._sql(_ADOPT), id_list(ids))
+            return len(ids)
+
+        ids = json.decode(conn.execute(self._sql(_ALL_LATE)).get)
+        for start in range(0, len(ids), _STEP_ROWS):
+            yield partial(adopt, ids=ids[start : start + _STEP_ROWS])
 
     def holds(self, conn: apsw.Connection) -> bool:
         at = self._look(conn)
@@ -121,7 +208,6 @@ class Continuity:
 
     def _forget_after(self, conn: apsw.Connection, last_old: int) -> int:
         conn.execute(self._sql(_REWIND), {"last_old": last_old})
-        self._gaps.forget_after(conn, last_old)
         return last_old
 
     def _look(self, conn: apsw.Connection) -> _Frontier:
