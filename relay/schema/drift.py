@@ -6,21 +6,14 @@ spelling is no drift, nor is an object or a column of the user's own, nor an unu
 
 from collections.abc import Iterator
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import apsw
 
 from relay.problems import ALTERED, Command, Problem
 from relay.schema import ddl
-from relay.schema.schema import (
-    Definition,
-    definitions,
-    expected,
-    missing,
-    pristine,
-    require_format,
-)
+from relay.schema.schema import Definition, definitions, expected, missing, pristine, require_format
 from relay.schema.schema import Drifted as Drifted
 from relay.schema.table import Column, Index, Table
 from relay.sqlite.handle import Connection
@@ -30,14 +23,17 @@ from relay.sqlite.transaction import snapshot
 LITERAL_ID = "lower(hex(randomblob(16)))"
 # Such rows outlast a default that is put right by hand. A backlog is too long to read at each
 # start, so this looks at its two ends.
-_END = "SELECT message_id FROM main.relay_outbox WHERE status = 'pending' ORDER BY id {} LIMIT 1000"
+_END = """
+SELECT 1 FROM (
+    SELECT message_id FROM main.relay_outbox WHERE status = 'pending' ORDER BY id {} LIMIT 1000
+) WHERE message_id = ? LIMIT 1
+"""
 
 _SAMPLES = 16
 _CLOCKS_AGREE_MS = 5000
 
 
-@dataclass(frozen=True)
-class Drift:
+class Drift(NamedTuple):
     #: Of the table, index or trigger.
     name: str
     what: str
@@ -66,17 +62,10 @@ def find(conn: apsw.Connection) -> list[Drift]:
         with closing(pristine()) as model:
             for name in respelt:
                 drifts += _compare(name, model, ours[name], conn, found[name])
-    if not any(drift.harmful for drift in drifts) and _has_literal_id(conn):
+    ends = (conn.execute(_END.format(way), (LITERAL_ID,)).get for way in ("ASC", "DESC"))
+    if not any(drift.harmful for drift in drifts) and any(ends):
         drifts.append(Drift("relay_outbox", f"has pending rows with the id '{LITERAL_ID}'"))
     return sorted(drifts, key=lambda drift: not drift.harmful)
-
-
-def _has_literal_id(conn: apsw.Connection) -> bool:
-    ends = (
-        f"SELECT 1 FROM ({_END.format(way)}) WHERE message_id = ? LIMIT 1"
-        for way in ("ASC", "DESC")
-    )
-    return any(conn.execute(sql, (LITERAL_ID,)).get for sql in ends)
 
 
 def problem(conn: apsw.Connection) -> Problem | None:
@@ -100,12 +89,11 @@ def wrong_defaults(conn: Connection) -> dict[str, object]:
     """For each column of the outbox whose default has become a wrong constant, that value."""
     if "relay_outbox" not in definitions(conn):
         return {}
-    with closing(pristine()) as model:
-        ours, theirs = columns(model, "relay_outbox"), columns(conn, "relay_outbox")
+    ours, theirs = expected_columns("relay_outbox"), columns(conn, "relay_outbox")
     return {
         name: values.pop()
         for name in theirs.keys() & {"message_id", "status", "created_at_ms"}
-        if len(values := set(samples(theirs[name].default))) == 1
+        if len(values := set(_samples(theirs[name].default))) == 1
         and values != {None}
         and not acts_alike(ours[name].default, theirs[name].default)
     }
@@ -115,7 +103,13 @@ def columns(conn: Connection, table: str) -> dict[str, Column]:
     return {column.name.lower(): column for column in Table(conn, table).columns}
 
 
-def samples(default: str | None) -> list[Any]:
+@cache
+def expected_columns(table: str) -> dict[str, Column]:
+    with closing(pristine()) as model:
+        return columns(model, table)
+
+
+def _samples(default: str | None) -> list[Any]:
     """What a default gives, several times over."""
     default = default or "NULL"
     with closing(apsw.Connection(":memory:")) as scratch:
@@ -130,7 +124,7 @@ def acts_alike(ours: str | None, theirs: str | None) -> bool:
     """Whether two defaults are both random, both the time, or the same value."""
     if ours == theirs:
         return True
-    wanted, got = samples(ours), samples(theirs)
+    wanted, got = _samples(ours), _samples(theirs)
     if len(set(wanted)) == _SAMPLES:
         return len(set(got) - {None}) == _SAMPLES
     if "'now'" in ddl.words(ours or ""):
@@ -144,7 +138,7 @@ def _compare(
     if (theirs.kind, theirs.table) != (ours.kind, ours.table):
         yield Drift(name, f"is not the {ours.kind} that it should be")
     elif ours.kind == "table":
-        yield from _compare_columns(name, columns(model, name), columns(conn, name))
+        yield from _compare_columns(name, expected_columns(name), columns(conn, name))
         if lost := _keys(Table(model, name)) - _keys(Table(conn, name)):
             yield Drift(name, f"has lost its key on {min(lost)}")
         yield from _compare_safeguards(name, ours.sql, theirs.sql)

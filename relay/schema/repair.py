@@ -1,25 +1,14 @@
 """Undoing drift, in the schema and in the rows that were written under it."""
 
-from contextlib import closing
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import apsw
 
 from relay.errors import ConfigError
-from relay.schema import ddl, drift, format2
+from relay.schema import ddl, drift, format2, schema
 from relay.schema.drift import Drift
 from relay.schema.rebuild import Rebuild, old
-from relay.schema.schema import (
-    catch_up_sql,
-    definitions,
-    expected,
-    format_version,
-    migrate,
-    missing,
-    parts_of,
-    pristine,
-)
-from relay.schema.table import Column
+from relay.schema.schema import definitions, expected, migrate, parts_of
 from relay.sqlite.handle import handle
 from relay.sqlite.steps import Progress
 from relay.sqlite.transaction import transaction
@@ -46,8 +35,7 @@ WHERE coalesce(status, '') NOT IN {_STATUSES}
 _DEFAULTED = {"status": "published_at_ms IS NULL AND failed_at_ms IS NULL", "created_at_ms": "1"}
 
 
-@dataclass(frozen=True)
-class Repaired:
+class Repaired(NamedTuple):
     drifts: list[Drift]
     #: Rows that were marked as published under one shared message id, and are pending again.
     resent: int
@@ -55,7 +43,7 @@ class Repaired:
 
 def add_missing(conn: apsw.Connection) -> None:
     """Put back a plain index that was dropped. It takes no write lock if nothing is missing."""
-    if missing(conn):
+    if schema.missing(conn):
         with transaction(conn):
             # A table that has been dropped, even just now, must not come back empty in silence.
             drift.require_sound(conn)
@@ -66,7 +54,7 @@ def repair(conn: apsw.Connection, progress: Progress | None = None) -> Repaired:
     """Do what `migrate` does, and undo all drift, in one transaction."""
     try:
         with transaction(conn) as db:
-            version, wrong = format_version(conn), drift.wrong_defaults(conn)
+            version, wrong = schema.format_version(conn), drift.wrong_defaults(conn)
             _undo_defaults(conn, wrong)
             drifts: list[Drift] = []
             if version == 1:
@@ -80,7 +68,7 @@ def repair(conn: apsw.Connection, progress: Progress | None = None) -> Repaired:
                 _undo(conn, {each.name for each in drifts}, progress)
             migrate(conn)
             for part in parts_of(conn) if drifts else ():
-                conn.execute(catch_up_sql(part))
+                conn.execute(schema.catch_up_sql(part))
             if not (wrong or any(each.name == _OUTBOX for each in drifts)):
                 return Repaired(drifts, 0)
             return Repaired(drifts, _part_ids(conn, wrong.get("message_id", drift.LITERAL_ID)))
@@ -99,15 +87,15 @@ def _undo(conn: apsw.Connection, names: set[str], progress: Progress | None) -> 
         conn.execute(f"DROP {found[name].kind} main.{name}")
     if _OUTBOX in tables:
         _spell_statuses(conn)
-    with closing(pristine()) as model:
-        columns = {table: drift.columns(model, table) for table in tables}
-    rebuild = Rebuild(handle(conn), {t: list(columns[t]) for t in tables}, expected(), progress)
+    columns = {table: list(drift.expected_columns(table)) for table in tables}
+    rebuild = Rebuild(handle(conn), columns, expected(), progress)
     with rebuild.replacing(tables, tables):
         for table in tables:
-            _copy(rebuild, table, columns[table], drift.columns(conn, old(table)))
+            _copy(rebuild, table)
 
 
-def _copy(rebuild: Rebuild, table: str, ours: dict[str, Column], theirs: dict[str, Column]) -> None:
+def _copy(rebuild: Rebuild, table: str) -> None:
+    ours, theirs = drift.expected_columns(table), drift.columns(rebuild.db, old(table))
     lost, unknown = sorted(ours.keys() - theirs), sorted(theirs.keys() - ours)
     if lost and unknown and rebuild.db.execute(f"SELECT 1 FROM main.{old(table)} LIMIT 1"):
         raise ConfigError(
@@ -128,8 +116,7 @@ def _copy(rebuild: Rebuild, table: str, ours: dict[str, Column], theirs: dict[st
 def _undo_defaults(conn: apsw.Connection, wrong: dict[str, object]) -> None:
     """Correct the outbox's rows that got a wrong status or time of creation by default."""
     for name in wrong.keys() & _DEFAULTED:
-        with closing(pristine()) as model:
-            update = f"UPDATE {_OUTBOX} SET {name} = {drift.columns(model, _OUTBOX)[name].default}"
+        update = f"UPDATE {_OUTBOX} SET {name} = {drift.expected_columns(_OUTBOX)[name].default}"
         conn.execute(f"{update} WHERE {name} = ? AND {_DEFAULTED[name]}", (str(wrong[name]),))
 
 
