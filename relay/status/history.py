@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from math import inf
 from operator import sub
+from typing import NamedTuple
 
 from relay.counters import Counters, Histogram
 from relay.outbox.row import Ack
@@ -20,8 +21,7 @@ _WATCHED_FOR_S = 10.0
 _MOST_PLOTTED = 20
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(NamedTuple):
     at_s: float
     published: int
     failures: int
@@ -29,8 +29,7 @@ class Sample:
     latency: Histogram
 
 
-@dataclass(frozen=True)
-class Interval:
+class Interval(NamedTuple):
     """What happened between two samples."""
 
     end_s: float
@@ -77,10 +76,8 @@ class History:
     def _between(self, samples: list[Sample]) -> Interval:
         first, last = samples[0], samples[-1]
         seconds = last.at_s - first.at_s
-        bounds, counts = (
-            last.latency.bounds,
-            list(map(sub, last.latency.counts, first.latency.counts)),
-        )
+        bounds = last.latency.bounds
+        counts = list(map(sub, last.latency.counts, first.latency.counts))
         return Interval(
             end_s=last.at_s,
             published_per_s=(last.published - first.published) / seconds,

@@ -7,13 +7,14 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from http.server import BaseHTTPRequestHandler
 from itertools import accumulate
 from socketserver import ThreadingTCPServer
-from typing import Any
+from typing import Any, cast
 from urllib.parse import parse_qsl
 
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, core
 from prometheus_client.exposition import generate_latest
 from prometheus_client.registry import Collector
 
@@ -47,9 +48,23 @@ def metrics_route(collector: Collector) -> Route:
     return lambda _: Response(200, generate_latest(registry), CONTENT_TYPE_LATEST)
 
 
-def buckets(histogram: Histogram) -> list[tuple[str, float]]:
-    labels = [*map(str, histogram.bounds[:-1]), "+Inf"]
-    return list(zip(labels, map(float, accumulate(histogram.counts)), strict=True))
+def _family(kind: Any, name: str, meaning: str, values: Any, *labels: str) -> core.Metric:
+    """With labels, `values` has each series by its label, or by a tuple of them."""
+    made = kind(f"relay_{name}", meaning, labels=labels)
+    for key, value in values.items() if labels else [((), values)]:
+        names = list(map(str, key if isinstance(key, tuple) else [key]))
+        if isinstance(value, Histogram):
+            bounds = [*map(str, value.bounds[:-1]), "+Inf"]
+            buckets = zip(bounds, map(float, accumulate(value.counts)), strict=True)
+            made.add_metric(names, list(buckets), value.total)
+        else:
+            made.add_metric(names, float(value))
+    return cast(core.Metric, made)
+
+
+gauge = partial(_family, core.GaugeMetricFamily)
+counter = partial(_family, core.CounterMetricFamily)
+histogram = partial(_family, core.HistogramMetricFamily)
 
 
 def cannot_listen(address: tuple[str, int], error: OSError) -> RelayError:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 from prometheus_client.core import Metric
 
@@ -17,12 +16,13 @@ from relay.logs import log
 from relay.outbox.row import Reason
 from relay.pipeline.feature import Feature
 from relay.problems import Problem
-from relay.status import page
 from relay.status.commands import Commands
 from relay.status.history import SAMPLE_EVERY_S, History, Viewers
 from relay.status.http import HttpServer, Query, Response, cannot_listen, metrics_route
 from relay.status.metrics import metrics
 from relay.status.model import Database, Snapshot
+from relay.status.page.layout import render
+from relay.status.page.view import View
 from relay.status.status_file import DaemonStatus, StatusFiles, link_to
 from relay.status.verdict import FAILING, REFUSALS, SILENCE_S, Verdict, judge_many, judge_one
 
@@ -114,9 +114,8 @@ class Monitor:
             )
         problems = tuple(problem for each in self.features for problem in each.problems())
         figures = [row for each in self.features for row in each.figures()]
-        added: dict[str, Any] = {"stream_repairs": repairs, "problems": problems}
-        health = replace(now.health, silent_s=self._silent_s, **added)
-        return replace(now, health=health, shared=figures)
+        health = replace(now.health, stream_repairs=repairs, problems=problems)
+        return replace(now, health=replace(health, silent_s=self._silent_s), shared=figures)
 
     def _judge(self, now: Snapshot) -> Verdict:
         if self._commands.databases:
@@ -130,14 +129,14 @@ class Monitor:
         # Those for stuck rows are in the verdict already.
         advice = self._stream_changes(Refused()) if has_secret else []
         about = self._commands, self._servers, advice, self._secret * has_secret, bool(given)
-        view = page.View(now, self._judge(now), self._history, *about)
+        view = View(now, self._judge(now), self._history, *about)
         if not has_secret or not self._commands.databases:
-            return page.render(view)
+            return render(view)
         named = (each for each in now.databases if each.name == query.get("database"))
         if (database := next(named, None)) is None:
-            return page.render(replace(view, search=query.get("search", query.get("database", ""))))
+            return render(replace(view, search=query.get("search", query.get("database", ""))))
         plotted = self.viewers.view_database(database.name)
-        return page.render(view.of_database(database, plotted))
+        return render(view.of_database(database, plotted))
 
     def _probe(self, quality: str) -> Response:
         health = self._snapshot().health

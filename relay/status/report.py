@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import asdict, dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -48,14 +49,11 @@ class Found:
     @property
     def first_stuck(self) -> list[Stuck]:
         """A few failing and dead rows of each source."""
-        status = self.database.status
-        return [
-            each
-            for kind in ((name, is_dead) for name in status.sources for is_dead in (False, True))
-            for each in [s for s in status.stuck.rows if (s.row["source"], s.is_dead) == kind][
-                :_ROWS_OF_A_KIND
-            ]
-        ]
+        status, found = self.database.status, []
+        for kind in product(status.sources, (False, True)):
+            rows = [s for s in status.stuck.rows if (s.row["source"], s.is_dead) == kind]
+            found += rows[:_ROWS_OF_A_KIND]
+        return found
 
 
 def find(

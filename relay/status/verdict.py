@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import inf
+from typing import NamedTuple
 
 from relay.clock import now_ms
 from relay.outbox.row import Reason
@@ -36,19 +37,16 @@ REFUSALS = (Reason.REFUSED, Reason.STREAM_FULL, Reason.INVALID)
 
 _TONES = ("bad", "warn", "quiet", "good")
 DOCTOR = Command("doctor", needs_broker=True)
-_RETRY_FAILING = Command("retry", ("--status", "pending"))
 
 
-@dataclass(frozen=True)
-class Case:
+class Case(NamedTuple):
     """A database with problems of its own, gravest first."""
 
     database: Database
     problems: Sequence[Problem]
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     #: Gravest first. With none, it has the one thing to say of a relay that is well.
     problems: Sequence[Problem]
     #: Among many databases, those in trouble, worst first.
@@ -209,15 +207,12 @@ def _of_failing(first: Stuck, status: DatabaseStatus, health: Health) -> Problem
     cause = first.row["last_error"] or "the broker did not take a row"
     code = FAILING if status.live.is_flowing else ALL_FAILING
     # Any other refusal is of that one row.
-    shared = {Reason.NO_STREAM.value: NO_STREAM, Reason.REFUSED.value: None}.get(
-        first.reason or "", first.reason
-    )
-    if not (steps := _stream_steps(_failing(status, health), health)):
-        return Problem(code, cause, "check the broker", DOCTOR, shared=shared)
-    return _with_steps(
-        Problem(code, cause, shared=shared),
-        [*steps, Step("Then, not to wait for the next try:", _RETRY_FAILING)],
-    )
+    shared = None if first.reason == Reason.REFUSED else first.reason
+    shared = NO_STREAM if shared == Reason.NO_STREAM else shared
+    problem = Problem(code, cause, "check the broker", DOCTOR, shared=shared)
+    steps = _stream_steps(_failing(status, health), health)
+    retry = Step("Then, not to wait for the next try:", Command("retry", ("--status", "pending")))
+    return _with_steps(problem, [*steps, retry]) if steps else problem
 
 
 def _with_steps(problem: Problem, steps: Sequence[Step]) -> Problem:
@@ -280,8 +275,7 @@ def _for_all(sharing: list[tuple[str, Problem]], is_flowing: bool) -> Problem:
     what = "This" if all(each.cause == problem.cause for _, each in sharing) else "This or the like"
     cause = f"{problem.cause}. {what} is so in {counted(len(names), 'database')}: {some(names, 3)}"
     code = FAILING if is_flowing and problem.code is ALL_FAILING else problem.code
-    code = replace(code, public=False)
-    return replace(problem, code=code, cause=cause)
+    return replace(problem, code=replace(code, public=False), cause=cause)
 
 
 def _joined(problems: list[Problem], health: Health | None) -> list[Problem]:
@@ -296,14 +290,11 @@ def _joined(problems: list[Problem], health: Health | None) -> list[Problem]:
         steps = [each for each in steps if each.command != DOCTOR]
         if steps or effects:
             first, *others = {str(each.command): each for each in (*steps, cause)}.values()
-            more = [*map(_as_step, others), *cause.more]
+            more = [Step(sentence(f"then {each.remedy}", ":"), each.command) for each in others]
+            more += cause.more
             one = replace(cause, remedy=first.remedy, command=first.command, more=more)
             problems = [one if each is cause else each for each in problems if each not in effects]
     return problems
-
-
-def _as_step(problem: Problem) -> Step:
-    return Step(sentence(f"then {problem.remedy}", ":"), problem.command)
 
 
 def _in_trouble(cases: Sequence[Case], count: int, *, is_all: bool) -> Problem:

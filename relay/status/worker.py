@@ -4,18 +4,13 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client.core import Metric
 
 from relay.counters import Histogram
 from relay.executions.workers.attempts import Ending, Outcome
 from relay.executions.workers.definition import Plan
 from relay.executions.workers.dispatcher import Dispatcher
-from relay.status.http import HttpServer, Query, Response, buckets, cannot_listen, metrics_route
+from relay.status import http
 
 #: The dispatcher goes round at least once a second, even while the database is locked.
 _STUCK_AFTER_S = 15.0
@@ -26,13 +21,13 @@ class WorkerMonitor:
     def __init__(self, plan: Plan, dispatcher: Dispatcher) -> None:
         self._plan = plan
         self._dispatcher = dispatcher
-        self._ended = {lane: dict.fromkeys(Outcome, 0) for lane in plan.lanes}
+        self._ended = {(lane, outcome.value): 0 for lane in plan.lanes for outcome in Outcome}
         self._durations = {lane: Histogram.of(*_BOUNDS_S) for lane in plan.lanes}
 
     def count(self, endings: list[Ending]) -> None:
         now_s, seconds = time.monotonic(), defaultdict(list)
         for attempt, outcome, *_ in endings:
-            self._ended[attempt.lease.lane][outcome] += 1
+            self._ended[attempt.lease.lane, outcome.value] += 1
             seconds[attempt.lease.lane].append(now_s - attempt.started_at_s)
         for lane, values in seconds.items():
             self._durations[lane] = self._durations[lane].plus(values)
@@ -40,41 +35,33 @@ class WorkerMonitor:
     @property
     def totals(self) -> dict[str, int]:
         """How many attempts have had each outcome that any has had."""
-        totals = sum(map(Counter, self._ended.values()), Counter[Outcome]())
-        return {outcome.value: count for outcome, count in totals.items()}
+        each = (Counter({outcome: count}) for (_, outcome), count in self._ended.items())
+        return dict(sum(each, Counter[str]()))
 
     def is_healthy(self) -> bool:
         return time.monotonic() - self._dispatcher.heartbeat_s < _STUCK_AFTER_S
 
-    def serve(self, address: tuple[str, int]) -> HttpServer:
+    def serve(self, address: tuple[str, int]) -> http.HttpServer:
+        routes = {"/metrics": http.metrics_route(self), "/healthz": self._health}
         try:
-            return HttpServer(address, {"/metrics": metrics_route(self), "/healthz": self._health})
+            return http.HttpServer(address, routes)
         except OSError as error:
-            raise cannot_listen(address, error) from None
+            raise http.cannot_listen(address, error) from None
 
     def collect(self) -> Iterator[Metric]:
-        dispatcher, lane = self._dispatcher, ["lane"]
+        dispatcher = self._dispatcher
         abandoned = Counter(attempt.lease.lane for attempt in dispatcher.abandoned.copy())
-        ended = CounterMetricFamily(
-            "relay_worker_attempts", "Attempts that have ended.", labels=[*lane, "outcome"]
-        )
-        durations = HistogramMetricFamily(
-            "relay_worker_attempt_seconds", "From a claim to its end.", labels=lane
-        )
-        for name, histogram in self._durations.items():
-            for outcome, count in self._ended[name].items():
-                ended.add_metric([name, outcome.value], count)
-            durations.add_metric([name], buckets(histogram), histogram.total)
-        yield from (ended, durations)
+        ended, took = self._ended, self._durations
+        yield http.counter("worker_attempts", "Attempts that have ended.", ended, "lane", "outcome")
+        yield http.histogram("worker_attempt_seconds", "From a claim to its end.", took, "lane")
         for name, meaning, values in (
             ("running", "Attempts that have a place.", dispatcher.running_in),
             ("concurrency", "Places.", dispatcher.places),
             ("abandoned", "Handlers that were told to stop, and have not.", abandoned),
         ):
-            gauge = GaugeMetricFamily(f"relay_worker_{name}", meaning, labels=lane)
-            for each in self._plan.lanes:
-                gauge.add_metric([each], values[each])
-            yield gauge
+            by_lane = {lane: values[lane] for lane in self._plan.lanes}
+            yield http.gauge(f"worker_{name}", meaning, by_lane, "lane")
 
-    def _health(self, _query: Query) -> Response:
-        return Response(200, b"working\n") if self.is_healthy() else Response(503, b"stuck\n")
+    def _health(self, _query: http.Query) -> http.Response:
+        status, text = (200, b"working\n") if self.is_healthy() else (503, b"stuck\n")
+        return http.Response(status, text)

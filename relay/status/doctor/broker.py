@@ -1,8 +1,7 @@
 """Checks of the broker and its streams."""
 
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Iterator
-from typing import Literal
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 
 from relay.broker.catalog import Catalog
 from relay.broker.changes import LEAST_DUPLICATE_WINDOW_S, Advisor, Change, Refused
@@ -10,13 +9,17 @@ from relay.broker.limits import MOST_STORED_BYTES
 from relay.broker.link import ApiError, Denied, Dialer, Link, Unavailable
 from relay.broker.options import BrokerOptions
 from relay.broker.stream import Stream
+from relay.channels.consumers import list_consumers
+from relay.channels.patterns import common, transformed
 from relay.errors import RelayError
+from relay.outbox.subjects import RESEND_PREFIX, matches
 from relay.status.commands import Commands
-from relay.status.doctor.findings import Finding, Needs, Waiting, failure, of_problem
-from relay.status.doctor.interest import unwanted_subjects
+from relay.status.doctor.findings import Finding, Level, Needs, Waiting, failure, of_problem
 from relay.text import counted, some, span
 
 _MOST_NAMED = 5
+_ADD_CONSUMER = "add a consumer, or use limits retention"
+_CREATE = "create one, as with `relay run --stream NAME --subjects PATTERN`"
 _SEE_LOG = "see the server's log"
 
 
@@ -24,8 +27,16 @@ async def examine_broker(broker: BrokerOptions, needs: Needs, commands: Commands
     findings: list[Finding] = []
     try:
         async with Dialer(broker).connect() as link:
-            async for finding in _check_broker(link, broker, needs):
-                findings.append(finding)
+            findings.append(_check_version(link))
+            catalog = Catalog(link)
+            advisor = Advisor(link, catalog, broker, needs.wanted, needs.batches)
+            if needs.core:
+                remedy = "use a JetStream stream"
+                findings.append(Finding("warn", "broker", "--core can lose messages", remedy))
+            else:
+                async for finding in _check_streams(advisor, needs):
+                    findings.append(finding)
+            findings.append(_check_sizes(advisor, needs))
             for check in needs.checks:
                 findings += [of_problem(each, commands) async for each in check(link)]
     except RelayError as error:
@@ -33,76 +44,59 @@ async def examine_broker(broker: BrokerOptions, needs: Needs, commands: Commands
     return findings
 
 
-async def _check_broker(link: Link, options: BrokerOptions, needs: Needs) -> AsyncIterator[Finding]:
+def _check_version(link: Link) -> Finding:
     version = "{}.{}.{}".format(*link.version)
     if link.version < (2, 9):
-        yield Finding("fail", "broker", f"nats-server is {version}", "upgrade to 2.9 or later")
-    else:
-        yield Finding("ok", "broker", f"connected to {link.server.url}, nats-server {version}")
-    catalog = Catalog(link)
-    advisor = Advisor(link, catalog, options, needs.wanted, needs.batches)
-    if needs.core:
-        yield Finding("warn", "broker", "--core can lose messages", "use a JetStream stream")
-    else:
-        await catalog.refresh()
-        if isinstance(catalog.doubt, Denied):
-            detail = "the streams cannot be listed, so there are no batches and no loss detection"
-            yield Finding(
-                "warn", "stream", detail, f"allow this user {link.api_prefix}.STREAM.LIST"
-            )
-        elif catalog.doubt:
-            yield failure("stream", catalog.doubt, _SEE_LOG)
-        else:
-            async for finding in _check_streams(advisor, needs):
-                yield finding
-    yield _check_sizes(advisor, needs)
+        return Finding("fail", "broker", f"nats-server is {version}", "upgrade to 2.9 or later")
+    return Finding("ok", "broker", f"connected to {link.server.url}, nats-server {version}")
 
 
 async def _check_streams(advisor: Advisor, needs: Needs) -> AsyncIterator[Finding]:
     link, catalog = advisor.link, advisor.catalog
+    await catalog.refresh()
+    if isinstance(catalog.doubt, Denied):
+        detail = "the streams cannot be listed, so there are no batches and no loss detection"
+        yield Finding("warn", "stream", detail, f"allow this user {link.api_prefix}.STREAM.LIST")
+        return
+    if catalog.doubt:
+        yield failure("stream", catalog.doubt, _SEE_LOG)
+        return
     largest: dict[str, int] = {}
     homeless: Counter[str] = Counter()
-    used = set(needs.streams)
     for item in needs.waiting:
         if stream := catalog.stream_for(item.subject):
-            used.add(stream.name)
             largest[stream.name] = max(item.largest_bytes, largest.get(stream.name, 0))
         else:
             homeless[item.subject] += item.rows
-    create = "create one, as with `relay run --stream NAME --subjects PATTERN`"
-    named = dict(homeless.most_common(_MOST_NAMED))
+    used = {*needs.streams, *largest}
     families = {item.subject: item.family for item in needs.waiting if item.subject in homeless}
     changes = list(advisor.for_subjects(used, Refused(families, needs.lost)))
-    remedy = (
-        (f"{changes[0].cause}: {changes[0].remedy}", changes[0].command)
-        if changes
-        else (create, None)
-    )
+    remedies = ((f"{each.cause}: {each.remedy}", each.command) for each in changes)
+    remedy = next(remedies, (_CREATE, None))
     for change in (each for each in changes if each.gives_subjects_to in needs.lost):
         yield _finding("fail", change)
-    for subject, rows in named.items():
+    for subject, rows in homeless.most_common(_MOST_NAMED):
         detail = f"no stream takes {subject}, which has {counted(rows, 'pending row')}"
         detail += _within(item for item in needs.waiting if item.subject == subject)
         yield Finding("fail", "subjects", detail, *remedy)
     if len(homeless) > _MOST_NAMED:
-        yield Finding("fail", "subjects", f"nor {len(homeless) - _MOST_NAMED:,} more", create)
+        yield Finding("fail", "subjects", f"nor {len(homeless) - _MOST_NAMED:,} more", _CREATE)
     if not catalog.streams and not homeless and not changes:
-        yield Finding("warn", "stream", "the broker has no stream", create)
+        yield Finding("warn", "stream", "the broker has no stream", _CREATE)
     elif catalog.streams and not homeless:
         yield Finding("ok", "subjects", "every pending row has a stream")
     subjects = needs.sent | {item.subject for item in needs.waiting}
     # Before anything has been sent, any of the streams may be the one that is meant.
     gone = {each.gives_subjects_to for each in changes} - catalog.streams.keys()
     for name in sorted((used or set(catalog.streams)) - gone):
-        if name not in catalog.streams:
-            yield Finding("warn", "stream", f"{name} does not exist", create)
-        else:
-            stream = catalog.streams[name]
-            risks = [*_risks(advisor, stream), *await unwanted_subjects(link, stream, subjects)]
-            if name in largest and (full := advisor.for_room(stream, largest[name])):
-                risks.append(_finding("fail", full))
-            for finding in risks or [Finding("ok", "stream", f"{name} keeps what it acknowledges")]:
-                yield finding
+        if not (stream := catalog.streams.get(name)):
+            yield Finding("warn", "stream", f"{name} does not exist", _CREATE)
+            continue
+        risks = [*_risks(advisor, stream), *await _unwanted_subjects(link, stream, subjects)]
+        if name in largest and (full := advisor.for_room(stream, largest[name])):
+            risks.append(_finding("fail", full))
+        for finding in risks or [Finding("ok", "stream", f"{name} keeps what it acknowledges")]:
+            yield finding
     for stream in advisor.streams(used):
         await catalog.learn_version(stream)
         for change in advisor.for_settings(stream):
@@ -123,7 +117,7 @@ def _within(waiting: Iterable[Waiting]) -> str:
     return f" in {some(names)}" if names else ""
 
 
-def _finding(level: Literal["warn", "fail"], change: Change, check: str = "stream") -> Finding:
+def _finding(level: Level, change: Change, check: str = "stream") -> Finding:
     return Finding(level, check, change.cause, change.remedy, change.command)
 
 
@@ -166,3 +160,37 @@ def _check_sizes(advisor: Advisor, needs: Needs) -> Finding:
     if max_payload > MOST_STORED_BYTES and not needs.core:
         detail += ", but a stream's files hold at most 32 MiB in one message"
     return Finding("ok", "sizes", detail)
+
+
+async def _unwanted_subjects(link: Link, stream: Stream, used: Collection[str]) -> list[Finding]:
+    """An interest stream acks and discards a message whose subject no consumer's filter matches.
+
+    A subject that the database has used fails. Any other of the stream's is a warning.
+    """
+    if stream.config.retention != "interest":
+        return []
+    has = f"{stream.name} has interest retention"
+    if not stream.state.consumer_count:
+        detail = f"{has} and no consumer, so it acks and discards"
+        return [Finding("fail", "stream", detail, _ADD_CONSUMER)]
+    try:
+        consumers = await list_consumers(link, stream.name)
+    except Denied:
+        remedy = f"allow this user {link.api_prefix}.CONSUMER.LIST.{stream.name}"
+        return [Finding("warn", "stream", f"{has}, and which subjects it keeps is unknown", remedy)]
+    filters = {pattern for consumer in consumers for pattern in consumer.config.filters}
+
+    def has_consumer(pattern: str) -> bool:
+        return any(matches(each, transformed(stream, pattern) or pattern) for each in filters)
+
+    def may_have_consumer(subject: str) -> bool:
+        return any(common(each, transformed(stream, subject) or subject) for each in filters)
+
+    if lost := [s for s in used if stream.takes(s) and not may_have_consumer(s)]:
+        detail = f"{has} and no consumer for {some(sorted(lost))}, so it acks and discards those"
+        return [Finding("fail", "stream", detail, _ADD_CONSUMER)]
+    patterns = [s for s in stream.config.subjects if not s.startswith(RESEND_PREFIX)]
+    if risky := [pattern for pattern in patterns if not has_consumer(pattern)]:
+        detail = f"{has}, and discards whatever part of {some(sorted(risky))} has no consumer"
+        return [Finding("warn", "stream", detail, _ADD_CONSUMER)]
+    return []

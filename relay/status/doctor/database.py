@@ -60,10 +60,8 @@ def examine_database(
     except OpenUnderAnotherName:
         raise
     except apsw.SQLError as error:
-        init = commands.line(Command("init"))
-        findings.append(
-            Finding("fail", "rows", f"cannot be read: {error}", "run `relay init`", init)
-        )
+        repair = "run `relay init`", commands.line(Command("init"))
+        findings.append(Finding("fail", "rows", f"cannot be read: {error}", *repair))
     except RelayError as error:
         findings.append(failure("database", error, "then run `relay doctor` again", commands))
     return findings

@@ -1,7 +1,7 @@
 """What a check finds, and what the databases ask of the broker."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from relay.broker.stream import NewStream
 from relay.pipeline.feature import BrokerCheck
@@ -26,10 +26,9 @@ class Finding:
 
 def of_problem(problem: Problem, commands: Commands) -> Finding:
     code, steps = problem.code, commands.steps(problem)
-    level = _LEVELS[code.tone]
     check = code.area or (code.name or "").partition("_")[0]
     command = next((str(step.command) for step in steps if step.command), None)
-    return Finding(level, check, problem.cause, problem.remedy or None, command)
+    return Finding(_LEVELS[code.tone], check, problem.cause, problem.remedy or None, command)
 
 
 def failure(check: str, error: Exception, remedy: str, commands: Commands | None = None) -> Finding:
@@ -39,8 +38,7 @@ def failure(check: str, error: Exception, remedy: str, commands: Commands | None
     return Finding("fail", check, problem.cause, problem.remedy, line)
 
 
-@dataclass(frozen=True)
-class Waiting:
+class Waiting(NamedTuple):
     subject: str
     family: str
     rows: int

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from relay.problems import Problem
 from relay.status.http import Response
-from relay.status.page import databases, tables
+from relay.status.page import tables
 from relay.status.page.html import join, lines, steps, tag
 from relay.status.page.plots import plots
 from relay.status.page.view import View
@@ -77,12 +77,13 @@ def _body(view: View) -> Markup:
         parts.append(tag("p.locked", hint, tag("code", "relay status"), " prints."))
     if view.database is None:
         if view.secret:
-            parts += [databases.found(view) if view.search else None, databases.in_trouble(view)]
-        parts.append(databases.by_state(view))
+            parts += [tables.found(view) if view.search else None, tables.in_trouble(view)]
+        parts.append(tables.by_state(view))
     if view.snapshot.health.active:
         parts.append(plots(view))
         if view.secret and view.database:
-            parts += tables.of_rows(view, view.database.status)
+            status = view.database.status
+            parts += [tables.stuck_rows(view, status), tables.held_rows(status)]
         parts += [*tables.of_features(view), tables.stream_advice(view)]
     about = f"relay {__version__} · as of {datetime.now(UTC):%Y-%m-%d %H:%M:%S} UTC · "
     return join(*parts, tag("footer", about, tag("a", "metrics", href="metrics")))
@@ -93,7 +94,14 @@ def _header(view: View) -> Markup:
     is_many = bool(view.secret and (view.commands.databases or view.commands.among))
     home = join(tag("a", "All databases", href=view.link()), " / ") if view.commands.among else None
     where = tag("span", home, view.title, " → ", broker)
-    return tag("header", tag("b", "relay"), where, databases.search_box(view) if is_many else None)
+    return tag("header", tag("b", "relay"), where, _search_box(view) if is_many else None)
+
+
+def _search_box(view: View) -> Markup:
+    labels = dict.fromkeys(("placeholder", "aria_label"), "Find a database")
+    box = tag("input", type="search", name="search", value=view.search, **labels)
+    secret = tag("input", type="hidden", name="secret", value=view.secret)
+    return tag("form", secret, box, tag("button", "Search"), role="search")
 
 
 def _banner(view: View) -> Markup:

@@ -1,6 +1,7 @@
 """The three plots, each as SVG that stretches to its box, with its labels in HTML beside it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from math import floor, log10
 
@@ -17,60 +18,40 @@ _NOW_S = 10
 def plots(view: View) -> Markup:
     total, counters, now = view.snapshot.total, view.snapshot.counters, view.history.last(_NOW_S)
     window_s, points = view.history.intervals()
-    times_s = [point.end_s for point in points]
-    rates: dict[str, list[float | None]] = {
+    plot = partial(_plot, window_s, [point.end_s for point in points])
+
+    rate = _short(now.published_per_s if now else 0)
+    notes = [_legend("main", f"{counters.events['published']:,} published")]
+    # Failed tries are counted only for all the databases together.
+    if not view.commands.among:
+        notes.append(_legend("failed", f"{counters.failures.total():,} failed"))
+    lines: dict[str, list[float | None]] = {
         "failed": [point.failures_per_s or None for point in points],
         "main": [point.published_per_s for point in points],
     }
-    backlog = {"main": [point.most_pending for point in points]}
-    latencies = {"tail": [p.p99_s for p in points], "main": [p.median_s for p in points]}
-    median_s, p99_s = (now.median_s, now.p99_s) if now else (None, None)
+    cards = [_card("Rate", rate, "published a second", notes, plot("Rate", lines, _short, 2))]
+
     age_s = total.oldest_pending_age_s
-    delayed = total.delayed
-    return tag(
-        "section.plots",
-        _card(
-            "Rate",
-            _short(now.published_per_s if now else 0),
-            "published a second",
-            [
-                _legend("main", f"{counters.events['published']:,} published"),
-                # Failed tries are counted only for all the databases together.
-                None
-                if view.commands.among
-                else _legend("failed", f"{counters.failures.total():,} failed"),
-            ],
-            _plot("Rate", window_s, times_s, rates, _short, least_top=2),
-        ),
-        _card(
-            "Backlog",
-            f"{total.pending:,}",
-            "pending",
-            [
-                tag("span", f"oldest due {span(age_s)} ago" if age_s else "none is due"),
-                tag("span", f"{delayed:,} delayed") if delayed else None,
-            ],
-            _plot("Backlog", window_s, times_s, backlog, _short, least_top=10),
-        ),
-        _card(
-            "Latency",
-            "" if median_s is None else _duration(median_s),
-            "nothing sent just now" if median_s is None else "from due to ack",
-            [
-                _legend("main", "median"),
-                _legend("tail", f"99% within {_duration(p99_s)}" if p99_s else "99th percentile"),
-            ],
-            _plot("Latency", window_s, times_s, latencies, _duration, least_top=0.002),
-        ),
-        id="plots",
-    )
+    notes = [tag("span", f"oldest due {span(age_s)} ago" if age_s else "none is due")]
+    if total.delayed:
+        notes.append(tag("span", f"{total.delayed:,} delayed"))
+    drawing = plot("Backlog", {"main": [point.most_pending for point in points]}, _short, 10)
+    cards.append(_card("Backlog", f"{total.pending:,}", "pending", notes, drawing))
+
+    median, unit, tail = "", "nothing sent just now", "99th percentile"
+    if now and now.median_s and now.p99_s:
+        median, unit = _duration(now.median_s), "from due to ack"
+        tail = f"99% within {_duration(now.p99_s)}"
+    notes = [_legend("main", "median"), _legend("tail", tail)]
+    lines = {"tail": [p.p99_s for p in points], "main": [p.median_s for p in points]}
+    cards.append(_card("Latency", median, unit, notes, plot("Latency", lines, _duration, 0.002)))
+    return tag("section.plots", *cards, id="plots")
 
 
-def _card(title: str, value: str, unit: str, notes: list[Markup | None], drawing: Markup) -> Markup:
+def _card(title: str, value: str, unit: str, notes: list[Markup], drawing: Markup) -> Markup:
     figure = tag("p.figure", tag("b", value), " ", unit)
-    return tag(
-        "article", tag("h2", title), figure, tag("p.notes", *notes), drawing, id=title.lower()
-    )
+    parts = tag("h2", title), figure, tag("p.notes", *notes), drawing
+    return tag("article", *parts, id=title.lower())
 
 
 def _legend(line: str, text: str) -> Markup:
@@ -91,9 +72,9 @@ def _duration(seconds: float) -> str:
 
 
 def _plot(
-    title: str,
     window_s: int,
     times_s: Sequence[float],
+    title: str,
     lines: Mapping[str, Sequence[float | None]],
     label: Callable[[float], str],
     least_top: float,

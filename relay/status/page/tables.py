@@ -1,6 +1,6 @@
-"""The tables of the page: those that count, and those that show rows."""
+"""The tables of the page: of databases, of rows, and of what the features count."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from markupsafe import Markup
 
@@ -8,20 +8,79 @@ from relay.clock import now_ms
 from relay.features import FEATURES
 from relay.figures import Cell, Column, Table
 from relay.outbox.report import RowReport
-from relay.problems import Command, Step
-from relay.status.model import DatabaseStatus
+from relay.problems import Command, Problem, Step
+from relay.sources.store import Store
+from relay.status.model import Database, DatabaseStatus, Standing
 from relay.status.page.html import command, count, join, lines, name, pill, steps, table, tag
 from relay.status.page.view import View
 from relay.status.stuck import MOST_ROWS, Stuck
-from relay.status.verdict import row_steps
+from relay.status.verdict import DEAD_ROWS, problems_of, row_steps
 from relay.text import counted, sentence, span
 
+_MOST_DATABASES = 25
 _MOST_FIGURES = 50
 
 
-def of_rows(view: View, status: DatabaseStatus) -> list[Markup | None]:
-    """Only for a request with the secret."""
-    return [_stuck_rows(view, status), _held_rows(status)]
+def found(view: View) -> Markup:
+    wanted = view.search.strip().casefold()
+    matches = [each for each in view.snapshot.databases if wanted in each.name.casefold()]
+    matches.sort(key=lambda each: (each.name.casefold() != wanted, each.name))
+    rows = {}
+    for each in matches[:_MOST_DATABASES]:
+        total, problems = each.status.total, problems_of(each, view.snapshot.health)
+        states = [join(pill(p.code.tone, p.code.title), " ") for p in problems]
+        rows[str(each.path)] = [
+            tag("td", _link(view, each)),
+            tag("td", *states or [pill("good", "No problems")]),
+            count("Pending", total.pending),
+            count("Dead", total.dead, alarming=True),
+        ]
+    note = f"These are the first of {len(matches):,}." if len(rows) < len(matches) else None
+    title = f"Databases with “{view.search}” in their names"
+    nothing = tag("section.list", tag("h2", title), tag("div.remark", "There is none."), id="found")
+    return table("found", title, ["Database", "State", "#Pending", "#Dead"], rows, note) or nothing
+
+
+def in_trouble(view: View) -> Markup | None:
+    cases = view.verdict.cases
+    rows = {str(case.database.path): _problems(view, *case) for case in cases[:_MOST_DATABASES]}
+    worst = f"These are the worst of {len(cases):,}. Search for any other."
+    note = worst if len(rows) < len(cases) else None
+    return table("troubled", "Databases in trouble", ["Database", "Problems"], rows, note)
+
+
+def by_state(view: View) -> Markup | None:
+    counts = view.snapshot.standings
+    cells = [count(s.capitalize(), counts[s], alarming=s is Standing.FAILED) for s in Standing]
+    heads = ["All", *(f"#{standing.capitalize()}" for standing in Standing)]
+    rows = {"all": [tag("td", f"{counts.total():,}"), *cells]}
+    return table("databases", "Databases", heads, rows)
+
+
+def _link(view: View, database: Database) -> Markup:
+    # A file that no pattern gives a name has no page.
+    if not database.name:
+        return tag("b", database.path.name)
+    return tag("a", tag("b", database.name), href=view.link(database=database.name))
+
+
+def _problems(view: View, database: Database, problems: Sequence[Problem]) -> list[Markup]:
+    status, commands = database.status, view.commands.on(Store(database.path))
+    dead = next((each.row for each in status.stuck.rows if each.is_dead), None)
+
+    def shown(problem: Problem) -> Markup:
+        code, example = problem.code, None
+        if code == DEAD_ROWS and dead:
+            example = tag("small", lines(f"Row {dead['id']}: {dead['last_error']}"))
+        said = lines(sentence(problem.cause))
+        cause = tag("div", pill(code.tone, code.title), " ", said, example)
+        repair = tag("div", steps(commands.steps(problem)))
+        return tag("div.problem", cause, repair, data_key=code.name)
+
+    waiting = None
+    if age_s := status.total.oldest_pending_age_s:
+        waiting = tag("small", f"{counted(status.total.pending, 'row')} pending, for {span(age_s)}")
+    return [tag("td", _link(view, database), waiting), tag("td", *map(shown, problems))]
 
 
 def of_features(view: View) -> list[Markup | None]:
@@ -30,20 +89,16 @@ def of_features(view: View) -> list[Markup | None]:
     return [_figures(view, each) for each in tables if each.public or shows_rows]
 
 
-def _stuck_rows(view: View, status: DatabaseStatus) -> Markup | None:
-    rows = {
-        _key(stuck.row): [
-            tag(
-                "td",
-                pill("bad", "dead") if stuck.is_dead else pill("warn", "failing"),
-                _row_name(status, stuck.row),
-            ),
+def stuck_rows(view: View, status: DatabaseStatus) -> Markup | None:
+    rows = {}
+    for stuck in status.stuck.rows:
+        state = pill("bad", "dead") if stuck.is_dead else pill("warn", "failing")
+        rows[_key(stuck.row)] = [
+            tag("td", state, _row_name(status, stuck.row)),
             _message(stuck.row),
             tag("td", lines(stuck.row["last_error"] or ""), _tries(stuck.row)),
             tag("td", _steps(view, *row_steps(stuck, status, view.snapshot.health))),
         ]
-        for stuck in status.stuck.rows
-    }
     failing, note = len(status.stuck.failing), None
     if status.total.dead > len(rows) - failing or failing >= MOST_ROWS:
         every = Command("list", ("--status", "dead", "--status", "pending"))
@@ -52,16 +107,17 @@ def _stuck_rows(view: View, status: DatabaseStatus) -> Markup | None:
     return table("stuck", "Dead and failing rows", heads, rows, note)
 
 
-def _held_rows(status: DatabaseStatus) -> Markup | None:
-    rows = {
-        _key(stuck.row): [
-            tag("td", pill("quiet", "held"), _row_name(status, first), _more(stuck)),
-            _message(first),
-            tag("td", _why_held(stuck, first), _waited(first)),
-        ]
-        for stuck in status.stuck.rows
-        if (first := stuck.first_held)
-    }
+def held_rows(status: DatabaseStatus) -> Markup | None:
+    rows = {}
+    for stuck in status.stuck.rows:
+        if first := stuck.first_held:
+            more = f"and {'at least ' * stuck.is_partial}{stuck.held - 1:,} more"
+            others = tag("small", more) if stuck.held > 1 else None
+            rows[_key(stuck.row)] = [
+                tag("td", pill("quiet", "held"), _row_name(status, first), others),
+                _message(first),
+                _why_held(stuck, first),
+            ]
     return table("held", "Held rows", ["Row", "Subject", "Cause"], rows)
 
 
@@ -77,11 +133,6 @@ def _row_name(status: DatabaseStatus, row: RowReport) -> Markup:
     return join(" ", row["id"], tag("small", row["source"]) if len(status.sources) > 1 else None)
 
 
-def _more(stuck: Stuck) -> Markup | None:
-    more = f"and {'at least ' * stuck.is_partial}{stuck.held - 1:,} more"
-    return tag("small", more) if stuck.held > 1 else None
-
-
 def _message(row: RowReport) -> Markup:
     key = tag("small", "key ", name(row["key"])) if row["key"] else None
     return tag("td", name(row["subject"] or "(none)"), key)
@@ -94,15 +145,11 @@ def _tries(row: RowReport) -> Markup:
     return tag("small", ", ".join(words))
 
 
-def _why_held(blocker: Stuck, row: RowReport) -> str:
-    state = "dead" if blocker.is_dead else "failing"
+def _why_held(blocker: Stuck, row: RowReport) -> Markup:
+    state, created = "dead" if blocker.is_dead else "failing", row["created_at_ms"]
     shared = "key" if row["key"] and row["key"] == blocker.row["key"] else "subject"
-    return f"behind {state} row {blocker.row['id']}, which has the same {shared}"
-
-
-def _waited(row: RowReport) -> Markup | None:
-    created = row["created_at_ms"]
-    return tag("small", f"created {_ago(created)}") if isinstance(created, int) else None
+    waited = tag("small", f"created {_ago(created)}") if isinstance(created, int) else None
+    return tag("td", f"behind {state} row {blocker.row['id']}, which has the same {shared}", waited)
 
 
 def _figures(view: View, kind: Table) -> Markup | None:
@@ -110,23 +157,17 @@ def _figures(view: View, kind: Table) -> Markup | None:
     used = {n: row for n, row in view.snapshot.figures.get(kind, {}).items() if any(row.values())}
 
     def need(row: Mapping[str, Cell]) -> tuple[float, ...]:
-        counts = [
-            (c, n)
-            for key, c in columns.items()
-            if c.is_count and isinstance(n := row.get(key), int)
-        ]
+        cells = ((column, row.get(key)) for key, column in columns.items() if column.is_count)
+        counts = [(column, n) for column, n in cells if isinstance(n, int)]
         return sum(n for column, n in counts if column.alarming), *(n for _, n in counts)
 
     shown = set(sorted(used, key=lambda each: need(used[each]), reverse=True)[:_MOST_FIGURES])
     # Counts change, and so must not order the rows.
     order = sorted(shown) if kind.public else [each for each in used if each in shown]
-    rows = {
-        each: [
-            tag("td", name(each)),
-            *(_cell(view, column, used[each].get(key)) for key, column in columns.items()),
-        ]
-        for each in order
-    }
+    rows = {}
+    for each in order:
+        cells = (_cell(view, column, used[each].get(key)) for key, column in columns.items())
+        rows[each] = [tag("td", name(each)), *cells]
     note = f"Of {len(used):,}, these have the most failures or work." * (len(rows) < len(used))
     heads = [kind.label.capitalize(), *("#" * c.is_count + c.title for c in columns.values())]
     return table(kind.title.split()[0].lower(), kind.title, heads, rows, note)
@@ -142,13 +183,10 @@ def _cell(view: View, column: Column, cell: Cell) -> Markup:
 
 
 def stream_advice(view: View) -> Markup | None:
-    rows = {
-        change.cause: [
-            tag("td", change.cause, "."),
-            tag("td", steps([Step(sentence(change.remedy, ":"), change.command)])),
-        ]
-        for change in view.stream_advice
-    }
+    rows = {}
+    for change in view.stream_advice:
+        step = Step(sentence(change.remedy, ":"), change.command)
+        rows[change.cause] = [tag("td", change.cause, "."), tag("td", steps([step]))]
     note = "The relay never alters a stream. Run these as a NATS user who may."
     return table("streams", "Stream settings", ["Finding", "Change"], rows, note)
 
