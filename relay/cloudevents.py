@@ -11,6 +11,7 @@ import json
 import re
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import UTC, datetime
 from typing import Any
@@ -23,6 +24,7 @@ from relay.sqlite.handle import Connection
 
 __all__ = ["Event", "decode", "encode", "enqueue"]
 
+_BYTES = bytes | bytearray | memoryview
 _PREFIX = "ce-"
 _VERSION = "1.0"
 _STRUCTURED_TYPE = "application/cloudevents"
@@ -110,7 +112,7 @@ def encode(event: Event) -> tuple[dict[str, str], bytes]:
             )
         attributes[name] = _text(name, value)
     body = _body(event.data, event.datacontenttype)
-    if event.data is not None and not _is_bytes(event.data):
+    if event.data is not None and not isinstance(event.data, _BYTES):
         attributes.setdefault("datacontenttype", "application/json")
     return {_PREFIX + name: quote(text, _PLAIN) for name, text in attributes.items()}, body
 
@@ -134,10 +136,9 @@ def decode(headers: Mapping[str, str] | None, body: bytes) -> Event:
 
 
 def _from_document(body: bytes) -> Event:
-    try:
+    members = None
+    with suppress(ValueError, RecursionError):
         members = json.loads(bytes(body))
-    except (ValueError, RecursionError):
-        members = None
     if not isinstance(members, dict):
         raise InvalidMessage(
             "the message is no CloudEvent; send ce-* headers, or one event as a JSON object"
@@ -188,16 +189,12 @@ def _event(attributes: dict[str, str], data: Any, prefix: str = "") -> Event:
     )
 
 
-def _is_bytes(data: object) -> bool:
-    return isinstance(data, bytes | bytearray | memoryview)
-
-
 def _body(data: Any, content_type: str | None) -> bytes:
     if data is None:
         return b""
     if content_type is None or _JSON_TYPE.fullmatch(content_type):
         data = wire.to_json(data) if isinstance(data, str) else data
-    elif not _is_bytes(data) and not isinstance(data, str):
+    elif not isinstance(data, _BYTES | str):
         raise InvalidMessage(f"data is not {content_type[:60]}; encode it, and pass bytes or text")
     body = wire.encode_body(data)
     return body.encode() if isinstance(body, str) else body
@@ -236,13 +233,10 @@ def _timestamp(name: str, value: object) -> str:
 
 
 def _instant(text: str) -> datetime:
-    try:
-        instant = datetime.fromisoformat(text.upper())
-    except ValueError:
-        instant = None
-    if instant is None or instant.tzinfo is None:
-        raise InvalidMessage("the event's time is not RFC 3339; send it as 2026-01-31T09:00:00Z")
-    return instant
+    with suppress(ValueError):
+        if (instant := datetime.fromisoformat(text.upper())).tzinfo:
+            return instant
+    raise InvalidMessage("the event's time is not RFC 3339; send it as 2026-01-31T09:00:00Z")
 
 
 def _unescaped(name: str, value: str) -> str:

@@ -77,22 +77,6 @@ def main(words: list[str] | None = None, given: object = None) -> NoReturn:
         signals.hear_from_the_start()
     _stand_in_for_closed_streams()
     try:
-        _run(words, given)
-    finally:
-        stderr.flush()
-
-
-def _stand_in_for_closed_streams() -> None:
-    """Otherwise the next file or socket to be opened would get the number, and the output."""
-    for name in ("stdin", "stdout", "stderr"):
-        if getattr(sys, name) is None:
-            # It gets the lowest free number. Writing to it fails, as it did while it was closed.
-            os.open(os.devnull, os.O_RDONLY)
-            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
-
-
-def _run(words: list[str], given: object) -> NoReturn:
-    try:
         status = relay.main(words, "relay", standalone_mode=False, obj=given)
         sys.stdout.flush()
     except click.exceptions.NoArgsIsHelpError as error:
@@ -113,4 +97,15 @@ def _run(words: list[str], given: object) -> NoReturn:
         if isinstance(error, BrokenPipeError):
             sys.exit(1)
         fail(explain(error), 1)
+    finally:
+        stderr.flush()
     sys.exit(status if isinstance(status, int) else 0)
+
+
+def _stand_in_for_closed_streams() -> None:
+    """Otherwise the next file or socket to be opened would get the number, and the output."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            # It gets the lowest free number. Writing to it fails, as it did while it was closed.
+            os.open(os.devnull, os.O_RDONLY)
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115

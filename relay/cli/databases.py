@@ -44,9 +44,8 @@ class Databases:
         self.paths |= found.databases
         self._errors |= {each.path: (each.name, each.cause) for each in found.faults()}
         if not (self.paths or self._errors or may_be_none):
-            raise NotFound(
-                f"no file matches {' or '.join(store.globs.patterns)}; check the pattern"
-            )
+            patterns = " or ".join(store.globs.patterns)
+            raise NotFound(f"no file matches {patterns}; check the pattern")
 
     def visit(
         self, doing: str, work: Callable[[str, Store], T], among: Iterable[str] | None = None

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from relay.cli.command import Function, stacked
+from relay.cli.command import Function, require_filter, stacked
 from relay.cli.values import INSTANT, PATTERN
 from relay.errors import ConfigError, NotFound
 from relay.outbox.selection import Selection, as_row_id
@@ -18,7 +18,7 @@ source_option = click.option(
 
 
 def with_selection(
-    statuses: Sequence[str], default: Sequence[str]
+    statuses: Sequence[str], default: Sequence[str], *, needs_filter: bool = False
 ) -> Callable[[Function], Function]:
     """Add the filters to a command, which gets them as `selection` and `source_name`."""
     options = [
@@ -48,6 +48,8 @@ def with_selection(
                 since_ms=others.pop("since"),
                 before_ms=others.pop("older_than"),
             )
+            which = "rows, with --id, --subject, --key, --since or --status"
+            require_filter(needs_filter and selection.is_everything, which)
             return command(selection=selection, **others)
 
         return stacked(options, gathered)

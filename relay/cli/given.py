@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from relay.cli.settings import BROKER
+from relay.cli.settings import BROKER, flag_of, source_of
 from relay.errors import ConfigError
 from relay.sources.store import Store, Stores
 from relay.status.commands import Commands
@@ -23,13 +23,13 @@ def commands_for(store: Store | Stores, urls: Iterable[str] = ()) -> Commands:
     """`urls` are the brokers', without credentials."""
     ctx = click.get_current_context()
     config = ctx.meta.get("relay.config_path")
-    broker = _flags(ctx, (name for name in BROKER if name not in _SECRET))
+    broker = _flags(name for name in BROKER if name not in _SECRET)
     # The config file's URL may have the login, which --nats would take away.
-    configured = "nats" in ctx.meta.get("relay.config", {}) and not _is_given(ctx, "nats")
+    configured = "nats" in ctx.meta.get("relay.config", {}) and not is_given("nats")
     if (nats := ",".join(urls)) and not configured:
         broker = ["--nats", nats, *broker]
     config_flags = ["--config", str(config.absolute())] if config else []
-    flags = config_flags, _flags(ctx, ("preset", "follow")), broker
+    flags = config_flags, _flags(("preset", "follow")), broker
     if isinstance(store, Stores):
         patterns = store.globs.patterns
         return Commands(Store(Path(patterns[0])), *flags, patterns)
@@ -51,16 +51,25 @@ def wanted_stream(given: Mapping[str, Any]) -> "NewStream | None":
     return NewStream(given["stream"], given["subjects"], given.get("replicas", 1), *limits)
 
 
-def _is_given(ctx: click.Context, name: str) -> bool:
-    source = ctx.get_parameter_source(name)
-    return source in (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT)
+def check_together(store: Store | Stores, given: Mapping[str, Any]) -> None:
+    """Refuse settings that a relay cannot run with."""
+    if bool(given["stream"]) != bool(given["subjects"]):
+        raise ConfigError("--stream and --subjects go together; give both, or neither")
+    if given["stream"] and given.get("core"):
+        raise ConfigError("--core uses no JetStream, so it can create no --stream; keep one")
+    if given.get("subject_template") and not isinstance(store, Stores):
+        raise ConfigError("--subject-template needs --databases, which gives each its name")
 
 
-def _flags(ctx: click.Context, names: Iterable[str]) -> list[str]:
+def is_given(name: str) -> bool:
+    """Whether it came from a flag or the environment, which another command will not have."""
+    return source_of(name) in (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT)
+
+
+def _flags(names: Iterable[str]) -> list[str]:
     words = []
-    for name in names:
-        if _is_given(ctx, name) and (value := ctx.params[name]):
-            words.append("--" + name.replace("_", "-"))
-            if value is not True:
-                words.append(str(value.absolute() if isinstance(value, Path) else value))
+    for name in filter(is_given, names):
+        if value := click.get_current_context().params[name]:
+            text = str(value.absolute() if isinstance(value, Path) else value)
+            words += [flag_of(name)] if value is True else [flag_of(name), text]
     return words

@@ -3,13 +3,15 @@
 import difflib
 import os
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import apsw
 import click
+from click.core import ParameterSource
 
+from relay.cli.command import Function, stacked
 from relay.cli.config_file import read_config
 from relay.cli.values import ADDRESS, GLOB, PATTERNS, SIZE, STREAM_NAME, TEMPLATE, duration
 from relay.errors import ConfigError
@@ -19,8 +21,6 @@ from relay.outbox.source import Outbox
 from relay.sources import followers
 from relay.sources.mapping import PRESETS, Mapping, parse_mapping, table_of
 from relay.sources.store import Store, Stores
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 _NO_DATABASE = "no database is named: give --db FILE, RELAY_DB or --config"
 _FILE = click.Path(path_type=Path, readable=False)
@@ -158,28 +158,28 @@ class _Setting(click.Option):
         try:
             return super().process_value(ctx, value)
         except click.BadParameter as error:
-            if ctx.get_parameter_source(self.name or "") is _FROM_ENVIRONMENT:
+            if source_of(self.name or "") is ParameterSource.ENVIRONMENT:
                 raise ConfigError(f"{self.envvar}: {error.message}") from None
             raise
 
 
-_FROM_ENVIRONMENT = click.core.ParameterSource.ENVIRONMENT
+def source_of(name: str) -> ParameterSource | None:
+    return click.get_current_context().get_parameter_source(name)
 
 
-def settings(*names: str, **changes: Any) -> Callable[[F], F]:
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def settings(*names: str, **changes: Any) -> Callable[[Function], Function]:
     """Add these settings to a command, as arguments of the same names."""
-
-    def add(command: F) -> F:
-        for name in reversed(names):
-            flag = "--" + name.replace("_", "-")
-            if ALL[name].get("is_flag") and ALL[name]["default"]:
-                flag += f"/--no-{flag[2:]}"
-            envvar = f"RELAY_{name.upper()}"
-            option = click.option(flag, name, cls=_Setting, envvar=envvar, **ALL[name] | changes)
-            command = option(command)
-        return command
-
-    return add
+    options = []
+    for name in names:
+        flag, envvar = flag_of(name), f"RELAY_{name.upper()}"
+        if ALL[name].get("is_flag") and ALL[name]["default"]:
+            flag += f"/--no-{flag[2:]}"
+        options.append(click.option(flag, name, cls=_Setting, envvar=envvar, **ALL[name] | changes))
+    return partial(stacked, options)
 
 
 def _load_config(ctx: click.Context, _param: click.Parameter, path: Path | None) -> None:
@@ -233,9 +233,6 @@ config_option = click.option(
     help="A TOML file of settings. Its paths are relative to it.",
 )
 
-
-Command = Callable[..., Any]
-
 #: On a command for one database, so that it can refuse the setting by name.
 _hidden_databases = click.option(
     "--databases", cls=_Setting, envvar="RELAY_DATABASES", hidden=True, type=GLOB, multiple=True
@@ -243,60 +240,55 @@ _hidden_databases = click.option(
 
 
 def _naming_files(
-    argument: str, make: Callable[..., object], *names: str, takes_many: bool
-) -> Callable[[Command], Command]:
+    argument: str, make: Callable[..., object], *names: str, takes_many: bool = False
+) -> Callable[[Function], Function]:
     """A decorator that adds these settings, and passes what `make` makes of them."""
 
-    def add(command: Command) -> Command:
+    def add(command: Function) -> Function:
         @wraps(command)
         def gathered(databases: tuple[str, ...], **others: Any) -> Any:
             given = {name: others.pop(name) for name in names}
-            many = databases if _names_many(given["db"], databases) else ()
-            if many and not takes_many:
-                raise _for_one_database()
-            return command(**{argument: make(many, **given)}, **others)
+            if _names_many(given["db"], databases):
+                if not takes_many:
+                    path = click.get_current_context().command_path
+                    raise ConfigError(
+                        f"`{path}` works on one database, not on databases; give --db FILE"
+                    )
+                given["databases"] = databases
+            return command(**{argument: make(**given)}, **others)
 
         databases = settings("databases") if takes_many else _hidden_databases
-        return settings(*names)(databases(config_option(gathered)))
+        return stacked([settings(*names), databases, config_option], gathered)
 
     return add
 
 
-def _path(_many: object, db: Path | None) -> Path:
+def _path(db: Path | None) -> Path:
     if db is None:
         raise click.UsageError(_NO_DATABASE)
     return db
 
 
-def _files(many: tuple[str, ...], db: Path | None) -> Store | Stores:
-    return Stores(Globs(many), ()) if many else Store(_path(many, db))
-
-
-def _connection(_many: object, db: Path | None) -> apsw.Connection:
-    return open_store(Store(_path((), db)))[0]
+def _files(db: Path | None, databases: tuple[str, ...] = ()) -> Store | Stores:
+    return Stores(Globs(databases), ()) if databases else Store(_path(db))
 
 
 def _names_many(db: Path | None, databases: tuple[str, ...]) -> bool:
     """Whether `databases` counts. A flag overrides the environment, and that the file."""
     if db is None or not databases:
         return bool(databases)
-    one, many = map(click.get_current_context().get_parameter_source, ("db", "databases"))
+    one, many = source_of("db"), source_of("databases")
     if one is None or many is None or one == many:
         raise ConfigError("db and databases are both set; keep one")
     return many < one
 
 
-def _for_one_database() -> ConfigError:
-    path = click.get_current_context().command_path
-    return ConfigError(f"`{path}` works on one database, not on databases; give --db FILE")
-
-
 def _store(
-    databases: tuple[str, ...],
     db: Path | None,
     preset: str | None,
     follow: str | None,
     state: Path | None,
+    databases: tuple[str, ...] = (),
 ) -> Store | Stores:
     configured = click.get_current_context().meta.get("relay.sources")
     if db is None and not databases and (state is None or preset or follow or configured):
@@ -317,11 +309,11 @@ def _store(
     return Store.as_last_run(cast(Path, db)) if state is None else Store.of_state(state, db)
 
 
-with_db = _naming_files("db", _path, "db", takes_many=False)
-with_conn = _naming_files("conn", _connection, "db", takes_many=False)
+with_db = _naming_files("db", _path, "db")
+with_conn = _naming_files("conn", lambda db: open_store(Store(_path(db)))[0], "db")
 #: Its `store` has no sources.
 with_files = _naming_files("store", _files, "db", takes_many=True)
-with_store = _naming_files("store", _store, *STORE, takes_many=False)
+with_store = _naming_files("store", _store, *STORE)
 #: With --databases, its `store` is a `Stores`.
 with_stores = _naming_files("store", _store, *STORE, takes_many=True)
 
@@ -354,7 +346,7 @@ def open_store(store: Store, *, to_write: bool = False) -> tuple[apsw.Connection
     return click.get_current_context().with_resource(store.connect(to_write=to_write))
 
 
-def with_broker(command: Callable[..., Any]) -> Callable[..., Any]:
+def with_broker(command: Function) -> Function:
     """Add the NATS settings to a command, which gets them, checked, as `broker`."""
 
     @wraps(command)

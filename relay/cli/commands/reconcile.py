@@ -1,7 +1,5 @@
 """`relay reconcile`."""
 
-from collections.abc import Iterable
-
 import apsw
 import click
 
@@ -56,56 +54,33 @@ def reconcile(
             among = [name for name in found if lost[name] or work.is_unsettled(name)]
             changed = databases.connect(verb, mend, among, to_write=True)
     is_served = isinstance(store, Store) and store.is_served()
-    _report(databases, found, changed, accept, is_served, work.reported)
-    if (homeless := _sum(found.values())["no_stream"]) and not accept:
-        raise BrokerError(
-            f"stream {', '.join(work.absent)} is gone, and none takes the subjects of"
-            f" {counted(homeless, 'row')}; create it and reconcile again, or add --accept"
-        )
-
-
-def _sum(verdicts: Iterable[dict[str, int]]) -> dict[str, int]:
-    each = list(verdicts)
-    return {verdict: sum(one[verdict] for one in each) for verdict in VERDICTS}
-
-
-def _report(
-    databases: Databases,
-    found: dict[str, dict[str, int]],
-    changed: dict[str, int],
-    accept: bool,
-    active: bool,
-    reported: list[str],
-) -> None:
-    total, changed_rows = _sum(found.values()), sum(changed.values())
+    total = {verdict: sum(each[verdict] for each in found.values()) for verdict in VERDICTS}
     missing = {name: each["lost"] + each["no_stream"] for name, each in found.items()}
-    names = sorted(found, key=lambda name: -missing[name])
+    names, changed_rows = sorted(found, key=lambda name: -missing[name]), sum(changed.values())
+
+    def tell_of(name: str) -> None:
+        say(f"{name}: {counted(missing[name], 'row')} missing")
 
     def tell() -> None:
         if databases.are_many:
-            print_worst(
-                [name for name in names if missing[name]],
-                lambda name: say(f"{name}: {counted(missing[name], 'row')} missing"),
-                spaced=False,
-            )
+            print_worst([name for name in names if missing[name]], tell_of, spaced=False)
         say(
             f"Of {counted(sum(total.values()), 'published row')}{databases.within(len(found))},"
             f" the broker has {total['present']:,}, removed {total['removed']:,} by its own"
             f" retention, and lost {total['lost']:,}."
         )
-        for name in reported:
+        for name in work.reported:
             say(f"Whether stream {name} also lost rows that have been pruned is unknown.")
         if total["no_stream"]:
             say(f"It has no stream for {counted(total['no_stream'], 'row')}.")
         if accept:
-            rows = counted(total["lost"] + total["no_stream"], "row")
-            say(f"{'Would let' if is_dry_run() else 'Let'} go of {rows}.")
+            say(f"{'Would let' if is_dry_run() else 'Let'} go of {counted(rows, 'row')}.")
         elif total["lost"] and is_dry_run():
             say("Run it without --dry-run to resend the lost ones.")
         elif total["lost"] and databases.are_many:
             say(f"{changed_rows:,} of the lost ones are pending again, for the relay to send.")
         elif total["lost"]:
-            sender = "the relay is sending them" if active else "`relay run` will send them"
+            sender = "the relay is sending them" if is_served else "`relay run` will send them"
             say(f"The lost ones are pending again, and {sender}.")
 
     def done(rows: int) -> dict[str, int]:
@@ -113,3 +88,8 @@ def _report(
 
     each = {name: found[name] | done(changed.get(name, 0)) for name in names}
     databases.report({**total, **done(changed_rows), "dry_run": is_dry_run()}, tell, each)
+    if total["no_stream"] and not accept:
+        raise BrokerError(
+            f"stream {', '.join(work.absent)} is gone, and none takes the subjects of"
+            f" {counted(total['no_stream'], 'row')}; create it and reconcile again, or add --accept"
+        )

@@ -1,26 +1,13 @@
 """`relay retry`, `edit`, `discard`, `replay`, `prune`, `pause` and `resume`."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import chain
 from typing import Any
 
 import apsw
 import click
 
-from relay.cli.command import (
-    Function,
-    Verb,
-    ask,
-    bulk_options,
-    command,
-    emit,
-    go_ahead,
-    is_dry_run,
-    require_filter,
-    stacked,
-)
+from relay.cli.command import Verb, ask, bulk_options, command, emit, go_ahead, is_dry_run
 from relay.cli.databases import Databases
 from relay.cli.filters import chosen, source_option, with_selection
 from relay.cli.output import hint
@@ -40,20 +27,13 @@ from relay.sqlite.steps import Plan, run_steps, total_of
 from relay.sqlite.transaction import transaction
 from relay.text import counted
 
-
-def _bulk(
-    statuses: Sequence[str], default: Sequence[str], *examples: str, files: Function = with_store
-) -> Callable[[Function], Function]:
-    options = [command(*examples), files, with_selection(statuses, default), bulk_options]
-    return partial(stacked, options)
+_UNFINISHED = ["dead", "pending"]
 
 
-@_bulk(
-    ["dead", "pending"],
-    ["dead", "pending"],
-    "retry --db app.db --subject 'orders.>'",
-    files=with_stores,
-)
+@command("retry --db app.db --subject 'orders.>'")
+@with_stores
+@with_selection(_UNFINISHED, _UNFINISHED)
+@bulk_options
 def retry(**given: Any) -> None:
     """Try dead and failing rows again now, with the same message ids.
 
@@ -91,31 +71,25 @@ def edit(id_: str, store: Store, source_name: str | None, subject: str | None) -
     emit(result, f"Row {row['id']} has the subject {subject}, and is pending again.")
 
 
-@_bulk(
-    ["dead", "pending"],
-    ["dead", "pending"],
-    "discard --db app.db --id 42",
-    "discard --db app.db --status dead",
-)
+@command("discard --db app.db --id 42", "discard --db app.db --status dead")
+@with_store
+@with_selection(_UNFINISHED, _UNFINISHED, needs_filter=True)
+@bulk_options
 def discard(**given: Any) -> None:
     """Give up on dead or pending rows, and release their keys."""
-    _require_filter(given["selection"])
     _change(Verb("Discard", "discarded", repair.discard), "1", "pending or dead", **given)
 
 
-@_bulk(["published", "discarded"], ["published"], "replay --db app.db --key order-42 --since 2h")
+@command("replay --db app.db --key order-42 --since 2h")
+@with_store
+@with_selection(["published", "discarded"], ["published"], needs_filter=True)
+@bulk_options
 def replay(**given: Any) -> None:
     """Send published rows again, as new messages.
 
     Each copy has a new message id, and the old one in its Relay-Original-Id header.
     """
-    _require_filter(given["selection"])
     _change(Verb("Replay", "replayed", repair.replay), repair.REPLAYABLE, "published", **given)
-
-
-def _require_filter(selection: Selection) -> None:
-    which = "rows, with --id, --subject, --key, --since or --status"
-    require_filter(selection.is_everything, which)
 
 
 def _change(
@@ -133,9 +107,8 @@ def _change(
         counts = {s: selection.query(conn, s, "id").count() for s in chosen(sources, source_name)}
         names = [source.name for source in counts if counts[source]]
         if selection.ids and len(names) > 1:
-            raise RelayError(
-                f"{' and '.join(names)} each have such a row id; choose one with --source"
-            )
+            both = " and ".join(names)
+            raise RelayError(f"{both} each have such a row id; choose one with --source")
         return sum(counts.values())
 
     def plan(_name: str, conn: apsw.Connection, sources: list[Outbox]) -> Plan:

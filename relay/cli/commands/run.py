@@ -9,11 +9,11 @@ from relay import logs
 from relay.broker.connection import Publishing
 from relay.broker.options import BrokerOptions
 from relay.cli.command import command, emit
-from relay.cli.given import commands_for, wanted_stream
+from relay.cli.given import check_together, commands_for, wanted_stream
 from relay.cli.settings import DAEMON, settings, with_broker, with_stores
 from relay.daemon.main import Daemon, run_loop
 from relay.daemon.settings import Settings
-from relay.errors import ConfigError, RelayError
+from relay.errors import RelayError
 from relay.outbox.envelope import Envelope
 from relay.pipeline.schedule import Policy
 from relay.pipeline.supervisor import BeforePublish
@@ -53,23 +53,16 @@ def daemon_settings(
     given: dict[str, Any],
     *before_publish: BeforePublish,
 ) -> Settings:
-    name, subjects = given["stream"], given["subjects"]
-    if bool(name) != bool(subjects):
-        raise ConfigError("--stream and --subjects go together; give both, or neither")
-    if name and given["core"]:
-        raise ConfigError("--core uses no JetStream, so it can create no --stream; keep one")
-    if (template := given.get("subject_template")) and not isinstance(store, Stores):
-        raise ConfigError("--subject-template needs --databases, which gives each its name")
+    check_together(store, given)
+    policy = Policy(given["max_attempts"], given["on_dead"] == "hold", given["sync_before_publish"])
     return Settings(
         store,
         broker,
         Publishing(wanted_stream(given), given["core"], given["batches"], given["ack_timeout"]),
         commands_for(store, (server.url for server in broker.servers)),
         listen=given["listen"],
-        subject_template=template,
-        policy=Policy(
-            given["max_attempts"], given["on_dead"] == "hold", given["sync_before_publish"]
-        ),
+        subject_template=given.get("subject_template"),
+        policy=policy,
         envelope=Envelope(given["key_header"]),
         retention_s=given["retention"],
         drain_timeout_s=given["drain_timeout"],

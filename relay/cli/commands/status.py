@@ -69,7 +69,9 @@ def _report_many(databases: Databases, results: dict[str, _Read], commands: Comm
     cases = (each for each in verdict.cases if each.database.standing is not Standing.FAILED)
     own = {case.database.name: case.problems for case in cases}
     reports = {name: results[name].report for name in (*own, *results)}
-    total = _sum(list(reports.values()))
+    total: dict[str, Any] = {name: sum(r[name] for r in reports.values()) for name in _SUMMED}
+    total[_AGE] = max((report[_AGE] for report in reports.values()), default=0.0)
+    total["bounds"] = {name: bound for r in reports.values() for name, bound in r["bounds"].items()}
     total["in_trouble"], total["page"] = len(verdict.cases), served and served.link
     total["verdict"] = [problem_as_json(each, commands) for each in verdict.problems]
 
@@ -81,7 +83,12 @@ def _report_many(databases: Databases, results: dict[str, _Read], commands: Comm
 
     def tell() -> None:
         print_worst(list(own), tell_of)
-        _print_totals(total, len(every))
+        states = {"in trouble": "in_trouble", "with a relay": "active", "paused": "paused"}
+        details = ", ".join(f"{total[name]:,} {words}" for words, name in states.items())
+        print_fields({"databases": f"{len(every):,} ({details})", **_counts(total)})
+        if total["bounds"]:
+            say()
+            say(_ONLY_OLDEST)
         if unread:
             say()
             say(f"The counts leave out {counted(len(unread), 'database')} that could not be read.")
@@ -90,22 +97,6 @@ def _report_many(databases: Databases, results: dict[str, _Read], commands: Comm
             _print_problem(problem, commands)
 
     databases.report(total, tell, reports)
-
-
-def _sum(reports: list[dict[str, Any]]) -> dict[str, Any]:
-    total: dict[str, Any] = {name: sum(r[name] for r in reports) for name in _SUMMED}
-    total[_AGE] = max((report[_AGE] for report in reports), default=0.0)
-    total["bounds"] = {name: bound for r in reports for name, bound in r["bounds"].items()}
-    return total
-
-
-def _print_totals(total: dict[str, Any], count: int) -> None:
-    states = {"in trouble": "in_trouble", "with a relay": "active", "paused": "paused"}
-    details = ", ".join(f"{total[name]:,} {words}" for words, name in states.items())
-    print_fields({"databases": f"{count:,} ({details})", **_counts(total)})
-    if total["bounds"]:
-        say()
-        say(_ONLY_OLDEST)
 
 
 def _print(found: Found, report: dict[str, Any]) -> None:

@@ -6,17 +6,18 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from relay.broker.options import parse_servers
 from relay.cli.command import command
 from relay.cli.commands import unit_file
+from relay.cli.given import check_together, is_given
 from relay.cli.output import hint
-from relay.cli.settings import ALL, STORE, STREAM_SETTINGS, settings, with_files
+from relay.cli.settings import ALL, STORE, STREAM_SETTINGS, flag_of, settings, source_of, with_files
 from relay.cli.values import WORKER
 from relay.errors import ConfigError
 from relay.files.access import user_name
@@ -29,8 +30,6 @@ _PASSED_ON = (
     *("subject_template", "drain_timeout"),
 )
 _PASSED_TO_WORKER = ("listen", "drain_timeout", "no_broker")
-_COMMAND_LINE = click.core.ParameterSource.COMMANDLINE
-_GIVEN_HERE = (_COMMAND_LINE, click.core.ParameterSource.ENVIRONMENT)
 
 
 @command(
@@ -60,8 +59,6 @@ def unit(store: Store | Stores, user: str | None, worker: str | None, **given: A
         # The application owns its databases, and most often their folder too.
         db = next(iter(store.globs.scan().databases.values()), folders[0])
     else:
-        if given["subject_template"] and not worker:
-            raise ConfigError("--subject-template needs --databases, which gives each its name")
         db, folders = store.db, [store.db.resolve().parent]
         where = ["--db", os.path.abspath(db)]
     where += ["--config", os.path.abspath(config)] if config else []
@@ -73,7 +70,11 @@ def unit(store: Store | Stores, user: str | None, worker: str | None, **given: A
         read=_both_ends(sys.executable, __file__, config),
         drain_timeout_s=given["drain_timeout"],
     )
-    service = (_for_worker if worker else _for_relay)(service, given)
+    if worker:
+        _fit_to_worker(service, given)
+    else:
+        check_together(store, given)
+        _fit_to_relay(service, given)
     click.echo(unit_file.render(service), nl=False)
     if not worker and (left_out := _left_out(given["nats_user"])):
         hint(f"Left out of the unit: {', '.join(left_out)}. Put those settings in --config.")
@@ -83,48 +84,31 @@ def unit(store: Store | Stores, user: str | None, worker: str | None, **given: A
         hint(f"{path} does not exist; systemd cannot start the service without it.")
 
 
-def _for_relay(service: unit_file.Service, given: dict[str, Any]) -> unit_file.Service:
+def _fit_to_relay(service: unit_file.Service, given: dict[str, Any]) -> None:
     _refuse_flags(["no_broker"], "is for a worker's unit; add --worker, or leave it out")
-    if bool(given["stream"]) != bool(given["subjects"]):
-        raise ConfigError("--stream and --subjects go together; give both, or neither")
-    login = ["--user", given["nats_user"]] if given["nats_user"] else []
-    written = [path.resolve().parent for name in STORE if isinstance(path := given.get(name), Path)]
-    return replace(
-        service,
-        command=[*service.command, *login, *_flags(_PASSED_ON, given)],
-        folders=list(dict.fromkeys((*service.folders, *written))),
-        secrets={name: Path(os.path.abspath(given[name])) for name in _SECRET_FILES if given[name]},
-        read=[*service.read, *_both_ends(given["tls_ca"], given["tls_cert"])],
-    )
+    service.command += ["--user", given["nats_user"]] if given["nats_user"] else []
+    service.command += [word for name in _PASSED_ON for word in _as_flag(name, given[name])]
+    if given["state"]:
+        service.folders = list(dict.fromkeys((*service.folders, given["state"].resolve().parent)))
+    service.secrets = {n: Path(os.path.abspath(given[n])) for n in _SECRET_FILES if given[n]}
+    service.read += _both_ends(given["tls_ca"], given["tls_cert"])
 
 
-def _for_worker(service: unit_file.Service, given: dict[str, Any]) -> unit_file.Service:
+def _fit_to_worker(service: unit_file.Service, given: dict[str, Any]) -> None:
     others = [name for name in given if name not in _PASSED_TO_WORKER]
     _refuse_flags(others, "is for the relay's unit, and no worker's; leave it out")
-    # RELAY_LISTEN is the relay's own port.
-    passed = [n for n in _PASSED_TO_WORKER if n != "listen" or _source(n) is _COMMAND_LINE]
-    return replace(
-        service,
-        template="relay-worker.service",
-        command=[*service.command, *_flags(passed, given)],
-        working_folder=Path.cwd(),
-        read=[*service.read, Path.cwd()],
-    )
-
-
-def _source(name: str) -> click.core.ParameterSource | None:
-    return click.get_current_context().get_parameter_source(name)
-
-
-def _flags(names: Iterable[str], given: dict[str, Any]) -> list[str]:
-    here = (name for name in names if _source(name) in _GIVEN_HERE)
-    return [word for name in here for word in _as_flag(name, given[name])]
+    for name in _PASSED_TO_WORKER:
+        # RELAY_LISTEN is the relay's own port.
+        if name != "listen" or source_of(name) is ParameterSource.COMMANDLINE:
+            service.command += _as_flag(name, given[name])
+    service.template, service.working_folder = "relay-worker.service", Path.cwd()
+    service.read.append(Path.cwd())
 
 
 def _refuse_flags(names: Iterable[str], why: str) -> None:
     for name in names:
-        if _source(name) is _COMMAND_LINE:
-            raise click.UsageError(f"--{name.replace('_', '-')} {why}")
+        if source_of(name) is ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{flag_of(name)} {why}")
 
 
 def _both_ends(*paths: str | Path | None) -> list[Path]:
@@ -155,25 +139,25 @@ def _program() -> list[str]:
 
 
 def _as_flag(name: str, value: Any) -> list[str]:
-    flag = "--" + name.replace("_", "-")
-    if ALL[name].get("is_flag"):
-        return [flag] if value else []
+    if not is_given(name) or value is False:
+        return []
+    if value is True:
+        return [flag_of(name)]
     if name == "nats" and any(server.login for server in parse_servers(value)):
         raise ConfigError(
             "every user can read a unit, so its NATS URL must hold no secret;"
             " give --nats-user with --password-file, or --token-file"
         )
-    if name == "listen":
-        value = _address(*value) if value else "off"
+    if name == "listen" and value:
+        host, port = value
+        value = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    elif name == "listen":
+        value = "off"
     elif isinstance(value, float):
         value = f"{value:.3f}".rstrip("0").rstrip(".") + "s"
     elif isinstance(value, tuple):
         value = ",".join(value)
-    return [flag, os.path.abspath(value) if isinstance(value, Path) else str(value)]
-
-
-def _address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return [flag_of(name), os.path.abspath(value) if isinstance(value, Path) else str(value)]
 
 
 def _service_user(db: Path, user: str | None) -> str:

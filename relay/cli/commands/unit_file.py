@@ -16,16 +16,16 @@ _NO_SECRET = [
 ]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Service:
     user: str
-    command: Sequence[str]
+    command: list[str]
     #: What the relay writes in.
     folders: Sequence[Path]
     #: By the name of the setting, the file that systemd loads for it.
     secrets: Mapping[str, Path]
     #: What it only reads: the interpreter, the package, the config file and certificates.
-    read: Sequence[Path]
+    read: list[Path]
     template: str = "relay.service"
     #: Where it starts, if the template says.
     working_folder: Path | None = None
