@@ -209,8 +209,7 @@ class MarkedTable(ForeignSource):
                 refused |= self._marks.published(this, ids, acked[-1].at_ms)
             states.extend(self._refusal_writes(refused))
 
-        def mark(conn: apsw.Connection) -> None:
-            attempt(conn, try_marks)
+        mark = partial(attempt, work=try_marks)
 
         def save_state(conn: apsw.Connection) -> None:
             for sql, values in states:
@@ -274,9 +273,7 @@ class MarkedTable(ForeignSource):
     def discard(self, conn: apsw.Connection, ids: list[int]) -> None:
         if self._projection.spellings["discarded"]:
             was = "{says_pending} OR {says_dead}"
-            ids = list(
-                attempt(conn, partial(self._marks.restate, ids=ids, was=was, status="discarded"))
-            )
+            ids = list(attempt(conn, lambda this: self._marks.restate(this, ids, was, "discarded")))
         super().discard(conn, ids)
 
 
