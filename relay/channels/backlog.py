@@ -135,10 +135,9 @@ def _rows(
     values: dict[str, Any] = {"stream": stream.name, "created_ms": unix_ms(stream.created)}
     given = [*ids.values(), *(eras.given_id(conn, sent) for sent in ids.values())]
     values |= {"seqs": json.dumps(seqs), "ids": json.dumps(given)}
+    sql = _ROWS.format(subject=sent_subject(conn))
     # Of several rows, the first is the one that the stream took.
-    found = [_Row(*row) for row in conn.execute(_ROWS.format(subject=sent_subject(conn)), values)][
-        ::-1
-    ]
+    found = [_Row(*row) for row in conn.execute(sql, values)][::-1]
     by_seq, by_id = {row.seq: row for row in found}, {row.sent_id: row for row in found}
     rows = {}
     for seq in seqs:

@@ -92,11 +92,9 @@ class Contact:
 
     async def _last_proven(self, latest: Latest, through: int, sure: int) -> tuple[int, bool]:
         """Go down until the stream has a message of ours. With whether it had another's instead."""
-        first_seq = self.stream.state.first_seq if self.stream else END
+        lowest = max(self.stream.state.first_seq if self.stream else END, sure + 1)
         is_replaced, limit = False, 1
-        while found := [
-            one for one in latest(through, limit) if one.seq >= max(first_seq, sure + 1)
-        ]:
+        while found := [one for one in latest(through, limit) if one.seq >= lowest]:
             ids = await self._ids(found)
             for one in found:
                 if one.seq in ids and ids[one.seq] == one.message_id:
@@ -108,9 +106,8 @@ class Contact:
     async def _ids(self, wanted: Sequence[Stored]) -> dict[int, str]:
         if self.stream and not self.is_denied:
             try:
-                return await stored_ids(
-                    self.link, self.stream.name, sorted({w.seq for w in wanted})
-                )
+                seqs = sorted({one.seq for one in wanted})
+                return await stored_ids(self.link, self.stream.name, seqs)
             except Denied as denied:
                 self.is_denied = True
                 log.warning("cannot check which message was acked", cause=str(denied))

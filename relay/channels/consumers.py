@@ -1,20 +1,18 @@
 """A stream's channels as the broker has them: their consumers, and what is wrong with one."""
 
 import re
-import secrets
 import time
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass, replace
-from datetime import datetime
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from relay.broker.link import Denied, Link, Unavailable
 from relay.broker.listing import listing
 from relay.broker.scan import stored_ids
-from relay.broker.stream import Stream, stream_info
+from relay.broker.stream import Stream, stream_info, unix_ms
 from relay.channels.events import events_stream
 from relay.channels.model import Channel, Spec
 from relay.channels.patterns import diversion
@@ -68,7 +66,7 @@ class Consumer(msgspec.Struct):
 
     @property
     def created_at_ms(self) -> int:
-        return int(datetime.fromisoformat(self.created).timestamp() * 1000)
+        return int(unix_ms(self.created))
 
     @property
     def unfit(self) -> str | None:
@@ -107,26 +105,6 @@ def expiry_of_consumers(stream: Stream) -> tuple[str, str] | None:
         return None
     cause = f"stream {stream.name} deletes a consumer that is idle for {span(idle_ns / 1e9)}"
     return cause, "remove inactive_threshold from its consumer_limits"
-
-
-def consumer_config(spec: Spec, from_start: bool) -> dict[str, Any]:
-    return {
-        "durable_name": spec.name,
-        "description": f"relay channel {secrets.token_hex(8)}",
-        "deliver_policy": "all" if from_start else "new",
-        "ack_policy": "explicit",
-        "sample_freq": "100%",
-        **editable_config(spec),
-    }
-
-
-def editable_config(spec: Spec) -> dict[str, Any]:
-    filters = spec.filters
-    return {
-        "ack_wait": spec.ack_wait_ms * 10**6,
-        "max_deliver": spec.max_deliver,
-        **({"filter_subjects": filters} if len(filters) > 1 else {"filter_subject": filters[0]}),
-    }
 
 
 async def consumer_info(link: Link, stream: str, name: str) -> Consumer | None:
@@ -197,17 +175,11 @@ class Inspection:
         else:
             diverted = diversion(stream, channel)
             return broken(channel, *diverted) if diverted else None
-        flags = [
-            "--stream",
-            channel.stream,
-            *(w for p in channel.patterns for w in ("--filter", p)),
-        ]
+        flags = ["--stream", channel.stream]
+        flags += [word for pattern in channel.patterns for word in ("--filter", pattern)]
         flags += ["--max-deliver", str(channel.max_deliver)]
-        flags += [
-            "--ack-wait",
-            f"{channel.ack_wait_ms}ms",
-            *["--no-resend"] * (not channel.resends),
-        ]
+        flags += ["--ack-wait", f"{channel.ack_wait_ms}ms"]
+        flags += [] if channel.resends else ["--no-resend"]
         add = Command("channel add", flags, [channel.name], needs_broker=True)
         return broken(channel, cause, remedy, add)
 
@@ -236,12 +208,10 @@ class ChannelCheck:
     async def __call__(self, link: Link) -> AsyncIterator[Problem]:
         name, stream = self.channel.name, self.channel.stream
         seen = await inspect_stream(link, stream, [name])
-        problem = seen.problem(self.channel)
-        yield (
-            replace(problem, code=_FAILS)
-            if problem
-            else Problem(_PASSES, f"{name}: its deliveries are tracked")
-        )
+        if problem := seen.problem(self.channel):
+            yield replace(problem, code=_FAILS)
+        else:
+            yield Problem(_PASSES, f"{name}: its deliveries are tracked")
         if seen.stream and (expiry := expiry_of_consumers(seen.stream)):
             yield Problem(_AT_RISK, *expiry)
         try:

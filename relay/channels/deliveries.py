@@ -1,4 +1,8 @@
-"""Reading the ledger."""
+"""Choosing deliveries, and an operator's changes to them.
+
+A change runs in the caller's transaction, and returns how many deliveries it changed: one whose
+status has moved on since it was chosen is left alone.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,8 +13,12 @@ from typing import Any
 import apsw
 
 from relay.channels.model import OPEN, STATUSES, Why
+from relay.clock import now_ms
 from relay.outbox import eras
+from relay.outbox.control import announce_change
+from relay.outbox.subjects import REDO_PREFIX
 from relay.outbox.view import IN_IDS, id_list
+from relay.outbox.wire import ORIGINAL_ID_HEADER, ORIGINAL_SUBJECT_HEADER
 from relay.schema.schema import has_part, pristine
 from relay.sqlite.steps import fitting
 
@@ -32,6 +40,59 @@ _COUNT = f"SELECT count(*) FROM relay_deliveries WHERE status = ? AND channel = 
 _EXPIRED = f"""
 SELECT id FROM relay_deliveries INDEXED BY relay_deliveries_open
 WHERE status = 'closed' AND channel = ? AND reason = '{Why.DROPPED}'
+"""
+
+_CHOSEN = f"""
+SELECT id FROM relay_deliveries
+WHERE id {IN_IDS} AND status <> 'acked' AND instr(:statuses, status)
+"""
+
+_WITHDRAW_RESENDS = f"""
+UPDATE relay_outbox SET status = 'discarded', retry_at_ms = NULL, failed_at_ms = :now_ms
+WHERE id IN (SELECT resend_id FROM relay_deliveries WHERE id {IN_IDS})
+  AND +status IN ('pending', 'dead')
+"""
+
+_SETTLE = f"""
+UPDATE relay_deliveries SET status = :status, reason = :reason, updated_at_ms = :now_ms
+WHERE id {IN_IDS}
+"""
+
+_DELETE = f"DELETE FROM relay_deliveries WHERE id {IN_IDS}"
+
+_TOP = "SELECT coalesce(max(id), 0) FROM relay_outbox"
+
+# It has no key, so it neither waits for the message's successors nor holds them.
+_RESEND = f"""
+INSERT INTO relay_outbox (resend_of, subject, body, headers)
+SELECT d.id, '{REDO_PREFIX}' || c.stream || '.' || c.name, o.body, json_set(
+    iif(json_valid(CAST(o.headers AS TEXT)) AND instr(CAST(o.headers AS TEXT), '{{'),
+        CAST(o.headers AS TEXT), '{{}}'),
+    '$."{ORIGINAL_ID_HEADER}"', {SENT_ID},
+    '$."{ORIGINAL_SUBJECT_HEADER}"', <subject>)
+FROM relay_deliveries AS d
+CROSS JOIN relay_channels AS c ON c.name = d.channel AND c.resends
+CROSS JOIN relay_outbox AS o ON o.id = d.outbox_id
+WHERE d.id {IN_IDS} ORDER BY d.id
+"""
+
+# The sequence of one that is closed or in doubt may be another message's by now.
+_AWAIT_RESENDS = """
+UPDATE relay_deliveries
+SET status = 'created', retry_times = 0, reason = NULL, updated_at_ms = :now_ms,
+    stream_seq = iif(status = 'closed' OR until_ms, NULL, stream_seq), until_ms = NULL,
+    resend_id = resend.row_id, resend_seq = NULL
+FROM (SELECT id AS row_id, resend_of FROM relay_outbox WHERE id > :top) AS resend
+WHERE id = resend.resend_of
+"""
+
+_REFUSE = f"""
+UPDATE relay_outbox SET status = 'discarded', last_error = :reason, failed_at_ms = :now_ms
+WHERE id {IN_IDS} AND +status = 'pending';
+
+UPDATE relay_deliveries SET status = 'error', reason = :reason, updated_at_ms = :now_ms
+WHERE id IN (SELECT resend_of FROM relay_outbox WHERE id {IN_IDS})
+  AND +status = 'created' AND +resend_id {IN_IDS}
 """
 
 
@@ -65,10 +126,7 @@ class Filter:
         of_row = (f"{_OF_ROW.format(f'CAST({c} AS TEXT)')} AS {c}" for c in ("subject", "key"))
         columns = ", ".join([_REPORTED, *of_row])
         rows = self._select(conn, columns, f"ORDER BY id {'DESC' * newest} LIMIT {limit:d}")
-        found = [
-            dict(zip([name for name, _ in rows.get_description()], row, strict=True))
-            for row in rows
-        ]
+        found = [dict(zip(dict(rows.get_description()), row, strict=True)) for row in rows]
         return found[::-1] if newest else found
 
     def in_steps(self, conn: apsw.Connection) -> Iterator[list[int]]:
@@ -138,3 +196,39 @@ def sent_subject(conn: apsw.Connection) -> str:
     template = apsw.format_sql_value(eras.current(conn).subject("{subject}"))
     subject = "CAST(o.subject AS TEXT)"
     return f"iif(o.identity <> '', replace({template}, '{{subject}}', {subject}), {subject})"
+
+
+def settle(
+    conn: apsw.Connection, ids: list[int], statuses: Sequence[str], to: str, why: Why = Why.BY_HAND
+) -> int:
+    taken = _take(conn, ids, statuses)
+    conn.execute(_SETTLE, {**taken, "status": to, "reason": why, "now_ms": now_ms()})
+    return conn.changes()
+
+
+def clear(conn: apsw.Connection, ids: list[int], statuses: Sequence[str]) -> int:
+    conn.execute(_DELETE, _take(conn, ids, statuses))
+    return conn.changes()
+
+
+def resend(conn: apsw.Connection, ids: list[int], statuses: Sequence[str]) -> int:
+    taken, top = _take(conn, ids, statuses), conn.execute(_TOP).get
+    conn.execute(_RESEND.replace("<subject>", sent_subject(conn)), taken)
+    conn.execute(_AWAIT_RESENDS, {"top": top, "now_ms": now_ms()})
+    return conn.changes()
+
+
+def refuse_resends(conn: apsw.Connection, ids: list[int], cause: str) -> None:
+    """These are the ids of their outbox rows."""
+    reason = f"{Why.REFUSED}: {cause}"
+    conn.execute(_REFUSE, {**id_list(ids), "reason": reason, "now_ms": now_ms()})
+
+
+def _take(conn: apsw.Connection, ids: list[int], statuses: Sequence[str]) -> dict[str, str]:
+    """Those that still have one of the statuses, with any resend that has not gone withdrawn."""
+    found = conn.execute(_CHOSEN, {**id_list(ids), "statuses": " ".join(statuses)})
+    taken = id_list([id_ for (id_,) in found])
+    conn.execute(_WITHDRAW_RESENDS, {**taken, "now_ms": now_ms()})
+    if conn.changes():
+        announce_change(conn)
+    return taken

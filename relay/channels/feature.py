@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, ClassVar
 import apsw
 
 from relay.channels import registry, status
-from relay.channels.holds import EXECUTION_IS_HELD, ROW_IS_HELD
-from relay.channels.model import Channel
+from relay.channels.model import UNSETTLED, Channel
 from relay.channels.subscription import Subscription
 from relay.figures import Figures
 from relay.pipeline.feature import BrokerCheck, Context, Feature, Managed, OpenFeature, Probe
@@ -26,10 +25,25 @@ if TYPE_CHECKING:
 #: In a database's memory: its subscriptions, by stream.
 _SUBSCRIPTIONS = "channels"
 
+# Retention must keep whatever has a delivery that is not settled.
+_ROW_IS_HELD = f"""
+EXISTS (SELECT 1 FROM main.relay_deliveries WHERE outbox_id = relay_outbox.id AND {UNSETTLED})
+"""
+
+# An event gets its deliveries only once it is published, and retention must not get there first.
+_EXECUTION_IS_HELD = f"""
+EXISTS (SELECT 1 FROM relay_deliveries INDEXED BY relay_deliveries_execution
+        WHERE execution_id = relay_executions.id AND {UNSETTLED})
+OR EXISTS (SELECT 1 FROM relay_channels) AND EXISTS (
+    SELECT 1 FROM relay_execution_events CROSS JOIN relay_outbox ON relay_outbox.id = outbox_id
+    WHERE execution_id = relay_executions.id AND +status IN ('pending', 'dead')
+)
+"""
+
 
 class ChannelsFeature(Feature):
     part = "channels"
-    holds: ClassVar = {"relay_outbox": ROW_IS_HELD, "relay_executions": EXECUTION_IS_HELD}
+    holds: ClassVar = {"relay_outbox": _ROW_IS_HELD, "relay_executions": _EXECUTION_IS_HELD}
     tables = (status.CHANNELS,)
     read = staticmethod(status.read)
     summary = staticmethod(status.summary)
@@ -53,20 +67,19 @@ class ChannelsFeature(Feature):
 
     def due_ms(self, probe: Probe) -> float:
         due_ms = math.inf
-        for stream in self._load(probe, probe.conn):
-            tracker, sub = self._subscribe(probe, stream)
+        for sub in self._load(probe, probe.conn):
             if sub.not_resent or (self.once and sub.is_active) or _has_untracked(probe.conn, sub):
                 return probe.when_connected()
-            due_ms = min(due_ms, tracker.due_ms(sub))
+            due_ms = min(due_ms, sub.due_ms())
         return due_ms
 
     def open(self, context: Context) -> list[OpenFeature]:
         from relay.channels.settler import Settler
 
         # One of many has just been probed.
-        streams = None if context.name is None else list(context.memory.get(_SUBSCRIPTIONS, ()))
+        loaded = None if context.name is None else _subscriptions(context)
         ways = partial(self._subscribe, context), partial(self._load, context)
-        return [Settler(context, *ways, streams)]
+        return [Settler(context, *ways, loaded)]
 
     async def run(self, broker: Broker, databases: Mapping[str, Managed]) -> None:
         if self.once:
@@ -87,27 +100,32 @@ class ChannelsFeature(Feature):
                         running.add(stream)
                 await has_new.wait()
 
-    def _load(self, database: Probe | Context, conn: apsw.Connection) -> list[str]:
+    def _load(self, database: Probe | Context, conn: apsw.Connection) -> list[Subscription]:
         known = registry.channels(conn)
-        streams = sorted({channel.stream for channel in known})
-        for stream in {*streams, *database.memory.get(_SUBSCRIPTIONS, ())}:
-            tracker, sub = self._subscribe(database, stream)
-            sub.load(conn, [channel for channel in known if channel.stream == stream])
-            if tracker.loaded(sub):
+        for stream in {channel.stream for channel in known}:
+            self._subscribe(database, stream)
+        subs = sorted(_subscriptions(database), key=lambda sub: sub.stream)
+        for sub in subs:
+            sub.load(conn, [channel for channel in known if channel.stream == sub.stream])
+            if sub.tracker.loaded(sub):
                 self._on_new_tracker()
             if not sub.channels:
-                del database.memory[_SUBSCRIPTIONS][stream]
-        return streams
+                del database.memory[_SUBSCRIPTIONS][sub.stream]
+        return [sub for sub in subs if sub.channels]
 
-    def _subscribe(self, database: Probe | Context, stream: str) -> tuple[Tracker, Subscription]:
-        if stream not in self._trackers:
+    def _subscribe(self, database: Probe | Context, stream: str) -> Subscription:
+        subs: dict[str, Subscription] = database.memory.setdefault(_SUBSCRIPTIONS, {})
+        if stream not in subs:
             from relay.channels.tracker import Tracker
 
-            self._trackers.setdefault(stream, Tracker(stream))
-        subs = database.memory.setdefault(_SUBSCRIPTIONS, {})
-        if stream not in subs:
-            subs.setdefault(stream, Subscription(stream, database.name))
-        return self._trackers[stream], subs[stream]
+            if stream not in self._trackers:
+                self._trackers.setdefault(stream, Tracker(stream))
+            subs.setdefault(stream, Subscription(self._trackers[stream], database.name))
+        return subs[stream]
+
+
+def _subscriptions(database: Probe | Context | Managed) -> list[Subscription]:
+    return list(database.memory.get(_SUBSCRIPTIONS, {}).values())
 
 
 def _has_untracked(conn: apsw.Connection, sub: Subscription) -> bool:
@@ -125,7 +143,8 @@ class SharedChannelsFeature(Feature):
         self._shared: SharedChannels | None = None
 
     def due_ms(self, probe: Probe) -> float:
-        lacks = self._shared and self._shared.lacking(probe.name, partial(_names, probe.conn))
+        has = partial(registry.channels, probe.conn)
+        lacks = self._shared and self._shared.lacking(probe.name, has)
         return probe.when_connected() if lacks else math.inf
 
     def open(self, context: Context) -> list[OpenFeature]:
@@ -133,7 +152,7 @@ class SharedChannelsFeature(Feature):
             return []
         from relay.channels.shared import Joiner
 
-        return [Joiner(context, lambda: self._shared, partial(_names, context.database.conn))]
+        return [Joiner(context, lambda: self._shared)]
 
     async def run(self, broker: Broker, databases: Mapping[str, Managed]) -> None:
         from relay.channels.shared import SharedChannels
@@ -143,10 +162,6 @@ class SharedChannelsFeature(Feature):
             self._shared = shared = SharedChannels(broker, databases)
             async for _ in shared.changes():
                 for name, database in databases.items():
-                    subs = list(database.memory.get(_SUBSCRIPTIONS, {}).values())
-                    if shared.lacking(name, {c.name for s in subs for c in s.channels}.copy):
+                    has = [channel for sub in _subscriptions(database) for channel in sub.channels]
+                    if shared.lacking(name, has.copy):
                         database.wake()
-
-
-def _names(conn: apsw.Connection) -> set[str]:
-    return {channel.name for channel in registry.channels(conn)}

@@ -14,6 +14,7 @@ OPEN_STATUSES = (*UNSETTLED_STATUSES, "closed")
 #: Spelled as in the partial indexes, which SQLite uses only for the same words.
 OPEN = "(status = 'created' OR status = 'error' OR status = 'closed')"
 RESENT = "resend_id IS NOT NULL AND status <> 'acked'"
+UNSETTLED = "+status IN ('created', 'error')"
 
 #: How many deliveries one transaction changes.
 STEP_ROWS = 1000

@@ -7,8 +7,8 @@ from typing import Any
 
 import apsw
 
-from relay.channels import ledger, operations
-from relay.channels.deliveries import Filter, sent_subject
+from relay.channels import ledger
+from relay.channels.deliveries import Filter, count, sent_subject, settle
 from relay.channels.model import STEP_ROWS, UNSETTLED_STATUSES, Channel, Spec, Why
 from relay.errors import NotFound
 from relay.outbox.control import announce_change
@@ -55,14 +55,16 @@ WHERE d.status = 'created' AND d.channel = ? AND d.resend_id IS NULL
 
 
 def channels(conn: apsw.Connection) -> list[Channel]:
-    rows = conn.execute(_ALL).fetchall() if has_part(conn, "channels") else ()
-    return [_channel(*row) for row in rows]
+    rows: list[Any] = conn.execute(_ALL).fetchall() if has_part(conn, "channels") else []
+    return [
+        Channel(name, stream, tuple(json.loads(patterns)), tries, wait_ms, bool(resends), *state)
+        for name, stream, patterns, tries, wait_ms, resends, *state in rows
+    ]
 
 
-def _channel(name: Any, stream: Any, patterns: Any, *rest: Any) -> Channel:
-    max_deliver, ack_wait_ms, resends, *state = rest
-    listed = tuple(json.loads(patterns))
-    return Channel(name, stream, listed, max_deliver, ack_wait_ms, bool(resends), *state)
+def unsettled(conn: apsw.Connection) -> dict[Channel, list[int]]:
+    """How many of each channel's deliveries are `created`, and how many in `error`."""
+    return {c: [count(conn, c.name, each) for each in UNSETTLED_STATUSES] for c in channels(conn)}
 
 
 def find(conn: apsw.Connection, name: str) -> Channel | None:
@@ -77,14 +79,12 @@ def first_unsent_id(conn: apsw.Connection) -> int:
     return int(conn.execute(_FIRST_UNSENT_ID).get)
 
 
-def add(conn: apsw.Connection, channel: Channel, events_created: str, events_seq: int) -> int:
-    """A step that begins to track a channel, from that place in the stream of events."""
+def add(conn: apsw.Connection, channel: Channel, events_created: str, events_seq: int = 0) -> None:
+    """Begin to track a channel, from that place in the stream of events."""
     add_part(conn, "channels")
-    if find(conn, channel.name):
-        return 0
-    save(conn, channel)
-    conn.execute(_START_CURSOR, (channel.stream, events_created, events_seq))
-    return 1
+    if not find(conn, channel.name):
+        _save(conn, channel)
+        conn.execute(_START_CURSOR, (channel.stream, events_created, events_seq))
 
 
 def change(
@@ -104,7 +104,7 @@ def change(
             # Rows may have been marked under the old patterns since the broker was asked.
             marked_seq = conn.execute(_LATEST_SEQ, (new.stream,)).get if is_refiltered else 0
             current = replace(current, backlog_seq=max(last_seq, marked_seq or 0))
-        save(conn, current)
+        _save(conn, current)
         return 0
 
     if is_remade:
@@ -113,7 +113,7 @@ def change(
     ids = unwanted(conn, new) if is_refiltered else []
     for at in range(0, len(ids), STEP_ROWS):
         some = ids[at : at + STEP_ROWS]
-        yield partial(operations.close, ids=some, statuses=["created"], why=Why.UNWANTED)
+        yield partial(settle, ids=some, statuses=["created"], to="closed", why=Why.UNWANTED)
 
 
 def unwanted(conn: apsw.Connection, spec: Spec) -> list[int]:
@@ -124,20 +124,20 @@ def unwanted(conn: apsw.Connection, spec: Spec) -> list[int]:
     return [id_ for id_, subject in awaited if not any(matches(p, subject) for p in spec.patterns)]
 
 
-def remove(name: str) -> Plan:
+def remove(conn: apsw.Connection, name: str) -> Plan:
     """Close the channel's unsettled deliveries, and take it out of the database."""
 
     def step(conn: apsw.Connection) -> bool:
         ids = Filter(UNSETTLED_STATUSES, channel=name).any_ids(conn, STEP_ROWS)
-        operations.close(conn, ids, why=Why.REMOVED)
+        settle(conn, ids, UNSETTLED_STATUSES, "closed", Why.REMOVED)
         if is_done := len(ids) < STEP_ROWS:
             conn.execute(_DELETE, (name,))
             announce_change(conn)
         return is_done
 
-    return until_done(step)
+    return until_done(step) if find(conn, name) else ()
 
 
-def save(conn: apsw.Connection, channel: Channel) -> None:
+def _save(conn: apsw.Connection, channel: Channel) -> None:
     conn.execute(_SAVE, {**asdict(channel), "patterns": json.dumps(channel.patterns)})
     announce_change(conn)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -11,7 +11,7 @@ import apsw
 from relay.broker.connection import Broker
 from relay.broker.link import Link, LinkLost
 from relay.broker.scan import stored_ids
-from relay.channels import backlog, ledger, operations, registry, tracking
+from relay.channels import backlog, deliveries, ledger, registry, tracking
 from relay.channels.checkpoint import Contact, Doubt
 from relay.channels.consumers import Inspection, list_consumers
 from relay.channels.ledger import Found, Outcomes
@@ -41,19 +41,19 @@ _TRACKED = "UPDATE relay_channels SET untracked_id = NULL WHERE name = ?"
 _END_BACKLOG = "UPDATE relay_channels SET backlog_seq = 0 WHERE name = ? AND backlog_seq = ?"
 _LOWER_FIRST_SEQ = "UPDATE relay_channels SET first_seq = min(first_seq, ?) WHERE stream = ?"
 
-#: Gives a stream's tracker, and the database's subscription to it.
-Subscribe = Callable[[str], tuple[Tracker, Subscription]]
-#: Reads the database's channels into its subscriptions, and returns their streams.
-Load = Callable[[apsw.Connection], Sequence[str]]
+#: Gives the database's subscription to a stream.
+Subscribe = Callable[[str], Subscription]
+#: Reads the database's channels into its subscriptions, and returns those.
+Load = Callable[[apsw.Connection], list[Subscription]]
 
 
 class Settler(OpenFeature):
     def __init__(
-        self, context: Context, subscribe: Subscribe, load: Load, streams: Sequence[str] | None
+        self, context: Context, subscribe: Subscribe, load: Load, loaded: list[Subscription] | None
     ) -> None:
-        """`streams` is given if the subscriptions have just been loaded."""
+        """`loaded` is given if the subscriptions have just been read."""
         self._database, self._flush = context.database, context.flush
-        self._subscribe, self._load, self._streams = subscribe, load, streams
+        self._subscribe, self._load, self._loaded = subscribe, load, loaded
         self._news = Signal()
         #: Counts the marks of rows whose sequences are not known.
         self._batches = 0
@@ -69,43 +69,42 @@ class Settler(OpenFeature):
             if ours := [ack for ack in acks if ack.stream == stream]:
                 self._batches += not all(ack.seqs for ack in ours)
                 channels = tuple(channel for channel in known if channel.stream == stream)
-                tracking.track(conn, channels, ours, partial(self._rewind, conn, stream))
+                tracking.track(conn, channels, ours, self._subscribe(stream).rewind)
 
     async def on_connect(self, broker: Broker) -> None:
         """A loss that is found now cannot be confused with what is sent afterwards."""
         await self._flush()
-        streams, self._streams = self._streams, None
-        for stream in await self._reload() if streams is None else streams:
-            tracker, sub = self._subscribe(stream)
+        loaded, self._loaded = self._loaded, None
+        for sub in await self._reload() if loaded is None else loaded:
             # Any fault is met again later, and must not keep rows from going.
             with suppress(BrokerError):
-                await tracker.connect(broker.link)
-                await self._settle(tracker, sub)
+                await sub.tracker.connect(broker.link)
+                await self._settle(sub)
 
     async def before_publish(self, broker: Broker, rows: list[Row]) -> None:
         """A resend is for one channel, and is refused if another consumer would get it too."""
         for subject in {row.subject for row in rows}:
-            if subject.startswith(REDO_PREFIX) and (
-                cause := await _overheard(broker.link, subject)
-            ):
+            cause = subject.startswith(REDO_PREFIX) and await _overheard(broker.link, subject)
+            if cause:
                 ids = [row.id for row in rows if row.subject == subject]
-                await self._database.write(partial(operations.refuse_resends, ids=ids, cause=cause))
+                await self._database.write(partial(deliveries.refuse_resends, ids=ids, cause=cause))
                 log.warning("refused resends", subject=subject, count=len(ids), cause=cause)
                 raise Stale("resends were refused")
 
     async def run_connected(self, broker: Broker) -> None:
-        commits, streams = self._database.commits, list[str]()
+        commits, subs, heard = self._database.commits, list[Subscription](), set[Tracker]()
         loaded_at = None
 
         async def settle() -> float | None:
-            nonlocal loaded_at, streams
+            nonlocal loaded_at, subs
             if loaded_at != (loaded_at := commits.count):
-                before, streams = streams, list(await self._reload())
-                for stream in set(streams) - set(before):
-                    stack.enter_context(self._subscribe(stream)[0].rounds.calling(self._news.fire))
+                subs = await self._reload()
+                for tracker in {sub.tracker for sub in subs} - heard:
+                    stack.enter_context(tracker.rounds.calling(self._news.fire))
+                    heard.add(tracker)
             try:
-                for stream in streams:
-                    await self._settle(*self._subscribe(stream))
+                for sub in subs:
+                    await self._settle(sub)
             except LinkLost:
                 raise
             except BrokerError as error:
@@ -120,8 +119,8 @@ class Settler(OpenFeature):
             await Job(settle, after=self._news, gap_s=_GAP_S).run(_GAP_S)
 
     async def run_once(self, broker: Broker) -> None:
-        for stream in await self._reload():
-            tracker, sub = self._subscribe(stream)
+        for sub in await self._reload():
+            tracker = sub.tracker
             async with tracker.reader(broker.link) as reader:
                 try:
                     # The second time, it finds which deliveries no event will come for.
@@ -129,38 +128,32 @@ class Settler(OpenFeature):
                         await asyncio.sleep(pause_s)
                         while True:
                             is_done = await tracker.round(broker.link, reader)
-                            if not await self._settle(tracker, sub) and is_done:
+                            if not await self._settle(sub) and is_done:
                                 break
-                        if not (tracker.seen and sub.is_overtaken(tracker.seen.finished_through)):
+                        if not (tracker.seen and sub.is_overtaken(tracker.seen)):
                             break
                 finally:
                     await reader.close()
 
-    def _rewind(self, conn: apsw.Connection, stream: str, lowest_seq: int) -> int:
-        tracker, sub = self._subscribe(stream)
-        position = tracker.position_before(lowest_seq, sub, sub.read_cursor(conn))
-        sub.rewind(conn, position, tracker.contact)
-        return position
-
-    async def _reload(self) -> Sequence[str]:
+    async def _reload(self) -> list[Subscription]:
         """On the writer's thread, so that no mark is half made."""
         return await self._database.beside_writes(self._load)
 
-    async def _settle(self, tracker: Tracker, sub: Subscription) -> bool:
+    async def _settle(self, sub: Subscription) -> bool:
         """Do all that is due. Says whether there was anything."""
         has_worked = False
-        while (contact := tracker.contact) and await self._step(tracker, sub, contact):
+        while (contact := sub.tracker.contact) and await self._step(sub, contact):
             has_worked = True
             await self._reload()
         return has_worked
 
-    async def _step(self, tracker: Tracker, sub: Subscription, contact: Contact) -> bool:
+    async def _step(self, sub: Subscription, contact: Contact) -> bool:
         """Do the first thing that is due, if there is one. The order matters."""
         if sub.contact is not contact:
             has_doubted = await self._check(sub, contact)
             sub.contact = contact
-            return has_doubted or await self._step(tracker, sub, tracker.contact or contact)
-        if not (seen := tracker.news_for(sub)):
+            return has_doubted or await self._step(sub, sub.tracker.contact or contact)
+        if not (seen := sub.news):
             return False
         for channel in sub.channels:
             if (new := seen.followed(channel)) != channel:
@@ -169,24 +162,25 @@ class Settler(OpenFeature):
         if sub.queue:
             await self._apply(sub, contact, seen)
             return True
-        tracker.check_cursor(sub)
+        sub.check_cursor()
         if (kept := sub.events_kept) is not None and seen.events:
             for channel in sub.channels:
                 await self._run(ledger.renumber_events(channel.name, kept))
-            await self._run([partial(sub.restart, events_created=seen.events.created, kept=kept)])
+            restart = partial(sub.restart, events_created=seen.events.created, kept=kept)
+            await self._database.write(restart)
             await self._reload()
             sub.events_kept = None
             return True
         for channel in sub.channels:
             if channel.untracked_id is not None:
-                await self._track_late(contact.link, channel, channel.untracked_id)
+                await self._track_late(contact.link, sub, channel)
                 return True
             if channel.name in sub.not_resent:
                 found = await self._database.read(partial(ledger.not_resent, channel=channel.name))
                 await self._end(channel, found, Why.NOT_RESENT)
                 return True
-            if tracker.is_overdue(sub, channel):
-                await self._end_finished(contact.link, tracker, sub, channel)
+            if sub.is_overdue(channel):
+                await self._end_finished(contact.link, sub, channel)
                 return True
         return False
 
@@ -251,14 +245,12 @@ class Settler(OpenFeature):
         await self._database.write(write)
         self._rested_s = time.monotonic() + rest_s(started_s)
 
-    async def _track_late(self, link: Link, channel: Channel, from_id: int) -> None:
-        database, batches = self._database, self._batches
+    async def _track_late(self, link: Link, sub: Subscription, channel: Channel) -> None:
+        database, batches, from_id = self._database, self._batches, channel.untracked_id or 0
 
         def write(conn: apsw.Connection, rows: list[tracking.Untracked]) -> None:
             if registry.find(conn, channel.name):
-                tracking.track_late(
-                    conn, channel, rows, partial(self._rewind, conn, channel.stream)
-                )
+                tracking.track_late(conn, channel, rows, sub.rewind)
 
         def finish(conn: apsw.Connection) -> None:
             if self._batches == batches:
@@ -271,13 +263,11 @@ class Settler(OpenFeature):
                 await database.write(partial(write, rows=rows))
         await database.write(finish)
 
-    async def _end_finished(
-        self, link: Link, tracker: Tracker, sub: Subscription, channel: Channel
-    ) -> None:
+    async def _end_finished(self, link: Link, sub: Subscription, channel: Channel) -> None:
         """No event will come for these, and none may wait for ever in silence."""
-        assert tracker.settled
-        seen, database = tracker.settled.earlier, self._database
-        through = tracker.finished_through(sub, channel)
+        assert sub.tracker.settled
+        (seen, _), database = sub.tracker.settled, self._database
+        through = sub.finished_through(channel)
         found = await database.read(partial(ledger.finished, channel=channel.name, through=through))
         if not sub.has_applied(seen.last_event):
             return

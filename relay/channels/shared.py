@@ -4,15 +4,15 @@ The mark of such a channel on the broker has the patterns, so it lasts as long a
 """
 
 import json
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from typing import NamedTuple
 
 from relay.broker.connection import Broker
 from relay.broker.link import Denied, LinkLost
-from relay.channels import provision, registry
+from relay.channels import registry
+from relay.channels.admin import parse_mark
 from relay.channels.consumers import Consumer, inspect_stream, list_consumers
 from relay.channels.events import events_stream
 from relay.channels.model import Channel
@@ -22,12 +22,8 @@ from relay.jobs import Signal
 from relay.logs import Alarm, log
 from relay.pipeline.feature import Context, Managed, OpenFeature
 
-#: Gives the names of the channels that a database has.
-Names = Callable[[], Collection[str]]
 
-
-@dataclass(frozen=True)
-class Mark:
+class Mark(NamedTuple):
     stream: str
     channel: str
     member: str
@@ -45,13 +41,13 @@ class SharedChannels:
         #: Fires when the marks have been listed for the first time, and when they change.
         self.changed = Signal()
 
-    def lacking(self, name: str | None, has: Names) -> list[Mark]:
-        """Any thread may ask."""
+    def lacking(self, name: str | None, has: Callable[[], Iterable[Channel]]) -> list[Mark]:
+        """Any thread may ask. `has` gives the channels of the database."""
         if not (self._marks and (database := self._databases.get(name or ""))):
             return []
         # The command may have been given the folder by another name.
-        paths = database.path, _through_links(database.path)
-        names = has()
+        paths = database.path, database.path.parent.resolve() / database.path.name
+        names = {channel.name for channel in has()}
         return [
             mark
             for mark, globs in self._marks.items()
@@ -106,10 +102,8 @@ class SharedChannels:
 class Joiner(OpenFeature):
     """What the database has published by then is given its deliveries afterwards."""
 
-    def __init__(
-        self, context: Context, shared: Callable[[], SharedChannels | None], has: Names
-    ) -> None:
-        self._context, self._shared, self._has = context, shared, has
+    def __init__(self, context: Context, shared: Callable[[], SharedChannels | None]) -> None:
+        self._name, self._database, self._shared = context.name, context.database, shared
 
     async def on_connect(self, broker: Broker) -> None:
         if shared := self._shared():
@@ -123,22 +117,20 @@ class Joiner(OpenFeature):
             await shared.changed.since(count)
 
     async def _join(self, shared: SharedChannels) -> None:
-        for mark in shared.lacking(self._context.name, self._has):
+        for mark in shared.lacking(self._name, partial(registry.channels, self._database.conn)):
             # The database is probed again, and must not be kept from sending meanwhile.
             with suppress(BrokerError):
                 if found := await shared.channel_of(mark):
                     channel, created = found
-                    add = partial(
-                        registry.add, channel=channel, events_created=created, events_seq=0
-                    )
-                    await self._context.database.write(add)
+                    add = partial(registry.add, channel=channel, events_created=created)
+                    await self._database.write(add)
                     log.info("added a channel", channel=channel.name)
 
 
 def _mark(stream: str, consumer: Consumer) -> Mark | None:
     with suppress(ValueError, TypeError, KeyError):
         patterns = tuple(map(str, json.loads(consumer.config.description)["databases"]))
-        return Mark(stream, *provision.parse_mark(consumer.name), patterns)
+        return Mark(stream, *parse_mark(consumer.name), patterns)
     return None
 
 
@@ -146,7 +138,3 @@ def _globs(patterns: tuple[str, ...]) -> Globs:
     given = Globs(patterns)
     real = (p.replace(str(r), str(r.resolve()), 1) for p in patterns for r in given.roots)
     return Globs([*patterns, *real])
-
-
-def _through_links(path: Path) -> Path:
-    return path.parent.resolve() / path.name

@@ -7,7 +7,7 @@ import apsw
 
 from relay.channels import deliveries
 from relay.channels.model import Spec
-from relay.channels.registry import channels
+from relay.channels.registry import channels, unsettled
 from relay.figures import Column, Table
 from relay.pipeline.feature import Report, Summary
 from relay.problems import Code, Command, Problem, Step
@@ -55,11 +55,10 @@ def read(conn: apsw.Connection) -> Report:
 
 def summary(conn: apsw.Connection) -> Summary:
     fields, lines = [], []
-    for name in (channel.name for channel in channels(conn)):
-        created, errors = (deliveries.count(conn, name, each) for each in ("created", "error"))
-        fields.append({"name": name, "created": created, "errors": errors})
+    for channel, (created, errors) in unsettled(conn).items():
+        fields.append({"name": channel.name, "created": created, "errors": errors})
         in_error = f", and {errors:,} in error" if errors else ""
-        lines.append(f"Channel {name} has {created:,} to settle{in_error}.")
+        lines.append(f"Channel {channel.name} has {created:,} to settle{in_error}.")
     return Summary({"channels": fields}, lines)
 
 

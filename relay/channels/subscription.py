@@ -10,7 +10,7 @@ import time
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,12 +23,15 @@ from relay.outbox.view import END
 
 if TYPE_CHECKING:
     from relay.channels.checkpoint import Contact
+    from relay.channels.consumers import Inspection
+    from relay.channels.tracker import Tracker
 
 #: Beyond so many of a channel's sequences, a database takes the events of all up to its highest.
 _EXACT_SEQS = 128
 _MOST_QUEUED = 8192
 #: A queue that has not moved for longer is waiting for its database.
 _APPLYING_MS = 1000
+_GATHER_WHILE_CLOSED_MS = 1000
 
 _LOAD = """
 SELECT events_created, events_seq, idle_seq, adopted_seq, checked_ms, broker_run
@@ -100,8 +103,8 @@ class Page:
 class Subscription:
     """`load` runs in a thread that has the database to itself, and the tracker on the loop."""
 
-    def __init__(self, stream: str, name: str | None) -> None:
-        self.stream = stream
+    def __init__(self, tracker: "Tracker", name: str | None) -> None:
+        self.tracker, self.stream = tracker, tracker.stream
         #: The database's, if it is one of many.
         self.name = name
         self.channels: Sequence[Channel] = ()
@@ -142,19 +145,59 @@ class Subscription:
         is_moving = now_ms() - self.queued_at_ms < _APPLYING_MS
         return bool(self.queue) and is_moving and self.position < last_event
 
-    def is_overtaken(self, finished_through: Callable[[Channel], int]) -> bool:
+    @property
+    def news(self) -> "Inspection | None":
+        """The latest inspection, unless the database's channels are newer."""
+        seen = self.tracker.seen
+        return seen if seen and seen.began_s > self.changed_s else None
+
+    def is_overtaken(self, seen: "Inspection") -> bool:
         """Whether it awaits an event of a message that the broker is done with."""
         first = self.first_created
-        return any(first[c.name] <= finished_through(c) for c in self.channels if c.name in first)
+        return any(first.get(c.name, math.inf) <= seen.finished_through(c) for c in self.channels)
+
+    def finished_through(self, channel: Channel) -> int:
+        """The sequence up to which it has had every event that there will ever be."""
+        if not (settled := self.tracker.settled):
+            return 0
+        earlier, later = settled
+        if earlier.began_s <= self.changed_s or earlier.has_own(channel) != later.has_own(channel):
+            return 0
+        return earlier.finished_through(channel) if self.has_applied(later.last_event) else 0
+
+    def is_overdue(self, channel: Channel) -> bool:
+        first = min(self.first_created.get(channel.name, math.inf), channel.backlog_seq or math.inf)
+        return first <= self.finished_through(channel)
+
+    def due_ms(self) -> float:
+        """When a database that is closed should be opened."""
+        contact, seen = self.tracker.contact, self.news
+        if not (contact and (self.is_active or self.queue)):
+            return math.inf
+        # An ack takes a message out of a work queue, and then no id is left to check.
+        is_urgent = contact is not self.contact and contact.is_queue and self.first_created
+        is_edited = seen and any(seen.followed(each) != each for each in self.channels)
+        is_overdue = any(map(self.is_overdue, self.channels))
+        if is_urgent or is_edited or is_overdue or self.events_kept is not None:
+            return 0
+        return self.queued_at_ms + _GATHER_WHILE_CLOSED_MS * self.takes_events
+
+    def check_cursor(self) -> None:
+        """Note if the stream of events is a new one, or has gone back past the database's place."""
+        if (seen := self.news) and seen.events and self.events_kept is None:
+            if seen.events.created != self.cursor.events_created:
+                self.events_kept = 0
+            elif max(self.position, self.cursor.idle_seq) > seen.last_event:
+                self.events_kept = seen.last_event
 
     def has_applied(self, position: int) -> bool:
         return self.position >= position and not (self.queue or self._rewinds)
 
-    def read_cursor(self, conn: apsw.Connection) -> Cursor:
+    def _read_cursor(self, conn: apsw.Connection) -> Cursor:
         return Cursor(*conn.execute(_LOAD, (self.stream,)).get or ())
 
     def load(self, conn: apsw.Connection, channels: Sequence[Channel]) -> None:
-        cursor = self.read_cursor(conn)
+        cursor = self._read_cursor(conn)
         awaited, first_created, not_resent = {}, {}, []
         is_open = conn.execute(_HAS_OPEN, {"stream": self.stream}).get
         for name in (channel.name for channel in channels if is_open):
@@ -212,21 +255,28 @@ class Subscription:
             self.position = min([self.position + 1, *self.queue]) - 1
             self.queue, self._is_suspended = {}, True
 
-    def rewind(self, conn: apsw.Connection, position: int, contact: "Contact | None") -> None:
-        """Call it in a transaction, before making deliveries whose events follow that position."""
-        self._write(conn, _REWIND, position, contact)
+    def rewind(self, conn: apsw.Connection, lowest_seq: int) -> int:
+        """Call it in a transaction, before making deliveries of that sequence and later ones.
+
+        Returns a position that is before all their events.
+        """
+        position = self.tracker.position_before(lowest_seq, self._read_cursor(conn))
+        # The cursor may still count events that have been lost, and be about to go back.
+        if (kept := self.events_kept) is not None:
+            position = min(position, kept)
+        self._write(conn, _REWIND, position, self.tracker.contact)
         self._rewinds.append(position)
+        return position
 
     def advance(self, conn: apsw.Connection, position: int, contact: "Contact | None") -> None:
         """Call it in the transaction that applies the events up to that position."""
         self._write(conn, _ADVANCE, min([position, *self._rewinds]), contact)
 
-    def restart(self, conn: apsw.Connection, events_created: str, kept: int) -> int:
-        """A step that has the events read from their start."""
+    def restart(self, conn: apsw.Connection, events_created: str, kept: int) -> None:
+        """Call it in a transaction, to have the events read from their start."""
         values: dict[str, Any] = {"stream": self.stream, "created": events_created, "kept": kept}
         conn.execute(_RESTART, values)
         self._rewinds.append(0)
-        return 0
 
     def _write(self, conn: apsw.Connection, sql: str, position: int, now: "Contact | None") -> None:
         values: dict[str, Any] = {"stream": self.stream, "position": position}

@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from operator import attrgetter
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 from urllib.parse import unquote
 from weakref import WeakSet
 
@@ -46,7 +46,6 @@ _MOST_LANDMARKS = 4096
 _IDLE_S = 1.0
 # Each write can fail an application's deferred transaction, so a trickle is gathered for a while.
 _GATHER_S = 0.1
-_GATHER_WHILE_CLOSED_MS = 1000
 _AFTER_FAILURE = Backoff(first_s=0.5, cap_s=1.0)
 # Asking again soon would only fill the server's log.
 _AFTER_DENIAL = Backoff(first_s=30.0, cap_s=60.0)
@@ -54,17 +53,6 @@ _AFTER_DENIAL = Backoff(first_s=30.0, cap_s=60.0)
 _LONG_OUTAGE = 30
 
 _position = attrgetter("position")
-
-
-class Settled(NamedTuple):
-    """All that the broker had done by the earlier inspection has its events by the later one."""
-
-    earlier: Inspection
-    later: Inspection
-
-    def finished_through(self, channel: Channel) -> int:
-        is_steady = self.earlier.has_own(channel) == self.later.has_own(channel)
-        return self.earlier.finished_through(channel) if is_steady else 0
 
 
 class Tracker:
@@ -75,7 +63,8 @@ class Tracker:
         self.seen: Inspection | None = None
         #: None while the broker is out of touch.
         self.contact: Contact | None = None
-        self.settled: Settled | None = None
+        #: All that the broker had done by the first has its events by the second.
+        self.settled: tuple[Inspection, Inspection] | None = None
         #: Fires after each round.
         self.rounds = Signal()
         self._broken: Mapping[str, Problem] = {}
@@ -125,48 +114,16 @@ class Tracker:
             self.channels = {**self.channels, **{each.name: each for each in sub.channels}}
         return is_first
 
-    def position_before(self, seq: int, sub: Subscription, cursor: Cursor) -> int:
+    def position_before(self, seq: int, cursor: Cursor) -> int:
         """The latest position that is known to precede every event of that message."""
         # A channel that was just added again has a new stream of events, which is not seen yet.
         events = self.seen and self.seen.events
-        known = (
-            list(self._landmarks.copy())
-            if events and events.created == cursor.events_created
-            else []
-        )
+        if not events or events.created != cursor.events_created:
+            return cursor.idle_seq
         # After a rollback, the latest is also past the events of its sequence's last message.
-        earlier = (at for at, last_seq in reversed(known) if last_seq < seq)
-        position, kept = next(earlier, cursor.idle_seq), sub.events_kept
-        # The cursor may still count events that have been lost, and be about to go back.
-        return position if kept is None else min(position, kept)
-
-    def news_for(self, sub: Subscription) -> Inspection | None:
-        """The latest inspection, unless the database's channels are newer."""
-        return self.seen if self.seen and self.seen.began_s > sub.changed_s else None
-
-    def finished_through(self, sub: Subscription, channel: Channel) -> int:
-        """The sequence up to which it has had every event that there will ever be."""
-        settled = self.settled
-        if settled is None or settled.earlier.began_s <= sub.changed_s:
-            return 0
-        return settled.finished_through(channel) if sub.has_applied(settled.later.last_event) else 0
-
-    def is_overdue(self, sub: Subscription, channel: Channel) -> bool:
-        first = min(sub.first_created.get(channel.name, math.inf), channel.backlog_seq or math.inf)
-        return first <= self.finished_through(sub, channel)
-
-    def due_ms(self, sub: Subscription) -> float:
-        """When a database that is closed should be opened."""
-        contact, seen = self.contact, self.news_for(sub)
-        if not (contact and (sub.is_active or sub.queue)):
-            return math.inf
-        # An ack takes a message out of a work queue, and then no id is left to check.
-        is_urgent = contact is not sub.contact and contact.is_queue and sub.first_created
-        is_edited = seen and any(seen.followed(each) != each for each in sub.channels)
-        is_overdue = any(self.is_overdue(sub, each) for each in sub.channels)
-        if is_urgent or is_edited or is_overdue or sub.events_kept is not None:
-            return 0
-        return sub.queued_at_ms + _GATHER_WHILE_CLOSED_MS * sub.takes_events
+        # The writer's thread calls this, while the loop adds landmarks.
+        earlier = (at for at, last_seq in reversed(self._landmarks.copy()) if last_seq < seq)
+        return next(earlier, cursor.idle_seq)
 
     async def run(self, link: Link, wake: Callable[[str], None]) -> NoReturn:
         """`wake` has a database opened, by its name."""
@@ -210,7 +167,7 @@ class Tracker:
         if time.monotonic() - self._woken_s >= _IDLE_S / 2:
             self._woken_s, at_ms = time.monotonic(), now_ms()
             for sub in self._subscriptions():
-                if sub.name is not None and self.due_ms(sub) <= at_ms:
+                if sub.name is not None and sub.due_ms() <= at_ms:
                     wake(sub.name)
         last_event = self.seen.last_event if self.seen else 0
         full = [sub for sub in self._subscriptions() if sub.is_catching_up(last_event)]
@@ -230,9 +187,7 @@ class Tracker:
         self._failures.report(str(error), stream=self.stream)
         if self._failures.times >= _LONG_OUTAGE or not isinstance(error, Unavailable):
             check = "check the broker", Command("doctor", needs_broker=True)
-            self._broken = {
-                n: broken(each, str(error), *check) for n, each in self.channels.items()
-            }
+            self._broken = {n: broken(c, str(error), *check) for n, c in self.channels.items()}
         backoff = _AFTER_DENIAL if isinstance(error, Denied) else _AFTER_FAILURE
         await asyncio.sleep(backoff.delay_s(self._failures.times))
 
@@ -272,18 +227,10 @@ class Tracker:
         self._behind = self._trend.behind(seen.began_s, lags)
         return seen
 
-    def check_cursor(self, sub: Subscription) -> None:
-        """Note if the stream of events is a new one, or has gone back past the database's place."""
-        if (seen := self.news_for(sub)) and seen.events and sub.events_kept is None:
-            if seen.events.created != sub.cursor.events_created:
-                sub.events_kept = 0
-            elif max(sub.position, sub.cursor.idle_seq) > seen.last_event:
-                sub.events_kept = seen.last_event
-
     async def _hand_out(self, link: Link, reader: StreamReader, seen: Inspection) -> bool:
-        subs = [sub for sub in self._subscriptions() if self.news_for(sub)]
+        subs = [sub for sub in self._subscriptions() if sub.news]
         for sub in subs:
-            self.check_cursor(sub)
+            sub.check_cursor()
         for _ in range(_PAGES_PER_ROUND):
             if sum(len(sub.queue) for sub in subs) > _MOST_QUEUED:
                 for sub in subs:
@@ -344,4 +291,4 @@ class Tracker:
             # A broker that syncs each event can be many seconds behind with them.
             said_ms = unix_ms(earlier.stream.ts) if earlier.stream and earlier.stream.ts else 0
             if not 0 < heard_ms < said_ms:
-                self.settled = Settled(earlier, seen)
+                self.settled = earlier, seen

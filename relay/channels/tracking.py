@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,8 +11,7 @@ import apsw
 from relay.broker.link import Link
 from relay.broker.scan import stored_ids
 from relay.channels.deliveries import sent_subject
-from relay.channels.holds import UNSETTLED
-from relay.channels.model import STEP_ROWS, Channel, Why
+from relay.channels.model import STEP_ROWS, UNSETTLED, Channel, Why
 from relay.outbox.row import Ack
 from relay.outbox.subjects import REDO_PREFIX, matches
 
@@ -89,7 +88,7 @@ ORDER BY o.id LIMIT :limit
 _GIVE_SEQ = "UPDATE relay_outbox SET stream_seq = ? WHERE id = ? AND stream_seq IS NULL"
 
 #: Is told a transaction's lowest new sequence, and returns a position before any event of that.
-Rewind = Callable[[int], int]
+Rewind = Callable[[apsw.Connection, int], int]
 
 
 class Untracked(NamedTuple):
@@ -113,7 +112,7 @@ def track(
         conn.execute(_NOTE_UNTRACKED, values | {"id": min(batched)})
     if groups := _grouped(channels, acks):
         lowest = min(min(ack.seqs) for ack in acks if ack.seqs)
-        values |= {"lowest": lowest, "after_event": rewind(lowest)}
+        values |= {"lowest": lowest, "after_event": rewind(conn, lowest)}
     # Duplicates come last, so that they find the deliveries of the rows that they repeat.
     for (is_duplicate, routes), ids in sorted(groups.items()):
         sql = _CREATE_FOR_DUPLICATES if is_duplicate else _CREATE_FOR_NEW
@@ -164,8 +163,9 @@ async def placed(link: Link, channel: Channel, rows: Sequence[Untracked]) -> lis
     rows = [row for row in rows if _routes((channel,), row.subject)]
     wanted, seqs = {row.sent_id for row in rows if not row.seq}, dict[str, int]()
     top = max((row.batch_seq for row in rows if not row.seq), default=0)
-    for some in _downward(top, max(1, channel.first_seq)):
-        stored = await stored_ids(link, channel.stream, some)
+    downward = range(top, max(1, channel.first_seq) - 1, -1)
+    for at in range(0, len(downward), _LOOKUP_STEP):
+        stored = await stored_ids(link, channel.stream, downward[at : at + _LOOKUP_STEP])
         seqs |= {message_id: seq for seq, message_id in stored.items() if message_id in wanted}
         if len(seqs) == len(wanted):
             break
@@ -173,17 +173,12 @@ async def placed(link: Link, channel: Channel, rows: Sequence[Untracked]) -> lis
     return [row for row in found if row.seq]
 
 
-def _downward(top: int, bottom: int) -> Iterator[range]:
-    for start in range(top, bottom - 1, -_LOOKUP_STEP):
-        yield range(start, max(start - _LOOKUP_STEP, bottom - 1), -1)
-
-
 def track_late(
     conn: apsw.Connection, channel: Channel, rows: list[Untracked], rewind: Rewind
 ) -> None:
     conn.executemany(_GIVE_SEQ, [(row.seq, row.id) for row in rows])
     values: dict[str, Any] = {"stream": channel.stream, "at_ms": max(row.at_ms for row in rows)}
-    values["after_event"] = rewind(min(row.seq or 0 for row in rows))
+    values["after_event"] = rewind(conn, min(row.seq or 0 for row in rows))
     groups = defaultdict(list)
     for row in rows:
         groups[_routes((channel,), row.subject)].append(row.id)

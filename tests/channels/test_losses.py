@@ -6,7 +6,8 @@ import time
 import pytest
 
 from relay.channels import registry
-from relay.channels.subscription import Cursor, Subscription
+from relay.channels.model import Channel
+from relay.channels.subscription import Subscription
 from relay.channels.tracker import Tracker
 from relay.channels.tracking import track
 from relay.clock import now_ms
@@ -150,10 +151,13 @@ def test_store_that_goes_back_does_not_ack_the_lost_message(site, broker, new_se
     site.reaches({"old": "acked", "lost": "acked", "new": "acked"})
 
 
-def test_delivery_that_is_made_while_the_cursor_goes_back_takes_the_new_streams_first_event():
-    sub = Subscription("ORDERS", None)
-    sub.cursor, sub.events_kept = Cursor("old", events_seq=2, idle_seq=2), 0
-    assert Tracker("ORDERS").position_before(3, sub, sub.cursor) == 0
+def test_delivery_that_is_made_while_the_cursor_goes_back_takes_the_new_streams_first_event(conn):
+    with transaction(conn):
+        registry.add(conn, Channel("billing", STREAM, ("orders.>",), 5, 1000, True), "old", 2)
+    sub = Subscription(Tracker(STREAM), None)
+    assert sub.rewind(conn, 3) == 2
+    sub.events_kept = 0
+    assert sub.rewind(conn, 3) == 0
 
 
 def test_stream_of_events_made_again_is_read_from_its_start(site, broker):

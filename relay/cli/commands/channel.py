@@ -2,17 +2,18 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from typing import Any, TypeVar
 
 import apsw
 import click
 
+from relay.broker.link import Dialer, Link
 from relay.broker.options import BrokerOptions
-from relay.channels import admin, deliveries, registry
-from relay.channels.model import DEFAULT_MAX_DELIVER, UNSETTLED_STATUSES, Channel, Spec
-from relay.channels.provision import Member
+from relay.channels import admin, registry
+from relay.channels.consumers import Inspection, inspect_stream
+from relay.channels.model import DEFAULT_MAX_DELIVER, Channel, Spec
 from relay.cli.command import bulk_options, command, emit, go_ahead, group, is_dry_run
 from relay.cli.databases import Databases
 from relay.cli.output import hint, print_table, say
@@ -28,14 +29,24 @@ from relay.cli.values import PATTERNS, Parsed, duration
 from relay.errors import BrokerError, ConfigError, IllegalTransition
 from relay.outbox.subjects import check_channel_name
 from relay.sources.store import Store, Stores
+from relay.sqlite.steps import run_steps
 
 T = TypeVar("T")
 
-_FILTER = "The subjects that it gets. Repeat it, or use commas."
 _MAX_DELIVER = "Deliveries of a message, the first included, before it is an error."
-_ACK_WAIT = "How long the service may take before the broker delivers again."
 _EVENTS_MIB = "The size of the stream that captures acks, if that is made now."
-_WAIT = duration(least_s=0.1, most_s=365 * 86400)
+_FILTER = setting(
+    "The subjects that it gets. Repeat it, or use commas.",
+    PATTERNS,
+    multiple=True,
+    callback=lambda _ctx, _param, given: sum(given, ()),
+)
+_ACK_WAIT = setting(
+    "How long the service may take before the broker delivers again.",
+    duration(least_s=0.1, most_s=365 * 86400),
+    callback=lambda _ctx, _param, seconds: seconds and round(seconds * 1000),
+    show_default=True,
+)
 _NAME = Parsed("name", check_channel_name)
 
 
@@ -52,95 +63,84 @@ def channel() -> None:
 @click.argument("name", type=_NAME)
 @with_files
 @settings("stream", help="The stream that has its messages.", required=True)
-@click.option("--filter", "filters", type=PATTERNS, multiple=True, required=True, help=_FILTER)
+@click.option("--filter", "patterns", required=True, **_FILTER)
 @click.option("--max-deliver", **number(_MAX_DELIVER, 10**6, default=DEFAULT_MAX_DELIVER))
-@click.option("--ack-wait", **setting(_ACK_WAIT, _WAIT, default="30s"))
+@click.option("--ack-wait", "ack_wait_ms", default="30s", **_ACK_WAIT)
 @click.option("--from-start", is_flag=True, help="Also deliver what the stream holds already.")
 @click.option("--no-resend", is_flag=True, help="Do without retry and redo, as 2.9 servers must.")
 @click.option("--events-mib", **number(_EVENTS_MIB, 2**30, default=1024))
 @with_broker
 def add(
-    name: str,
-    store: Store | Stores,
-    broker: BrokerOptions,
-    stream: str,
-    filters: tuple[tuple[str, ...], ...],
-    max_deliver: int,
-    ack_wait: float,
-    from_start: bool,
-    no_resend: bool,
-    events_mib: int,
+    store: Store | Stores, broker: BrokerOptions, from_start: bool, events_mib: int, **given: Any
 ) -> None:
     """Create a service's durable consumer, and track its deliveries.
 
     It is safe to repeat, and then puts back whatever the broker has lost. With --databases, it
     covers the files that come later too.
     """
-    _refuse_follower()
+    # A relay with a state file reads its channels there, and would never see this one.
+    if where := state_file_named_by():
+        raise ConfigError(
+            f"{where} names a state file, and a relay that has one tracks no deliveries; give the"
+            " service an ordinary JetStream consumer, or relay this database without a state file"
+        )
     databases = Databases(store, may_be_none=True)
     # It finds any fault of the file, before that is asked for its inode.
     _in_each(databases, registry.channels)
-    spec = Spec(name, stream, sum(filters, ()), max_deliver, round(ack_wait * 1000), not no_resend)
-    in_each = partial(_in_each, databases)
-    adding = admin.add(broker, in_each, _member(store), spec, from_start, events_mib * 2**20)
-    added, changed, warning = asyncio.run(adding)
+    spec = Spec(resends=not given.pop("no_resend"), **given)
+    how = partial(_in_each, databases), _member(store), spec, from_start, events_mib * 2**20
+    spec, changed, warning = _on_broker(broker, admin.add, *how)
     if warning:
         hint(f"Warning: {warning}.")
     state = "added" if changed else "is already there"
-    words = f"Channel {name} {state}: {', '.join(added.patterns)} on stream {stream}"
-    words += (
-        f",{databases.within(len(databases.paths))} and any to come." if databases.are_many else "."
-    )
-    databases.report({**added.settings, "added": changed}, words, {})
+    where = f",{databases.within(len(databases.paths))} and any to come" * databases.are_many
+    words = f"Channel {spec.name} {state}: {_in_words(spec)}{where}."
+    databases.report({**spec.settings, "added": changed}, words, {})
 
 
 @command("channel edit billing --db app.db --max-deliver 10 --ack-wait 2m", group=channel)
 @click.argument("name", type=_NAME)
 @with_files
-@click.option("--filter", "filters", type=PATTERNS, multiple=True, help=_FILTER)
+@click.option("--filter", "patterns", **_FILTER)
 @click.option("--max-deliver", **number(_MAX_DELIVER, 10**6))
-@click.option("--ack-wait", **setting(_ACK_WAIT, _WAIT))
-@click.option("--resend", is_flag=True, help="Allow retry and redo, after --no-resend.")
+@click.option("--ack-wait", "ack_wait_ms", **_ACK_WAIT)
+@click.option("--resend", "resends", is_flag=True, help="Allow retry and redo, after --no-resend.")
 @with_broker
-def edit(
-    name: str,
-    store: Store | Stores,
-    broker: BrokerOptions,
-    filters: tuple[tuple[str, ...], ...],
-    max_deliver: int | None,
-    ack_wait: float | None,
-    resend: bool,
-) -> None:
+def edit(name: str, store: Store | Stores, broker: BrokerOptions, **given: Any) -> None:
     """Change a channel, and keep its place in the stream.
 
     --filter replaces all its patterns. A setting that is left out stays as the broker has it.
     Other databases that use the channel follow by themselves.
     """
-    given = {
-        "patterns": sum(filters, ()),
-        "max_deliver": max_deliver,
-        "ack_wait_ms": ack_wait and round(ack_wait * 1000),
-        "resends": resend,
-    }
     changes = {field: value for field, value in given.items() if value}
     databases = Databases(store)
     known = _require(databases, name)
-    done = asyncio.run(admin.edit(broker, partial(_in_each, databases), known, changes))
-    spec, others = done.spec, done.other_databases
+    spec, result = _on_broker(broker, admin.edit, partial(_in_each, databases), known, changes)
     words = (
-        f"Channel {name} {'changed' if done.changed else 'is unchanged'}:"
-        f" {', '.join(spec.patterns)} on stream {spec.stream}, --max-deliver {spec.max_deliver},"
-        f" --ack-wait {spec.ack_wait_ms / 1000:g}s. Deliveries closed: {done.closed:,}."
+        f"Channel {name} {'changed' if result['changed'] else 'is unchanged'}: {_in_words(spec)},"
+        f" --max-deliver {spec.max_deliver}, --ack-wait {spec.ack_wait_ms / 1000:g}s."
+        f" Deliveries closed: {result['closed']:,}."
     )
-    result = {"changed": done.changed, "closed": done.closed, "other_databases": others}
     databases.report({**spec.settings, **result}, words, {})
+
+
+def _in_words(spec: Spec) -> str:
+    return f"{', '.join(spec.patterns)} on stream {spec.stream}"
+
+
+def _on_broker(broker: BrokerOptions, work: Callable[..., Awaitable[T]], *arguments: object) -> T:
+    async def connected() -> T:
+        async with Dialer(broker).connect() as link:
+            return await work(link, *arguments)
+
+    return asyncio.run(connected())
 
 
 def _in_each(databases: Databases, work: Callable[[apsw.Connection], T]) -> Collection[T]:
     return databases.connect("Visiting", lambda _name, conn, _sources: work(conn)).values()
 
 
-def _member(store: Store | Stores) -> Member:
+def _member(store: Store | Stores) -> admin.Member:
     return admin.member_of(store.globs if isinstance(store, Stores) else store.db)
 
 
@@ -155,23 +155,6 @@ def _require(databases: Databases, name: str) -> list[Channel]:
     return known
 
 
-def _unsettled(conn: apsw.Connection) -> dict[Channel, list[int]]:
-    return {
-        channel: [deliveries.count(conn, channel.name, status) for status in UNSETTLED_STATUSES]
-        for channel in registry.channels(conn)
-    }
-
-
-def _refuse_follower() -> None:
-    """A relay with a state file reads its channels there, and would never see this one."""
-    if not (where := state_file_named_by()):
-        return
-    raise ConfigError(
-        f"{where} names a state file, and a relay that has one tracks no deliveries; give the"
-        " service an ordinary JetStream consumer, or relay this database without a state file"
-    )
-
-
 @command("channel list --db app.db --nats nats://127.0.0.1:4222", name="list", group=channel)
 @with_files
 @with_broker
@@ -182,32 +165,34 @@ def list_channels(store: Store | Stores, broker: BrokerOptions) -> None:
     """
     databases, known = Databases(store), {}
     totals: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for found in _in_each(databases, _unsettled):
+    for found in _in_each(databases, registry.unsettled):
         for one, (created, errors) in found.items():
             known[one.name, one.stream] = one
             totals[one.name, one.stream].update(created=created, errors=errors)
     try:
-        inspections = asyncio.run(admin.inspect_all(broker, known.values())) if known else {}
+        inspections = _on_broker(broker, _inspect, known.values()) if known else {}
     except BrokerError as error:
         inspections = {}
         hint(f"No figures from the broker: {error}")
     rows = []
     for key, one in sorted(known.items()):
-        seen = inspections.get(one.stream)
-        consumer, problem = (
-            (seen.consumers.get(one.name), seen.problem(one)) if seen else (None, None)
-        )
-        figures = {
-            "lag": consumer and consumer.num_pending,
-            "unacknowledged": consumer and consumer.num_ack_pending,
-        }
-        current = seen.followed(one) if seen else one
-        rows.append(
-            {**current.settings, **figures, **totals[key], "problem": problem and str(problem)}
-        )
+        row = {**one.settings, "lag": None, "unacknowledged": None, **totals[key], "problem": None}
+        if seen := inspections.get(one.stream):
+            problem = seen.problem(one)
+            row |= {**seen.followed(one).settings, "problem": problem and str(problem)}
+            if consumer := seen.consumers.get(one.name):
+                row |= {"lag": consumer.num_pending, "unacknowledged": consumer.num_ack_pending}
+        rows.append(row)
     databases.name_failures(hint)
     emit(rows, _print_channels)
     databases.raise_for_failures()
+
+
+async def _inspect(link: Link, known: Collection[Channel]) -> dict[str, Inspection]:
+    return {
+        stream: await inspect_stream(link, stream, {c.name for c in known if c.stream == stream})
+        for stream in {channel.stream for channel in known}
+    }
 
 
 def _print_channels(rows: list[dict[str, Any]]) -> None:
@@ -247,14 +232,14 @@ def remove(
             " again; give --databases to remove it from all, or --local for a file that has left"
         )
     members = {_member(store).name, *(each.member for each in known)}
-    counts = (each for found in _in_each(databases, _unsettled) for each in found.items())
+    counts = (each for found in _in_each(databases, registry.unsettled) for each in found.items())
     closed = sum(sum(unsettled) for one, unsettled in counts if one.name == name)
-    others = None if local else asyncio.run(admin.other_users(broker, known, members))
+    others = None if local else _on_broker(broker, admin.other_users, known, members)
     deleted = force or others == 0
     if go_ahead(f"Remove channel {name}? {_effects(closed, deleted, others)}"):
         # The broker goes first: while the database has the channel, the command can be repeated.
-        deleted = not local and asyncio.run(admin.withdraw(broker, known, members, force))
-        _in_each(databases, partial(admin.forget, name=name))
+        deleted = not local and _on_broker(broker, admin.withdraw, known, members, force)
+        _in_each(databases, lambda conn: list(run_steps(conn, registry.remove(conn, name))))
     result = {"closed": closed, "consumer_deleted": deleted, "other_databases": others}
     verb = "Would remove" if is_dry_run() else "Removed"
     words = f"{verb} channel {name}. {_effects(closed, deleted, others)}"

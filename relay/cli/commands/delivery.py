@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import apsw
 import click
 
-from relay.channels import operations, registry
+from relay.channels import deliveries, registry
 from relay.channels.deliveries import Filter
 from relay.channels.model import STATUSES, UNSETTLED_STATUSES
 from relay.cli.command import (
@@ -122,15 +122,15 @@ def list_deliveries(store: Store | Stores, chosen: Filter, limit: int, newest: b
     databases.raise_for_failures()
 
 
-def _print(columns: list[str], deliveries: Sequence[dict[str, Any]]) -> None:
+def _print(columns: list[str], found: Sequence[dict[str, Any]]) -> None:
     rows = [
         [*(one[name] for name in columns), instant(one["updated_at_ms"]), one["reason"]]
-        for one in deliveries
+        for one in found
     ]
     print_table([*columns, "updated", "reason"], rows)
 
 
-_RESEND = Verb("Resend", "resent", operations.resend)
+_RESEND = Verb("Resend", "resent", deliveries.resend)
 
 
 def _bulk(
@@ -143,8 +143,7 @@ def _bulk(
 @_bulk((*UNSETTLED_STATUSES, "closed"), UNSETTLED_STATUSES, "delivery ack 17 --db app.db")
 def ack(store: Store | Stores, chosen: Filter) -> None:
     """Record deliveries as done. The broker is not told, and may still deliver them."""
-    _require_filter(chosen)
-    _change(Verb("Ack", "acked", operations.ack), store, chosen)
+    _change(Verb("Ack", "acked", partial(deliveries.settle, to="acked")), store, chosen)
 
 
 @_bulk(
@@ -155,7 +154,6 @@ def ack(store: Store | Stores, chosen: Filter) -> None:
 )
 def retry(store: Store | Stores, chosen: Filter) -> None:
     """Resend deliveries now, each to its own channel alone. A closed one needs --status closed."""
-    _require_filter(chosen)
     _change(_RESEND, store, chosen)
 
 
@@ -168,19 +166,13 @@ def redo(store: Store | Stores, chosen: Filter) -> None:
 @_bulk(["error"], ["error"], "delivery clear --db app.db --channel billing")
 def clear(store: Store | Stores, chosen: Filter) -> None:
     """Delete the deliveries that are in error from the ledger."""
-    _change(Verb("Clear", "cleared", operations.clear), store, chosen)
+    _change(Verb("Clear", "cleared", deliveries.clear), store, chosen)
 
 
 @_bulk(UNSETTLED_STATUSES, UNSETTLED_STATUSES, "delivery close --db app.db --execution report-7")
 def close(store: Store | Stores, chosen: Filter) -> None:
     """End deliveries that no longer matter, and keep them in the ledger."""
-    _require_filter(chosen)
-    _change(Verb("Close", "closed", operations.close), store, chosen)
-
-
-def _require_filter(chosen: Filter) -> None:
-    which = "deliveries, with ids, --channel, --message, --key, --execution, --since or --status"
-    require_filter(chosen.is_everything, which)
+    _change(Verb("Close", "closed", partial(deliveries.settle, to="closed")), store, chosen)
 
 
 def _change(verb: Verb, store: Store | Stores, chosen: Filter) -> None:
@@ -194,6 +186,9 @@ def _change(verb: Verb, store: Store | Stores, chosen: Filter) -> None:
         plan = (partial(step, ids=ids) for ids in chosen.in_steps(conn))
         return total_of(run_steps(conn, plan), databases.progress(verb.do, totals[name]))
 
+    # Those that are only for errors need no filter.
+    which = "deliveries, with ids, --channel, --message, --key, --execution, --since or --status"
+    require_filter(chosen.is_everything and chosen.statuses == UNSETTLED_STATUSES, which)
     databases, is_exact = Databases(store), chosen.ids or chosen.message_id is not None
     found = _in_each(databases, chosen, count)
     totals = {name: total for name, (total, _, _) in found.items() if total}
@@ -241,9 +236,9 @@ def _counted(count: int) -> str:
     return f"{count:,} {'delivery' if count == 1 else 'deliveries'}"
 
 
-def print_deliveries(deliveries: list[dict[str, Any]]) -> None:
+def print_deliveries(found: list[dict[str, Any]]) -> None:
     """The end of `relay show`: nothing where there are none."""
-    if deliveries:
+    if found:
         say()
-        named = [{**one, "delivery": one["id"]} for one in deliveries]
+        named = [{**one, "delivery": one["id"]} for one in found]
         _print(["channel", "status", "retry_times", "delivery"], named)
