@@ -52,10 +52,8 @@ class Diagnosis:
     @property
     def is_watched(self) -> bool:
         """Whether its triggers note every ordinary write."""
-        has_triggers = all(part in self.installed for part in triggers.ESSENTIAL)
-        return (
-            has_triggers and self.has_notes and fold(self.host or "") == fold(self.definition.table)
-        )
+        is_on_table = fold(self.host or "") == fold(self.definition.table)
+        return is_on_table and self.has_notes and self.installed.keys() >= set(triggers.ESSENTIAL)
 
     @property
     def needs_repair(self) -> bool:
@@ -107,9 +105,8 @@ def installed(db: Handle, capture: Capture) -> Diagnosis:
         elif found.installed and not name.startswith("relay_capture_"):
             found.is_preceded |= kind == "trigger"
             is_changed |= kind == "index" or bool(_ENDS_EARLY.search(sql))
-    found.is_beyond_checking = capture.undigested is Undigested.SENT and (
-        is_changed or not found.is_watched
-    )
+    if capture.undigested is Undigested.SENT:
+        found.is_beyond_checking = is_changed or not found.is_watched
     return found
 
 

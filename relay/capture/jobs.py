@@ -12,11 +12,10 @@ from msgspec.structs import replace
 from relay.broker.connection import Broker
 from relay.broker.link import ApiError, Denied, Unavailable
 from relay.capture import groups, manage, registry, restores, status
-from relay.capture.copier import Copier, check_due_ms
 from relay.capture.diagnosis import Diagnosis
 from relay.capture.registry import Capture, Phase
 from relay.capture.restores import Seen
-from relay.capture.steps import Step
+from relay.capture.steps import Copier, Step, check_due_ms
 from relay.clock import now_ms
 from relay.errors import RelayError
 from relay.jobs import Job
@@ -40,6 +39,7 @@ _SETTLE_SHARE = 0.05
 #: The daily check takes this share, and so do checks that follow one another through frequent DDL.
 _CHECK_SHARE = 0.1
 _SHORTEST_REST_S, _LONGEST_REST_S = 0.25, 30.0
+_RESET_FOLLOWS = "a `t` event and a backfill follow"
 _RESTORED = "the database was restored"
 _SUCCEEDS = "the stream has events from before this capture"
 
@@ -54,12 +54,13 @@ class Captures(OpenFeature):
         self._running: dict[int, Capture] = {}
         #: By id, the last step of a check, if it has found nothing and has not been written.
         self._unsaved: dict[int, Step] = {}
-        self._save_at_s = self._settle_at_s = self._check_at_s = self._checking_s = 0.0
+        self._save_at_s = self._check_at_s = self._checking_s = 0.0
         #: Under `--once`, the tables that have had all that was asked for.
         self._finished: set[int] = set()
 
     def jobs(self) -> list[Job]:
-        return [Job(self._copy, after=self._database.commits)]
+        commits = self._database.commits
+        return [Job(self._copy, after=commits), Job(self._settle_and_rest, after=commits)]
 
     async def on_connect(self, broker: Broker) -> None:
         if broker.catalog.is_incomplete:
@@ -87,7 +88,7 @@ class Captures(OpenFeature):
         if capture := await self._database.write(partial(_reset, id_)):
             self._seen.revisions[capture.salt] = capture.revision
             self._finished.discard(id_)
-            log.warning(f"{cause}; a `t` event and a backfill follow", table=capture.table)
+            log.warning(f"{cause}; {_RESET_FOLLOWS}", table=capture.table)
 
     async def _copy(self) -> float | None:
         conn, began_s = self._database.conn, time.monotonic()
@@ -96,15 +97,13 @@ class Captures(OpenFeature):
         steps = [step for id_ in ids if (step := await self.step(id_, may_check))]
         self._running = {id_: self._running[id_] for id_ in ids if id_ in self._running}
         self._pace([step for step in steps if step.has_checked], began_s)
-        until_settling_s = await self._settle_if_due()
         if steps:
             await asyncio.sleep(0 if any(step.has_more for step in steps) else _GATHER_S)
             return 0.0
         if not ids:
             # Most files that have capture's tables have only run `relay schema`.
             await asyncio.sleep(_SHORTEST_REST_S)
-        wait_s = min(until_settling_s, self._until_check_s(may_check))
-        return None if wait_s == math.inf else wait_s
+        return self._until_check_s(may_check)
 
     def _pace(self, checks: list[Step], began_s: float) -> None:
         self._checking_s += time.monotonic() - began_s if checks else 0
@@ -112,12 +111,13 @@ class Captures(OpenFeature):
             pause_s = min(_LONGEST_REST_S, max(_SHORTEST_REST_S, self._checking_s / _CHECK_SHARE))
             self._check_at_s, self._checking_s = time.monotonic() + pause_s, 0.0
 
-    def _until_check_s(self, could_check: bool) -> float:
+    def _until_check_s(self, could_check: bool) -> float | None:
         """One that was due and took no step waits for the broker or a row, so for a commit."""
         due_ms = (check_due_ms(each, self._copier.version) for each in self._running.values())
         waits_s = [(each - now_ms()) / 1000 for each in due_ms]
         soonest_s = min((each for each in waits_s if each > 0 or not could_check), default=math.inf)
-        return max(0.0, soonest_s, self._check_at_s - time.monotonic())
+        pause_s = max(0.0, self._check_at_s - time.monotonic())
+        return None if soonest_s == math.inf else max(soonest_s, pause_s)
 
     async def step(self, id_: int, may_check: bool = True) -> Step | None:
         """Take one step for a table. Returns it, unless there was nothing to do."""
@@ -161,15 +161,9 @@ class Captures(OpenFeature):
                 _log_repair(*repaired)
             await asyncio.sleep(rest_s(started_s))
 
-    async def _settle_if_due(self) -> float:
-        """Returns the seconds until it is due, if it is put off."""
-        if not groups.any_open(self._database.conn):
-            return math.inf
-        if (started_s := time.monotonic()) < self._settle_at_s:
-            return self._settle_at_s - started_s
-        reading_s = await self.settle()
-        self._settle_at_s = started_s + max(_SETTLE_EVERY_S, reading_s / _SETTLE_SHARE)
-        return math.inf
+    async def _settle_and_rest(self) -> None:
+        reading_s = await self.settle() if groups.any_open(self._database.conn) else 0
+        await asyncio.sleep(max(_SETTLE_EVERY_S, reading_s / _SETTLE_SHARE))
 
     async def settle(self) -> float:
         """Close the groups that are finished, and act on the events that were not published.
@@ -180,8 +174,7 @@ class Captures(OpenFeature):
         while True:
             done, reading_s = await database.read(_finished)
             for table in await database.write(partial(_settle, self._seen, done)) if done else ():
-                event = "events were taken from the outbox; a `t` event and a backfill follow"
-                log.warning(event, table=table)
+                log.warning(f"events were taken from the outbox; {_RESET_FOLLOWS}", table=table)
             if len(done) < groups.MOST_SETTLED:
                 break
         for capture in () if self._dead_holds_key else registry.everything(handle(database.conn)):
@@ -216,8 +209,8 @@ class Captures(OpenFeature):
         return wrote
 
     async def run_once(self, broker: Broker) -> None:
-        for table, problems in await self._database.read(status.survey):
-            if table.state in ("stopped", "resetting") and problems:
+        for table in await self._database.read(status.survey):
+            if table.state in ("stopped", "resetting") and table.problem:
                 raise RelayError(table.problem)
 
 
@@ -275,9 +268,7 @@ def _log_repair(capture: Capture, found: Diagnosis) -> None:
     if found.stop:
         log.error("stopped capturing a table", table=table, cause=str(found.stop))
     elif capture.phase is Phase.RESET:
-        log.warning(
-            "fitted the triggers to a table; a `t` event and a backfill follow", table=table
-        )
+        log.warning(f"fitted the triggers to a table; {_RESET_FOLLOWS}", table=table)
     else:
         log.info("fitted the triggers to a table; a check follows", table=table)
     if withheld := capture.definition.withheld:

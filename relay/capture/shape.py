@@ -1,6 +1,6 @@
 """What capture needs to know of a table: its key, and how its rows can displace one another."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from relay.errors import InvalidArgument
@@ -66,21 +66,22 @@ class Shape:
     def _unique(self, index: Index) -> Unique:
         names = {*map(fold, self.table.names), *self._rowids}
         terms = tuple(
-            Term(
-                term.column, " ".join(_portable(term.tokens, names)), term.collation, term.descends
-            )
+            Term(term.column, _portable(term.tokens, names), term.collation, term.descends)
             for term in index.terms
         )
         used = [*(token for term in index.terms for token in term.tokens), *index.where]
         uses_rowid = any(fold(unquoted(token)) in self._rowids for token in index.where)
-        where = " ".join(_portable(index.where, names))
-        return Unique(terms, where, self.table.mentioned_in(used), uses_rowid)
+        return Unique(
+            terms, _portable(index.where, names), self.table.mentioned_in(used), uses_rowid
+        )
 
 
-def _portable(tokens: Sequence[str], names: Collection[str]) -> Iterator[str]:
+def _portable(tokens: Sequence[str], names: Collection[str]) -> str:
     """An expression with no table's name, and no text in double quotes, which drivers refuse."""
+    words = []
     for before, token, after in zip(["", *tokens], tokens, [*tokens[1:], ""], strict=False):
         if "." not in (token, after):
             is_name = fold(unquoted(token)) in names or after == "("
             is_name |= fold(before) in ("collate", "as")
-            yield literal(unquoted(token)) if token[0] == '"' and not is_name else token
+            words.append(literal(unquoted(token)) if token[0] == '"' and not is_name else token)
+    return " ".join(words)

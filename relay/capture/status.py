@@ -1,8 +1,7 @@
 """How each captured table stands, as the commands, the page and the metrics all show it."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import apsw
 
@@ -44,26 +43,30 @@ CAPTURES = Table(
 State = Literal["live", "checking", "backfilling", "resetting", "stopped"]
 
 
-@dataclass(frozen=True)
 class TableState:
-    table: str
-    subject: str
-    state: State
-    #: Changes that are noted, and are not yet events in the outbox.
-    waiting: int
-    dead: int
-    backfilled: int
-    backfill_total: int | None
-    columns: tuple[str, ...] | None
-    exclude: tuple[str, ...]
-    withheld: tuple[str, ...]
-    checked_at_ms: int | None
-    differences: int
-    unexplained: int
-    migrated_at_ms: int | None
-    migration_events: int
-    #: The cause and the remedy of its worst problem.
-    problem: str | None
+    """Its attributes, but for `problems`, are the keys of the commands' JSON."""
+
+    def __init__(self, conn: apsw.Connection, capture: Capture) -> None:
+        found = diagnose(handle(conn), capture)
+        waiting = f"SELECT max(id) - min(id) + 1 FROM main.{capture.notes}"
+        self.table, self.subject = capture.table, capture.subject
+        self.state = _state(capture, found, conn.pragma("schema_version"))
+        #: Changes that are noted, and are not yet events in the outbox.
+        self.waiting: int = (found.has_notes and conn.execute(waiting).get) or 0
+        self.dead = groups.dead(conn, capture.subject)
+        self.backfilled, self.backfill_total = capture.backfilled, capture.backfill_total
+        self.columns, self.exclude = capture.definition.columns, capture.definition.exclude
+        self.withheld = found.definition.withheld
+        self.checked_at_ms = capture.checked_at_ms
+        self.differences, self.unexplained = capture.differences, capture.unexplained
+        self.migrated_at_ms = capture.migrated_at_ms
+        self.migration_events = capture.migration_events
+        self.problems = list(_problems(capture, found, self.dead))
+        #: The cause and the remedy of the worst of those.
+        self.problem = str(self.problems[0]) if self.problems else None
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "problems"}
 
     @property
     def in_words(self) -> str:
@@ -78,44 +81,19 @@ class TableState:
         return at and f"{at}: {counted(self.migration_events, 'row')} sent"
 
 
-def survey(conn: apsw.Connection) -> list[tuple[TableState, list[Problem]]]:
-    return [survey_one(conn, capture) for capture in registry.everything(handle(conn))]
+def survey(conn: apsw.Connection) -> list[TableState]:
+    return [TableState(conn, capture) for capture in registry.everything(handle(conn))]
 
 
-def survey_one(conn: apsw.Connection, capture: Capture) -> tuple[TableState, list[Problem]]:
-    found = diagnose(handle(conn), capture)
-    waiting = f"SELECT max(id) - min(id) + 1 FROM main.{capture.notes}"
-    dead = groups.dead(conn, capture.subject)
-    problems = list(_problems(capture, found, dead))
-    is_stale = capture.checked_version not in (None, conn.pragma("schema_version"))
-    state: State = "live"
+def _state(capture: Capture, found: Diagnosis, version: int) -> State:
     if found.stop or capture.error:
-        state = "stopped"
-    elif capture.phase.is_resetting:
-        state = "resetting"
-    elif capture.phase is Phase.BACKFILL:
-        state = "backfilling"
-    elif is_stale or found.needs_repair or capture.phase.is_checking:
-        state = "checking"
-    table = TableState(
-        capture.table,
-        capture.subject,
-        state,
-        (found.has_notes and conn.execute(waiting).get) or 0,
-        dead,
-        capture.backfilled,
-        capture.backfill_total,
-        capture.definition.columns,
-        capture.definition.exclude,
-        found.definition.withheld,
-        capture.checked_at_ms,
-        capture.differences,
-        capture.unexplained,
-        capture.migrated_at_ms,
-        capture.migration_events,
-        str(problems[0]) if problems else None,
-    )
-    return table, problems
+        return "stopped"
+    if capture.phase.is_resetting:
+        return "resetting"
+    if capture.phase is Phase.BACKFILL:
+        return "backfilling"
+    is_stale = capture.checked_version not in (None, version)
+    return "checking" if is_stale or found.needs_repair or capture.phase.is_checking else "live"
 
 
 def _problems(capture: Capture, found: Diagnosis, dead: int) -> Iterator[Problem]:
@@ -133,11 +111,8 @@ def _problems(capture: Capture, found: Diagnosis, dead: int) -> Iterator[Problem
         effect = "cannot reset with" if capture.phase.is_resetting else "has"
         which = ["--status", "dead", "--subject", capture.subject]
         more = [Step("Or give them up:", Command("discard", which))]
-        cause, remedy = (
-            f"{table} {effect} {counted(dead, 'dead event')}",
-            "put the cause right, and retry",
-        )
-        yield Problem(INCOMPLETE, cause, remedy, Command("retry", which), more=more)
+        cause, retry = f"{table} {effect} {counted(dead, 'dead event')}", Command("retry", which)
+        yield Problem(INCOMPLETE, cause, "put the cause right, and retry", retry, more=more)
     if capture.doubt:
         cause = f"a copy of {table} may be wrong, because {capture.doubt}"
         reset = Command("capture backfill", ["--reset"], [table])
@@ -147,9 +122,8 @@ def _problems(capture: Capture, found: Diagnosis, dead: int) -> Iterator[Problem
             Command("capture add", [word for name in withheld for word in (flag, name)], [table])
             for flag in ("--exclude", "--include")
         )
-        cause = (
-            f"the events of {table} lack {some(withheld)}, which may hold what is kept out of them"
-        )
+        names = some(withheld)
+        cause = f"the events of {table} lack {names}, which may hold what is kept out of them"
         more = [Step("Or, if it is no secret, send it:", include)]
         yield Problem(WITHHELD, cause, "keep it out for good", exclude, more=more)
 
@@ -168,14 +142,14 @@ def read(conn: apsw.Connection) -> Report:
             unexplained=each.unexplained,
             migration=each.migration,
         )
-        for each, _ in found
+        for each in found
     ]
-    return Report([problem for _, problems in found for problem in problems], figures)
+    return Report([problem for each in found for problem in each.problems], figures)
 
 
 def summary(conn: apsw.Connection) -> Summary:
-    tables, lines = [each for each, _ in survey(conn)], []
+    tables, lines = survey(conn), []
     for each in tables:
         waiting = f", with {counted(each.waiting, 'change')} waiting" if each.waiting else ""
         lines.append(f"Capture of {each.table} is {each.in_words}{waiting}.")
-    return Summary({"captures": list(map(asdict, tables))}, lines)
+    return Summary({"captures": [each.as_json() for each in tables]}, lines)

@@ -1,4 +1,4 @@
-"""One short step for one table: what to put in the outbox next.
+"""A table's next short step, for the daemon and for `relay capture verify` alike.
 
 A step reads one snapshot without the write lock, and is written afterwards, unless another was
 written first. So a later event never has an older row. Whatever changes after the snapshot has a
@@ -8,6 +8,8 @@ Each event is written with its row's digest. A check compares the table with tho
 whatever the triggers have missed, by whichever means.
 """
 
+import math
+from collections.abc import Iterator
 from contextlib import closing
 from operator import itemgetter
 from typing import Any
@@ -15,13 +17,18 @@ from typing import Any
 import apsw
 from msgspec.structs import replace
 
-from relay.capture import digests, groups, registry
+from relay.capture import digests, groups, manage, registry
+from relay.capture.diagnosis import Diagnosis, diagnose
 from relay.capture.digests import Packed, Values, digest_of, packed, unpacked
 from relay.capture.events import Events, as_object
 from relay.capture.registry import Capture, Phase, Undigested
 from relay.capture.rows import LARGEST_VALUE_BYTES, UNAVAILABLE, Note, Rows
 from relay.clock import now_ms
+from relay.errors import IllegalTransition
+from relay.schema.ddl import fold
 from relay.sqlite.handle import handle
+from relay.sqlite.steps import Plan
+from relay.sqlite.transaction import snapshot, transaction
 
 STEP_ROWS = 1000
 _STEP_BYTES = 1024 * 1024
@@ -29,14 +36,26 @@ _STEP_BYTES = 1024 * 1024
 _WINDOW = 8000
 #: Every change to one of the rows that share a key sends them all.
 _MOST_SHARING = 100
+_TOO_MANY_SHARING = f"over {_MOST_SHARING} rows share a key with NULL in it, and are not sent"
+_TOO_LARGE = f"a value of over {LARGEST_VALUE_BYTES // 2**20} MiB was left out of an event"
+_CHECK_EVERY_MS = 24 * 3600 * 1000
 _UNAVAILABLE = UNAVAILABLE.encode()
 _HAS_TABLE = "SELECT 1 FROM main.sqlite_master WHERE name = ?"
+_BY_TABLE = "SELECT lower(tbl_name), group_concat(rowid || sql) FROM main.sqlite_master GROUP BY 1"
 
 #: By key, its values and the JSON of its rows, one on a line. A key with no row has no text.
 Texts = dict[Packed, tuple[Values, bytes]]
 
 
-def begin_check(capture: Capture, version: int) -> Capture:
+def check_due_ms(capture: Capture, version: int) -> float:
+    """Any DDL counts: one that drops a column and adds it again leaves no other trace."""
+    if capture.phase is not Phase.LIVE:
+        return 0 if capture.phase.is_checking else math.inf
+    is_trusted = capture.checked_version == version and capture.checked_at_ms
+    return (capture.checked_at_ms or 0) + _CHECK_EVERY_MS if is_trusted else 0
+
+
+def _begin_check(capture: Capture, version: int) -> Capture:
     began = replace(capture, check_began_ms=now_ms(), check_version=version, differences=0)
     return replace(began, phase=Phase.CHECK_DIGESTS, position=None)
 
@@ -71,24 +90,19 @@ class Step:
             return
         self._changes()
         # With notes left, a check would take their rows for differences.
-        is_scanning = phase is Phase.BACKFILL or (
-            phase.is_checking and may_check and not self.has_more
-        )
+        is_checking = phase.is_checking and may_check and not self.has_more
+        is_scanning = is_checking or phase is Phase.BACKFILL
         if is_scanning and groups.scan_ahead(self._conn, start.subject) < _WINDOW:
             events = self._events()
-            if phase is Phase.BACKFILL:
-                self._backfill(events)
-            else:
-                self._check(events)
+            scan = self._check if is_checking else self._backfill
+            scan(events)
             self._writes += groups.writes(start, events, is_scan=True)
         self._writes += digests.writes(start.id, self._digests)
 
     def write(self, conn: apsw.Connection) -> bool:
         """False if a command, another step or a migration has overtaken it."""
-        db, notes = handle(conn), self.before.notes
-        has_notes = conn.pragma("schema_version") == self._version or db.execute(
-            _HAS_TABLE, [notes]
-        )
+        db, has_had_ddl = handle(conn), conn.pragma("schema_version") != self._version
+        has_notes = not has_had_ddl or db.execute(_HAS_TABLE, [self.before.notes])
         if not (has_notes and registry.is_current(db, self.before)):
             return False
         for sql, values in self._writes:
@@ -134,9 +148,8 @@ class Step:
                     break
                 op = b"c" if "c" in ops[name] else b"u"
                 for each, (key, text) in self._texts(note.key, row).items():
-                    if each not in self._digests and (
-                        not text or None in key or ops[name].strip("x")
-                    ):
+                    has_changed = not text or None in key or ops[name].strip("x")
+                    if has_changed and each not in self._digests:
                         self._send(events, op, each, key, text, note.at_ms)
         self._writes += groups.writes(self.after, events, is_scan=False)
         sql = f"DELETE FROM main.{self.before.notes} WHERE id <= :through"
@@ -155,9 +168,8 @@ class Step:
 
     def _check(self, events: Events) -> None:
         capture, differences, self.has_checked = self.after, 0, True
-        texts, position = (
-            self._next_rows() if capture.phase is Phase.CHECK_ROWS else self._next_missing()
-        )
+        read = self._next_rows if capture.phase is Phase.CHECK_ROWS else self._next_missing
+        texts, position = read()
         known = digests.read(self._conn, capture.id, texts)
         for (name, (key, text)), sent in zip(texts.items(), known, strict=True):
             if (digest := digest_of(text)) == sent or name in self._digests:
@@ -191,9 +203,8 @@ class Step:
     def _next_rows(self) -> tuple[Texts, Packed | None]:
         """The table's next rows, and the position after them. None at its end."""
         rows, position, texts = self._rows, self.after.position, Texts()
-        with closing(
-            rows.after(self._conn, None if position is None else unpacked(position))
-        ) as found:
+        start = None if position is None else unpacked(position)
+        with closing(rows.after(self._conn, start)) as found:
             for count, row in enumerate(found):
                 if count == self._limit or (count and self._bytes_read >= _STEP_BYTES):
                     return texts, position
@@ -225,14 +236,11 @@ class Step:
         if None not in key:
             return {name: (key, self._text(row) if packed(rows.key_of(row)) == name else b"")}
         if len(found := rows.sharing(self._conn, key, _MOST_SHARING + 1)) > _MOST_SHARING:
-            self._set(
-                doubt=f"over {_MOST_SHARING} rows share a key with NULL in it, and are not sent"
-            )
+            self._set(doubt=_TOO_MANY_SHARING)
             return {}
         texts = {name: (key, b"")}
-        for text, each in sorted(
-            ((self._text(row), rows.key_of(row)) for row in found), key=itemgetter(0)
-        ):
+        for text, row in sorted(zip(map(self._text, found), found, strict=True), key=itemgetter(0)):
+            each = rows.key_of(row)
             earlier = texts.get(packed(each), (each, b""))[1]
             texts[packed(each)] = each, b"\n".join([earlier, text]).strip()
         return texts
@@ -253,6 +261,85 @@ class Step:
         for after in text.splitlines():
             events.add(op, key, after, at_ms)
         if _UNAVAILABLE in text and self._rows.lacks_a_value(self._conn, key):
-            self._set(
-                doubt=f"a value of over {LARGEST_VALUE_BYTES // 2**20} MiB was left out of an event"
+            self._set(doubt=_TOO_LARGE)
+
+
+class Copier:
+    """It remembers what is costly to find out. Call each method within one snapshot."""
+
+    def __init__(self) -> None:
+        self.version = -1
+        self._installed: list[int] = []
+        self._fingerprints: dict[str, int] = {}
+        self._diagnoses: dict[int, tuple[object, Diagnosis]] = {}
+
+    def ids(self, conn: apsw.Connection) -> list[int]:
+        self._follow_schema(conn)
+        return sorted({*registry.stored_ids(handle(conn)), *self._installed})
+
+    def inspect(self, conn: apsw.Connection, id_: int) -> tuple[Capture, Diagnosis] | None:
+        self._follow_schema(conn)
+        if not (capture := registry.get(handle(conn), id_)):
+            return None
+        tables = fold(capture.table), capture.notes
+        stored = capture.definition, capture.undigested, not capture.revision
+        basis = *stored, *map(self._fingerprints.get, tables)
+        if self._diagnoses.get(id_, (None,))[0] != basis:
+            self._diagnoses[id_] = basis, diagnose(handle(conn), capture)
+        return capture, self._diagnoses[id_][1]
+
+    def is_urgent(self, capture: Capture) -> bool:
+        """Whether it is in a check that is no routine."""
+        is_suspect = capture.checked_version != self.version or capture.differences > 0
+        return capture.phase.is_checking and is_suspect
+
+    def next_step(
+        self, conn: apsw.Connection, rows: Rows, stored: Capture, start: Capture, may_check: bool
+    ) -> Step:
+        """`start` is further on in a check than `stored`, or the same."""
+        may_check = may_check or self.is_urgent(start) or bool(start.error)
+        is_due = start.phase is Phase.LIVE and check_due_ms(start, self.version) <= now_ms()
+        begun = _begin_check(start, self.version) if may_check and is_due else start
+        step = Step(conn, rows, stored)
+        try:
+            step.read(begun, may_check)
+        except (apsw.SQLError, apsw.TooBigError) as error:
+            # A generated column can fail on one row, and the other tables must go on.
+            step = Step(conn, rows, stored)
+            step.after = replace(start, error=str(error))
+        return step
+
+    def _follow_schema(self, conn: apsw.Connection) -> None:
+        if (version := conn.pragma("schema_version")) != self.version:
+            self.version, self._installed = version, registry.installed_ids(handle(conn))
+            self._fingerprints = {table: hash(sql) for table, sql in conn.execute(_BY_TABLE)}
+
+
+def verify(conn: apsw.Connection, table: str) -> Plan:
+    """Check a table now. It ends early if the differences have to wait for the broker."""
+    with transaction(conn) as db:
+        capture, found = manage.repair(db, manage.require(db, table))
+        if found.stop:
+            raise found.stop.error(IllegalTransition)
+        if capture.phase is not Phase.LIVE and not capture.phase.is_checking:
+            raise IllegalTransition(
+                f"every row of {table} is still to be sent, so there is nothing to compare;"
+                " let the relay finish that first"
             )
+        registry.save(db, _begin_check(capture, conn.pragma("schema_version")))
+    return (step.write for step in _steps_of_check(conn, capture.id))
+
+
+def _steps_of_check(conn: apsw.Connection, id_: int) -> Iterator[Step]:
+    copier = Copier()
+    while True:
+        with snapshot(conn):
+            if not (inspected := copier.inspect(conn, id_)):
+                return
+            capture, found = inspected
+            if not capture.phase.is_checking or found.needs_repair or not found.rows:
+                return
+            step = copier.next_step(conn, found.rows, capture, capture, True)
+        if step.is_empty:
+            return
+        yield step

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import relay.capture
 from relay.capture import manage, status
-from relay.capture.copier import verify
 from relay.capture.jobs import Captures
 from relay.capture.registry import Phase
 from relay.capture.restores import Seen
+from relay.capture.steps import verify
 from relay.counters import Counters
 from relay.pipeline.database import Database
 from relay.schema.ddl import quoted
@@ -134,13 +134,10 @@ class Relay:
         return "".join(event["op"] for event in self.drain())
 
     def state(self, table):
-        return self._survey(table)[0]
+        return status.TableState(self.conn, manage.require(handle(self.conn), table))
 
     def problems(self, table):
-        return self._survey(table)[1]
-
-    def _survey(self, table):
-        return status.survey_one(self.conn, manage.require(handle(self.conn), table))
+        return self.state(table).problems
 
     def assert_copied(self, table, without=()):
         self.drain()

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import apsw
 import click
 
-from relay.capture import copier, digests, manage, registry, status
+from relay.capture import digests, manage, registry, status, steps
 from relay.capture.definition import DEFAULT_PREFIX, Choice
 from relay.capture.registry import Phase
 from relay.capture.status import TableState
@@ -59,22 +59,15 @@ def capture() -> None:
 @click.option("--exclude", multiple=True, metavar="NAMES", help=_EXCLUDE)
 @click.option("--include", multiple=True, metavar="NAMES", help=_INCLUDE)
 @click.option("--prefix", type=Parsed("prefix", check_subject), help=_PREFIX)
-def add(
-    tables: tuple[str, ...],
-    db: Path,
-    backfill: bool,
-    columns: tuple[str, ...],
-    exclude: tuple[str, ...],
-    include: tuple[str, ...],
-    prefix: str | None,
-) -> None:
+def add(tables: tuple[str, ...], db: Path, backfill: bool, **given: Any) -> None:
     """Put triggers on tables, so that `relay run` publishes their changes.
 
     It does what `relay init` does, and is safe to repeat. A table that is already captured keeps
     its prefix unless you give another. A column that is kept out stays so, until you name it in
     --include or --columns. In a table with exclusions, a new column is withheld until you name it.
     """
-    if columns and exclude:
+    choice = Choice(**given)
+    if choice.columns and choice.exclude:
         raise click.UsageError("--columns and --exclude both choose the columns; give one")
     if where := state_file_named_by():
         raise ConfigError(
@@ -82,7 +75,7 @@ def add(
             " relay this database without a state file"
         )
     with closing(open_in_any_mode(db, writable=True)) as conn:
-        choice = manage.validate(handle(conn), tables, Choice(prefix, columns, exclude, include))
+        choice = manage.validate(handle(conn), tables, choice)
     initialise(db)
     conn = _open(db)
     _each(conn, tables, partial(manage.add, choice=choice, backfill=backfill))
@@ -113,7 +106,7 @@ def verify(tables: tuple[str, ...], db: Path) -> None:
     checked, refusals = [], []
     for table in tables:
         try:
-            total_of(run_steps(conn, copier.verify(conn, table)), progress(f"Checking {table}"))
+            total_of(run_steps(conn, steps.verify(conn, table)), progress(f"Checking {table}"))
             checked.append(table)
         except IllegalTransition as refusal:
             refusals.append(refusal)
@@ -140,7 +133,7 @@ def remove(tables: tuple[str, ...], db: Path) -> None:
     """
     conn = _open(db, tables)
     found = {each.table: each for each in (manage.require(handle(conn), t) for t in tables)}
-    dropped = sum(status.survey_one(conn, each)[0].waiting for each in found.values())
+    dropped = sum(TableState(conn, each).waiting for each in found.values())
     _each(conn, list(found), manage.remove)
     for each in found.values():
         list(run_steps(conn, until_done(partial(digests.forget_some, each.id))))
@@ -167,13 +160,8 @@ def _each(conn: apsw.Connection, tables: Sequence[str], change: Callable[..., ob
 
 
 def _print_states(found: list[TableState]) -> None:
-    print_table(
-        ["table", "subject", "state", "waiting", "last checked", "last migration", "columns"],
-        [
-            [t.table, t.subject, t.in_words, f"{t.waiting:,}", *_history(t), _chosen(t)]
-            for t in found
-        ],
-    )
+    columns = ["table", "subject", "state", "waiting", "last checked", "last migration", "columns"]
+    print_table(columns, list(map(_cells, found)))
     for each in found:
         if each.unexplained:
             rows = counted(each.unexplained, "row")
@@ -193,27 +181,25 @@ def _emit_states(
 ) -> None:
     with snapshot(conn):
         named = {each.id: each for each in (manage.require(handle(conn), t) for t in tables)}
-        found = [status.survey_one(conn, each) for each in named.values()] or status.survey(conn)
+        found = [TableState(conn, each) for each in named.values()] or status.survey(conn)
 
     def for_people(_: object) -> None:
         if not found:
             hint("No table is captured; `relay capture add` captures one.")
             return
-        show([state for state, _ in found])
-        for problem in (problem for _, problems in found for problem in problems):
+        show(found)
+        for problem in (problem for each in found for problem in each.problems):
             say(f"{problem.cause}.")
             for step in Commands(Store(Path(conn.filename))).steps(problem):
                 say(f"  {step.advice} {step.command or ''}".rstrip())
 
-    emit([asdict(state) for state, _ in found], for_people)
+    emit([each.as_json() for each in found], for_people)
 
 
-def _history(state: TableState) -> tuple[str, str]:
-    return instant(state.checked_at_ms) or "never", state.migration or "none"
-
-
-def _chosen(state: TableState) -> str:
-    if state.columns is not None:
-        return ", ".join(["the key", *state.columns])
+def _cells(state: TableState) -> list[str]:
     hidden = [*state.exclude, *state.withheld]
-    return f"all but {', '.join(hidden)}" if hidden else "all"
+    chosen = f"all but {', '.join(hidden)}" if hidden else "all"
+    if state.columns is not None:
+        chosen = ", ".join(["the key", *state.columns])
+    history = instant(state.checked_at_ms) or "never", state.migration or "none"
+    return [state.table, state.subject, state.in_words, f"{state.waiting:,}", *history, chosen]
