@@ -2,8 +2,8 @@
 
 from typing import Any, NoReturn
 
-from relay.consumer.handling import Handler, Received, Reject, applying
-from relay.consumer.inbox import KEEP_S, check_seconds, first_time
+from relay.consumer import handling
+from relay.consumer.handling import KEEP_S, Handler, Received, Reject, first_time
 from relay.consumer.write_lock import Unusable
 from relay.errors import InvalidArgument
 from relay.outbox.subjects import check_channel_name, check_stream_name
@@ -40,14 +40,14 @@ async def consume(
     `conn` is a connection, which may be asynchronous, or a factory such as `async_sessionmaker`.
     """
     from relay.broker.options import api_prefix
-    from relay.consumer.consuming import Consuming
+    from relay.consumer.consuming import Consuming, broker_of
 
     check_channel_name(channel)
-    check_seconds(retry_delay, "retry_delay")
-    check_seconds(keep, "keep")
+    handling.check_seconds(retry_delay, "retry_delay")
+    handling.check_seconds(keep, "keep")
     check_stream_name(stream)
     if not callable(handler):
         raise InvalidArgument("handler is not callable; pass a function of (conn, message)")
     prefix = api_prefix(js_domain, js_api_prefix)
-    async with applying(conn, channel, handler, keep) as apply:
-        await Consuming(nats, stream, channel, apply, retry_delay, ordered, prefix).run()
+    async with handling.applying(conn, channel, handler, keep) as apply:
+        await Consuming(broker_of(nats), prefix, stream, channel, apply, retry_delay, ordered).run()

@@ -5,7 +5,7 @@ import json
 import math
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 
 import nats.errors
@@ -24,6 +24,21 @@ _FINISH_S = 0.1
 # Behind a leaf node, the version of the server that we are connected to says nothing of that.
 _ASK_AGAIN_AFTER_S = 0.5
 _BATCH_LIMIT = re.compile(r"Exceeded MaxRequestBatch of ([1-9]\d*)")
+
+
+@asynccontextmanager
+async def subscribed(
+    nc: Client, subject: str, on_message: Callable[[Msg], Awaitable[None]]
+) -> AsyncIterator[None]:
+    try:
+        subscription = await nc.subscribe(subject, cb=on_message)
+    except nats.errors.Error as error:
+        raise LinkLost(f"lost the connection to the broker: {error}") from None
+    try:
+        yield
+    finally:
+        with suppress(nats.errors.Error):
+            await subscription.unsubscribe()
 
 
 class Puller:
@@ -45,15 +60,8 @@ class Puller:
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator["Puller"]:
-        try:
-            subscription = await self._nc.subscribe(f"{self._inbox}.*", cb=self._on_message)
-        except nats.errors.Error as error:
-            raise LinkLost(f"lost the connection to the broker: {error}") from None
-        try:
+        async with subscribed(self._nc, f"{self._inbox}.*", self._on_message):
             yield self
-        finally:
-            with suppress(nats.errors.Error):
-                await subscription.unsubscribe()
 
     async def take(self, stream: str, consumer: str, most: int, within_s: float = 0) -> list[Msg]:
         """What is ready now, or else the first to come within that time.
@@ -99,9 +107,8 @@ class Puller:
             if (limit := _BATCH_LIMIT.match(cause)) and int(limit[1]) < request["batch"]:
                 self._batch_limit = int(limit[1])
                 return await self._ask(stream, consumer, request, wait_s)
-            kind = (
-                Unavailable if status.get("Status") == "503" or cause in _PASSING else BrokerError
-            )
+            is_passing = status.get("Status") == "503" or cause in _PASSING
+            kind = Unavailable if is_passing else BrokerError
             raise kind(f"cannot pull from consumer {consumer} of stream {stream}: {cause}")
         return messages
 

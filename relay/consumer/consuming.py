@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import NoReturn
 from urllib.parse import unquote
 
@@ -43,33 +43,29 @@ _LOG_EVERY_S = 30.0
 _MAX_REASON_CHARS = 200
 
 
+def broker_of(given: object) -> Dialer | Client:
+    if isinstance(given, Client):
+        return given
+    if not isinstance(given, str):
+        raise InvalidArgument("nats must be a URL, or a client from nats.connect()")
+    options = BrokerOptions(parse_servers(given))
+    options.check()
+    return Dialer(options)
+
+
+@dataclass
 class Consuming:
-    def __init__(
-        self,
-        broker: object,
-        stream: str,
-        channel: str,
-        apply: Apply,
-        retry_delay_s: float,
-        ordered: bool | None,
-        api_prefix: str,
-    ) -> None:
-        self._broker: Dialer | Client
-        if isinstance(broker, str):
-            options = BrokerOptions(parse_servers(broker))
-            options.check()
-            self._broker = Dialer(options)
-        elif isinstance(broker, Client):
-            self._broker = broker
-        else:
-            raise InvalidArgument("nats must be a URL, or a client from nats.connect()")
-        self._api_prefix = api_prefix
-        self._stream = stream
-        self._channel = channel
-        self._apply = apply
-        self._retry = Backoff(retry_delay_s, _LONGEST_RETRY_DELAY_S)
-        self._ordered = ordered
-        self._unanswered = Unanswered(ordered)
+    _broker: Dialer | Client
+    _api_prefix: str
+    _stream: str
+    _channel: str
+    _apply: Apply
+    _retry_delay_s: float
+    _ordered: bool | None
+
+    def __post_init__(self) -> None:
+        self._retry = Backoff(self._retry_delay_s, _LONGEST_RETRY_DELAY_S)
+        self._unanswered = Unanswered(self._ordered)
         #: Since when messages have waited for others that are not here, and when that was logged.
         self._blocked_since_s: float | None = None
         self._logged_at_s = 0.0
@@ -82,8 +78,11 @@ class Consuming:
     async def run(self) -> NoReturn:
         while True:
             try:
-                async with self._connected() as nc:
-                    await self._serve(nc)
+                if isinstance(self._broker, Client):
+                    await self._serve(self._broker)
+                else:
+                    async with self._broker.connect() as link:
+                        await self._serve(link.nc)
             except (BrokerError, nats.errors.Error) as error:
                 if isinstance(self._broker, Client) and self._broker.is_closed:
                     raise BrokerError(
@@ -94,14 +93,6 @@ class Consuming:
                 if self._failures == 1 or time.monotonic() - self._logged_at_s > _LOG_EVERY_S:
                     self._warn(f"is waiting for the broker: {error}")
                 await asyncio.sleep(RECONNECT.delay_s(self._failures))
-
-    @asynccontextmanager
-    async def _connected(self) -> AsyncIterator[Client]:
-        if isinstance(self._broker, Client):
-            yield self._broker
-        else:
-            async with self._broker.connect() as link:
-                yield link.nc
 
     async def _serve(self, nc: Client) -> None:
         subject = f"{self._api_prefix}.CONSUMER.INFO.{self._stream}.{self._channel}"
@@ -219,10 +210,8 @@ class Consuming:
         except Unusable:
             raise
         except Reject as rejection:
-            line = "channel %s rejected %s: %s"
-            log.warning(
-                line, self._channel, _described(message), rejection, exc_info=rejection.__cause__
-            )
+            facts = self._channel, _described(message), rejection
+            log.warning("channel %s rejected %s: %s", *facts, exc_info=rejection.__cause__)
             return self._terminate(str(rejection))
         except (Exception, asyncio.CancelledError) as error:
             # What a handler awaits may be cancelled while `consume` is not.

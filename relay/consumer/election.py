@@ -9,12 +9,11 @@ import hashlib
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager
 
-import nats.errors
 from nats.aio.client import Client
-from nats.aio.msg import Msg
+
+from relay.broker.pull import Msg, subscribed
 
 HEARTBEAT_S = 0.5
 _SILENCE_S = 3 * HEARTBEAT_S
@@ -44,14 +43,8 @@ class Election:
     def has_rival(self) -> bool:
         return bool(self._heard_at_s)
 
-    @asynccontextmanager
-    async def listening(self) -> AsyncIterator[None]:
-        subscription = await self._nc.subscribe(f"{self._inbox}.*", cb=self._on_heartbeat)
-        try:
-            yield
-        finally:
-            with suppress(nats.errors.Error):
-                await subscription.unsubscribe()
+    def listening(self) -> AbstractAsyncContextManager[None]:
+        return subscribed(self._nc, f"{self._inbox}.*", self._on_heartbeat)
 
     def is_vacant(self, is_in_use: bool, ack_wait_s: float) -> bool:
         """`is_in_use` says whether the broker has a request or an unanswered message."""
