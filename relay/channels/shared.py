@@ -20,6 +20,7 @@ from relay.errors import BrokerError, InvalidArgument
 from relay.files.globs import Globs
 from relay.jobs import Signal
 from relay.logs import Alarm, log
+from relay.pipeline.database import Database
 from relay.pipeline.feature import Context, Managed, OpenFeature
 
 
@@ -66,18 +67,20 @@ class SharedChannels:
                 yield
             await listed.since(count)
 
-    async def channel_of(self, mark: Mark) -> tuple[Channel, str] | None:
-        """With its events stream's time of creation. None if it is being removed, or is broken."""
+    async def add(self, mark: Mark, database: Database) -> None:
+        """Give it the channel, unless that is being removed or is broken."""
         link, name = self._broker.link, mark.channel
         seen = await inspect_stream(link, mark.stream, [name])
         marks = await list_consumers(link, events_stream(mark.stream)) if seen.events else []
         consumer = seen.consumers.get(name)
         if not (seen.events and consumer) or mark not in (_mark(mark.stream, m) for m in marks):
             self._marks = {other: globs for other, globs in self._marks.items() if other != mark}
-            return None
+            return
         begun = mark.member, consumer.identity, 0, consumer.created_at_ms
         channel = Channel(name, mark.stream, (), 0, 0, False, *begun, untracked_id=0)
-        return consumer.as_spec(channel), seen.events.created
+        channel, created = consumer.as_spec(channel), seen.events.created
+        await database.write(partial(registry.add, channel=channel, events_created=created))
+        log.info("added a channel", channel=name)
 
     async def _list(self) -> None:
         marks, catalog = {}, self._broker.catalog
@@ -120,11 +123,7 @@ class Joiner(OpenFeature):
         for mark in shared.lacking(self._name, partial(registry.channels, self._database.conn)):
             # The database is probed again, and must not be kept from sending meanwhile.
             with suppress(BrokerError):
-                if found := await shared.channel_of(mark):
-                    channel, created = found
-                    add = partial(registry.add, channel=channel, events_created=created)
-                    await self._database.write(add)
-                    log.info("added a channel", channel=channel.name)
+                await shared.add(mark, self._database)
 
 
 def _mark(stream: str, consumer: Consumer) -> Mark | None:

@@ -30,7 +30,6 @@ from relay.cli.settings import with_files
 from relay.cli.values import INSTANT
 from relay.errors import IllegalTransition, NotFound
 from relay.outbox.view import END
-from relay.schema.schema import has_part
 from relay.sources.store import Store, Stores
 from relay.sqlite.steps import run_steps, total_of
 from relay.text import instant
@@ -78,24 +77,21 @@ def _with_filter(statuses: Sequence[str], default: Sequence[str]) -> Callable[[F
 def _in_each(
     databases: Databases, chosen: Filter, work: Callable[[apsw.Connection], T]
 ) -> dict[str, T]:
-    """By name, for the databases that have a ledger."""
     has_channel = chosen.channel is None
 
-    def visit(_name: str, conn: apsw.Connection, _sources: object) -> list[T]:
+    def visit(_name: str, conn: apsw.Connection, _sources: object) -> T:
         nonlocal has_channel
-        if not has_part(conn, "channels"):
-            return []
         has_channel = has_channel or bool(
             registry.find(conn, chosen.channel or "")
             or Filter(channel=chosen.channel).any_ids(conn, 1)
         )
-        return [work(conn)]
+        return work(conn)
 
     found = databases.connect("Reading", visit)
     # A mistyped name must not look like a channel with nothing to show.
     if chosen.channel is not None and not (has_channel or databases.failures):
         raise registry.no_such_channel(chosen.channel)
-    return {name: result for name, results in found.items() for result in results}
+    return found
 
 
 @command(
