@@ -1,6 +1,7 @@
 """The process of `relay worker`: signals, systemd, logs and metrics, around a `Dispatcher`."""
 
 import asyncio
+import gc
 import io
 import logging
 import os
@@ -78,6 +79,7 @@ class WorkerProcess:
     def run(self) -> None:
         # A handler's thread may have the interpreter while the dispatcher has the write lock.
         sys.setswitchinterval(0.0005)
+        gc.freeze()
         # What handlers print would be lost in the buffer if a stuck thread forces the exit.
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(line_buffering=True)

@@ -27,7 +27,7 @@ class WorkerMonitor:
     def count(self, endings: list[Ending]) -> None:
         now_s, seconds = time.monotonic(), defaultdict(list)
         for attempt, outcome, *_ in endings:
-            self._ended[attempt.lease.lane, outcome.value] += 1
+            self._ended[attempt.lease.lane, outcome] += 1
             seconds[attempt.lease.lane].append(now_s - attempt.started_at_s)
         for lane, values in seconds.items():
             self._durations[lane] = self._durations[lane].plus(values)

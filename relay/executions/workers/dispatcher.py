@@ -280,7 +280,7 @@ class Dispatcher:
 
     def _gather(self) -> None:
         """Handlers that have just started may be about to end, and can then share the commit."""
-        while self.running and any(session.endings for session in self._sessions):
+        while self.running and not any(session.has_steps for session in self._sessions):
             left_s = next(reversed(self.running)).started_at_s + _GATHER_S - time.monotonic()
             if left_s <= 0:
                 return

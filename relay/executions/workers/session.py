@@ -247,6 +247,11 @@ class Session:
         return min((each.stop for each in quiet), default=math.inf)
 
     @property
+    def has_steps(self) -> bool:
+        """Whether a handler waits for one to be stored."""
+        return bool(self._steps)
+
+    @property
     def is_busy(self) -> bool:
         return bool(self.running or self.endings or self.freed_keys or self._steps)
 
