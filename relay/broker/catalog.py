@@ -9,6 +9,7 @@ from functools import lru_cache, partial
 from itertools import count
 from typing import Any, NoReturn
 
+from relay.backoff import Backoff
 from relay.broker.link import ApiError, Denied, Link, LinkLost, NoJetStream, Unavailable
 from relay.broker.listing import listing
 from relay.broker.options import DEFAULT_API_PREFIX
@@ -19,7 +20,8 @@ from relay.outbox.row import Cause, Reason
 
 _LIST_EVERY_S = 3.0
 _WHILE_UNSURE_S = 1.0
-_BETWEEN_LISTINGS_S = 0.05
+# Each row waits for a connection's first few listings. The rest between later ones is longer.
+_BETWEEN_LISTINGS = Backoff(first_s=0.001, cap_s=0.05)
 FIRST_WITH_BATCHES = (2, 14)
 # Earlier servers have atomic batches too, but sync each of their messages.
 FIRST_TO_SYNC_BATCH_ONCE = (2, 15)
@@ -93,7 +95,8 @@ class Catalog:
             # Asking again after a denial would only fill the server's log.
             if self._finished >= wanted or isinstance(self.doubt, Denied):
                 return
-            await asyncio.sleep(self._listed_at_s + _BETWEEN_LISTINGS_S - time.monotonic())
+            rest_s = _BETWEEN_LISTINGS.longest_s(self._begun)
+            await asyncio.sleep(self._listed_at_s + rest_s - time.monotonic())
             self._begun += 1
             await self._take_listing()
             self._finished, self._listed_at_s = self._begun, time.monotonic()

@@ -42,6 +42,7 @@ _DESCRIPTORS_EACH = 9
 #: For the broker, HTTP and the scans.
 _DESCRIPTORS_SPARE = 64
 _TICK_S = 1.0
+_YOUNG_OBJECTS = 10_000
 _ONCE_AT_A_TIME, _ONCE_PATIENCE_S, _ONCE_RETRY_AFTER_S = 8, 5.0, 0.05
 
 
@@ -49,6 +50,8 @@ def run_loop(main: Coroutine[Any, Any, T]) -> T:
     # The writer thread holds the database's write lock while it waits for the interpreter.
     sys.setswitchinterval(0.0005)
     gc.freeze()
+    # By default, a page of rows or a visit to a database would be searched while still in use.
+    gc.set_threshold(_YOUNG_OBJECTS)
     return uvloop.run(main)
 
 

@@ -211,8 +211,9 @@ class Reader:
         return rows
 
     def _reach(self) -> int:
-        stride = self._source.stride
-        if stride is None and self._source.timetable and self.top - self.cursor > _MOST_PASSED_OVER:
+        stride, timetable = self._source.stride, self.timetable
+        has_delayed = timetable.next_ms < math.inf or timetable.has_more
+        if stride is None and has_delayed and self.top - self.cursor > _MOST_PASSED_OVER:
             sql = f"SELECT min(id) FROM ({self._source.pending[0]}) WHERE id > ?"
             first = self._conn.execute(sql, (self.cursor,)).get
             return self.top if first is None else min(self.top, int(first) + _MOST_PASSED_OVER)
