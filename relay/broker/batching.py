@@ -7,7 +7,7 @@ from relay.broker.atomic_batch import AtomicBatch
 from relay.broker.batch import Batch
 from relay.broker.catalog import Catalog
 from relay.broker.fast_batch import FastBatch
-from relay.broker.index import StreamIndex, are_unique
+from relay.broker.index import StreamIndex
 from relay.broker.limits import Limits
 from relay.broker.link import Link, Unavailable
 from relay.broker.pace import Pace
@@ -72,7 +72,7 @@ class BatchPublisher(Publisher):
         if is_atomic and self._speeds[stream.name].is_being_timed():
             queue.ration(TIMED_ROWS)
             return
-        if not (way := self._way(stream, is_atomic)):
+        if not (way := self._way(stream, is_atomic, first)):
             return
         is_synced = way is AtomicBatch and self._speeds[stream.name].is_slow
         least = SMALLEST_SYNCED_BATCH if is_synced else SMALLEST_BATCH
@@ -112,7 +112,7 @@ class BatchPublisher(Publisher):
         batch = self._batch
         assert batch is not None
         ack = await batch.send()
-        if ack.rows and not ack.seqs and (ack.duplicates or not are_unique(ack.rows)):
+        if not ack.seqs and (ack.duplicates or not self._guard.has_unique_ids(ack.rows)):
             ack = await self._place(batch, ack)
         self._paces[type(batch)].learn(len(ack.rows), batch.work_s)
         singly = len(batch.rows) - len(ack.rows)
@@ -147,9 +147,11 @@ class BatchPublisher(Publisher):
         self.in_flight -= len(results.batch)
         return results
 
-    def _way(self, stream: Stream, is_atomic: bool) -> type[Batch] | None:
+    def _way(self, stream: Stream, is_atomic: bool, first: Row) -> type[Batch] | None:
         is_fast = stream.config.keeps_batches_in_order and stream.name not in self._sequenced
-        if is_atomic and (not is_fast or self._speeds[stream.name].is_slow):
+        # A fast batch of chosen ids has to be read back, which takes longer than an atomic one.
+        is_faster = self._guard.has_unique_ids([first]) and not self._speeds[stream.name].is_slow
+        if is_atomic and not (is_fast and is_faster):
             return AtomicBatch
         return FastBatch if is_fast else None
 

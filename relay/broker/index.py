@@ -20,11 +20,10 @@ from relay.broker.link import Denied, Link, Unavailable
 from relay.broker.scan import Stored
 from relay.broker.stream import Stream
 from relay.logs import log
+from relay.outbox.ids import are_generated
 from relay.outbox.row import Row
 
 _KEPT_S = 30
-# A random id has 32 hex digits, and so has the digest that a mapped row's id starts with.
-_RANDOM_ID_BYTES, _HEX = 32, b"0123456789abcdef"
 _SPARE_BYTES = 1024 * 1024
 #: How far off the clock may be of a server that does not give its time.
 BLIND_SLACK_MS = 3_600_000
@@ -65,16 +64,6 @@ class Sent(Protocol):
     def aliases(self) -> tuple[str, ...]: ...
     @property
     def due_at_ms(self) -> float: ...
-
-
-def is_random(message_id: bytes) -> bool:
-    return len(message_id) >= _RANDOM_ID_BYTES and not message_id.translate(None, _HEX)
-
-
-def are_unique(rows: list[Row]) -> bool:
-    """Whether no other database can have chosen any of their ids."""
-    ids = [row.message_id for row in rows if not row.identity]
-    return not ids or (min(map(len, ids)) >= _RANDOM_ID_BYTES and is_random(b"".join(ids)))
 
 
 def is_same(stream: Stream, stored: Stored, sent: Sent) -> bool:
@@ -161,7 +150,7 @@ class StreamIndex:
         """Each row's sequence, if it is among what `by_id` found.
 
         Another database, or this one before a restore, may have chosen the same id. So bodies are
-        compared, unless the id looks random and the row is older than the message.
+        compared, unless the relay made the id and the row is older than the message.
         """
         alike = [[s for s in found.get(r.message_id, ()) if is_same(stream, s, r)] for r in rows]
         offset_ms = stream.clock_offset_ms - (0 if stream.ts else BLIND_SLACK_MS)
@@ -170,7 +159,7 @@ class StreamIndex:
             for row, each in zip(rows, alike, strict=True)
             for stored in each
             if not 0 < row.due_at_ms < stored.at_ms + offset_ms
-            or not is_random(row.message_id[len(row.identity or "") :])
+            or not are_generated([row.message_id[len(row.identity or "") :]])
         ]
         whole = await self._whole(stream, wanted) if wanted else {}
         return [
@@ -182,15 +171,12 @@ class StreamIndex:
         self, name: str, rows: list[Row], after: int, last: int
     ) -> Sequence[int] | None:
         """The sequences of a batch's rows, up to one that is not there. None if it cannot tell."""
-        stream, first = self._catalog.streams.get(name), last - len(rows) + 1
+        stream = self._catalog.streams.get(name)
         if stream is None or stream.config.removes_anywhere:
             return None
-        if (found := await self.stored_at(name, [max(1, first)])) is None:
-            return None
-        # Only a batch that was stored whole, with nothing between its rows, begins there.
-        if first > after and first in found and is_same(stream, found[first], rows[0]):
-            return range(first, last + 1)
         await self.read(stream, after, last)
+        if name in self.denials:
+            return None
         by_id = self.by_id(name, [row.message_id for row in rows], after)
         seqs = await self.match(stream, rows, by_id)
         placed: dict[int, None] = {}

@@ -64,7 +64,7 @@ class Capture(Struct, frozen=True):
     undigested: Undigested = Undigested.NEW
     inherited_sql: str | None = None
     is_new: bool = True
-    salt: str = field(default_factory=lambda: secrets.token_hex(6))
+    salt: str = field(default_factory=lambda: secrets.token_hex(4))
     revision: int = 0
     position: int | bytes | None = None
     backfilled: int = 0

@@ -1,7 +1,6 @@
 """Events: ordinary outbox rows that commit with the changes that they tell, and reading them."""
 
 import json
-import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, fields
@@ -14,6 +13,7 @@ from relay.executions import checks
 from relay.executions.access import chances, reading
 from relay.executions.model import State
 from relay.executions.rows import PART, Row, places
+from relay.outbox.ids import new_id
 from relay.outbox.tracing import with_trace_context
 from relay.outbox.wire import to_json
 from relay.schema.schema import has_part
@@ -112,10 +112,9 @@ def announce_all(
             # Those of earlier attempts are ahead already, as the events that ended them waited.
             waits_for = frames_key(row.id, row.frames_attempt)
         subject, key = f"executions.{row.namespace}.{row.lane}.{name}", f"execution:{row.id}"
-        messages += (None, subject, key, headers, msgspec.json.encode(body).decode(), waits_for)
+        messages += (new_id(), subject, key, headers, msgspec.json.encode(body).decode(), waits_for)
         marks += (None, row.id, row.namespace, row.lane)
     if count := len(marks) // 4:
-        messages[::6] = os.urandom(16 * count).hex(" ", 16).split()
         inserted = db.execute(_INSERT.format(places(count, 6)), messages)
         marks[::4] = sorted(outbox_id for (outbox_id,) in inserted)
         db.execute(_MARK_AS_EVENTS.format(places(count, 4)), marks)

@@ -1,18 +1,16 @@
 """Writing messages into the outbox, inside the caller's transaction."""
 
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from datetime import datetime
 from enum import Enum
 from functools import lru_cache
-from random import Random
-from time import time_ns
 from typing import TYPE_CHECKING, TypeAlias
 
 from relay.clock import to_ms
 from relay.errors import InvalidMessage
 from relay.outbox import wire
+from relay.outbox.ids import new_id
 from relay.outbox.subjects import check_subject
 from relay.outbox.tracing import with_trace_context
 from relay.sqlite.handle import Connection, explain_missing_table
@@ -39,11 +37,6 @@ _DUAL_WRITE = (
 )
 
 _known_subject = lru_cache(maxsize=1024)(check_subject)
-
-# To ask the system for each id would add a tenth to a transaction. The time is mixed in for copies
-# of a process that Python does not hear of, as a restored snapshot is.
-_random = Random()
-os.register_at_fork(after_in_child=_random.seed)
 
 
 @dataclass(frozen=True)
@@ -132,9 +125,7 @@ def _values(
     if type(key) is not str or not key.isascii() or len(key) > wire.MAX_KEY_BYTES:
         key = None if key is None else _key_text(key)
     return (
-        (_random.getrandbits(128) ^ time_ns()).to_bytes(16).hex()
-        if message_id is None
-        else wire.check_message_id(message_id),
+        new_id() if message_id is None else wire.check_message_id(message_id),
         _known_subject(subject) if isinstance(subject, str) else check_subject(subject),
         wire.encode_body(body),
         key,

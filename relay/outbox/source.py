@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import apsw
 
-from relay.outbox.row import Ack, Failure
+from relay.outbox.ids import are_generated
+from relay.outbox.row import Ack, Failure, Row
 from relay.outbox.view import View
 from relay.sqlite.steps import Plan
 
@@ -38,6 +39,10 @@ class Source(View, ABC):
     @abstractmethod
     def next_id(self, conn: apsw.Connection) -> int | None:
         """The least id that a new row can get, where AUTOINCREMENT keeps count."""
+
+    def has_unique_ids(self, rows: list[Row]) -> bool:
+        """Whether no other database can have any of the ids that those rows are sent with."""
+        return are_generated([row.message_id for row in rows if not row.identity])
 
     def refit(self, conn: apsw.Connection) -> object:
         """Make its SQL fit the table's present definition. Returns a value that any DDL changes."""

@@ -9,12 +9,13 @@ from typing import Any, Literal, NamedTuple
 import apsw
 
 from relay.broker.catalog import Catalog
-from relay.broker.index import StreamIndex, is_random
+from relay.broker.index import StreamIndex
 from relay.broker.link import Unavailable
 from relay.broker.scan import Stored
 from relay.broker.stream import Stream, unix_ms
 from relay.clock import now_ms
 from relay.outbox import eras
+from relay.outbox.ids import are_generated
 from relay.outbox.selection import Selection
 from relay.outbox.streams import POSITION, Checkpoint
 from relay.outbox.view import END, IN_IDS, START, View, id_list
@@ -144,7 +145,7 @@ class Comparison:
         for row in (row for row in rows if row.message_id in found):
             alike = found[row.message_id]
             placed = [s for s in alike if s.seq == row.position and row.at_ms >= born_ms]
-            if placed or not row.is_bare or is_random(row.message_id):
+            if placed or not row.is_bare or are_generated([row.message_id]):
                 present[row.id] = (placed or alike)[0]
             else:
                 unsure.append(row)

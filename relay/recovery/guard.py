@@ -63,6 +63,9 @@ class SourceGuard:
         cause = self._checker.objection(subject, waits_for_copies=not is_own)
         return Cause(Reason.UNAVAILABLE, cause) if cause else None
 
+    def has_unique_ids(self, rows: list[Row]) -> bool:
+        return self.supervisor.source.has_unique_ids(rows)
+
     def sending(self, rows: list[Row]) -> None:
         self._known.has_unmarked = True
         ends = self._checker.catalog.last_seqs

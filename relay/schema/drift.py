@@ -19,14 +19,14 @@ from relay.schema.table import Column, Index, Table
 from relay.sqlite.handle import Connection
 from relay.sqlite.transaction import snapshot
 
-#: The id of every row, where a tool has taken the default of `message_id` for text.
-LITERAL_ID = "lower(hex(randomblob(16)))"
+#: Matches the id of every row, where a tool has taken the default of `message_id` for text.
+LITERAL_ID = "lower(hex(randomblob(*))"
 # Such rows outlast a default that is put right by hand. A backlog is too long to read at each
 # start, so this looks at its two ends.
 _END = """
-SELECT 1 FROM (
+SELECT message_id FROM (
     SELECT message_id FROM main.relay_outbox WHERE status = 'pending' ORDER BY id {} LIMIT 1000
-) WHERE message_id = ? LIMIT 1
+) WHERE message_id GLOB ? LIMIT 1
 """
 
 _SAMPLES = 16
@@ -63,8 +63,8 @@ def find(conn: apsw.Connection) -> list[Drift]:
             for name in respelt:
                 drifts += _compare(name, model, ours[name], conn, found[name])
     ends = (conn.execute(_END.format(way), (LITERAL_ID,)).get for way in ("ASC", "DESC"))
-    if not any(drift.harmful for drift in drifts) and any(ends):
-        drifts.append(Drift("relay_outbox", f"has pending rows with the id '{LITERAL_ID}'"))
+    if not any(drift.harmful for drift in drifts) and (literal := next(filter(None, ends), None)):
+        drifts.append(Drift("relay_outbox", f"has pending rows with the id '{literal}'"))
     return sorted(drifts, key=lambda drift: not drift.harmful)
 
 

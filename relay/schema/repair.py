@@ -1,5 +1,6 @@
 """Undoing drift, in the schema and in the rows that were written under it."""
 
+import glob
 from typing import NamedTuple
 
 import apsw
@@ -20,7 +21,7 @@ _OUTBOX = "relay_outbox"
 _RESEND = """
 UPDATE relay_outbox SET status = 'pending', refusals = 0, published_at_ms = NULL,
     stream = NULL, stream_seq = NULL, batch_seq = NULL, duplicate = NULL, identity = NULL
-WHERE message_id = ? AND status = 'published'
+WHERE message_id GLOB ? AND status = 'published'
 """
 
 _STATUSES = "('pending', 'published', 'dead', 'discarded')"
@@ -71,7 +72,10 @@ def repair(conn: apsw.Connection, progress: Progress | None = None) -> Repaired:
                 conn.execute(schema.catch_up_sql(part))
             if not (wrong or any(each.name == _OUTBOX for each in drifts)):
                 return Repaired(drifts, 0)
-            return Repaired(drifts, _part_ids(conn, wrong.get("message_id", drift.LITERAL_ID)))
+            shared = (
+                glob.escape(str(wrong["message_id"])) if "message_id" in wrong else drift.LITERAL_ID
+            )
+            return Repaired(drifts, _part_ids(conn, shared))
     except (apsw.ConstraintError, apsw.MismatchError, apsw.SQLError) as error:
         raise ConfigError(
             f"the relay's tables cannot be repaired as they are: {error}, and nothing was changed;"
@@ -125,15 +129,15 @@ def _spell_statuses(conn: apsw.Connection) -> None:
         conn.execute(_SPELL_STATUS)
 
 
-def _part_ids(conn: apsw.Connection, shared_id: object) -> int:
-    """Give each row that has the id one of its own. Returns how many go out again."""
-    values = (str(shared_id),)
+def _part_ids(conn: apsw.Connection, pattern: str) -> int:
+    """Give each row that has such an id one of its own. Returns how many go out again."""
+    values = (pattern,)
     conn.execute(_RESEND, values)
     resent = conn.changes()
     if "channels" in parts_of(conn):
         # The ledger tracks such a row afresh when it is published.
-        rows = "SELECT id FROM relay_outbox WHERE message_id = ?"
+        rows = "SELECT id FROM relay_outbox WHERE message_id GLOB ?"
         conn.execute(f"DELETE FROM relay_deliveries WHERE outbox_id IN ({rows})", values)
     # NULL is replaced by the default.
-    conn.execute("UPDATE relay_outbox SET message_id = NULL WHERE message_id = ?", values)
+    conn.execute("UPDATE relay_outbox SET message_id = NULL WHERE message_id GLOB ?", values)
     return resent

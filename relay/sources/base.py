@@ -199,6 +199,10 @@ class ForeignSource(Outbox):
             "message_id": f"coalesce({message['message_id']}, {derived_id})",
         }
 
+    def has_unique_ids(self, rows: list[Row]) -> bool:
+        """A derived id has the source's salt."""
+        return self._projection.message["message_id"] == "NULL" or super().has_unique_ids(rows)
+
     def _digests(self, rows: list[Row]) -> list[str]:
         """As they were when the rows were read."""
         return [row.token[:DIGEST_CHARS].decode() for row in rows]

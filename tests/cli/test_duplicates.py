@@ -5,6 +5,7 @@ import json
 import pytest
 
 from relay.clock import now_ms
+from relay.outbox.ids import new_id
 from tests.support import outbox
 from tests.support.nats_server import require
 from tests.support.processes import cli, cli_json
@@ -73,10 +74,10 @@ def test_only_a_row_that_lost_its_id_to_another_message_is_dropped(table, new_cl
 
 def test_it_is_unknown_in_a_fast_batch(table):
     require((2, 14))
-    table.add("a" * 32, "first")
+    table.add(message_id := new_id(), "first")
     outbox.fill(table.conn, 199)
     table.send()
-    table.add("a" * 32, "second")
+    table.add(message_id, "second")
     outbox.fill(table.conn, 299)
     table.send("--no-batches")
     assert table.answers() == [None] * 200 + ["for 1"] + [False] * 299

@@ -1,9 +1,15 @@
 """Refusals at the start, middle and end of a backlog, with batches and without."""
 
+import hashlib
+import uuid
+
 import pytest
 
+import relay
+from relay import executions
 from relay.broker.batching import SMALLEST_BATCH
 from relay.broker.fast_batch import FastBatch
+from relay.outbox.ids import are_generated
 from tests.support import outbox
 from tests.support.nats_server import binaries, newest
 from tests.support.processes import cli
@@ -142,3 +148,31 @@ def test_batches_turned_off_under_a_running_relay(
     outbox.fill(conn, COUNT, keys=1)
     until(lambda: outbox.count(conn, "published") == COUNT)
     assert numbers(client) == list(range(COUNT))
+
+
+@pytest.mark.parametrize("digest", [hashlib.md5, hashlib.sha256])
+def test_a_digest_that_another_publisher_has_as_its_id_hides_no_row(
+    conn, client, add_stream, relay_to_orders, digest
+):
+    ids = [digest(b"%d" % number).hexdigest() for number in range(COUNT)]
+    add_stream()
+    relay_to_orders().ready()
+    first = outbox.insert(conn)
+    until(lambda: outbox.row(conn, first)["status"] == "published")
+    # The stream gains as many messages as the batch has, although it skips one.
+    client.run(client.nc.jetstream().publish("orders.b", b"-1", headers={"Nats-Msg-Id": ids[120]}))
+    with relay.transaction(conn):
+        rows = [outbox.insert(conn, message_id=each) for each in ids]
+    until(lambda: not outbox.count(conn, "pending"))
+    assert conn.execute("SELECT id FROM relay_outbox WHERE status = 'dead'").get == rows[120]
+    assert client.count("ORDERS") == COUNT + 1
+
+
+def test_only_the_ids_that_the_relay_makes_pass_for_unique(conn):
+    outbox.insert(conn)
+    relay.enqueue(conn, "orders.a", "", standalone=True)
+    executions.cancel(conn, executions.create(conn, "mail").id)
+    made = conn.execute("SELECT CAST(message_id AS BLOB) FROM relay_outbox").get
+    assert len(set(made)) == 4
+    assert are_generated(made)
+    assert not are_generated([*made, uuid.uuid4().hex.encode()])

@@ -4,6 +4,7 @@ from itertools import count
 
 import pytest
 
+from relay.backoff import Backoff
 from relay.broker import catalog
 from relay.daemon import served
 from relay.outbox import streams
@@ -105,7 +106,7 @@ def test_databases_that_send_their_first_rows_share_listings(
     def meanwhile():
         until(lambda: all(elsewhere(created, tenants, name) for name in range(30)))
 
-    monkeypatch.setattr(catalog, "_BETWEEN_LISTINGS_S", 1.0)
+    monkeypatch.setattr(catalog, "_BETWEEN_LISTINGS", Backoff(1.0, 1.0))
     for name in range(30):
         tenants.add(name, "first")
     listings = new_client.listen("$JS.API.STREAM.LIST")

@@ -80,7 +80,7 @@ def core(tables: Rebuild) -> None:
 
 def capture(tables: Rebuild) -> None:
     """The first check takes the digests of the rows that were sent."""
-    tables.copy("relay_captures", name="''", salt="lower(hex(randomblob(6)))", undigested="'sent'")
+    tables.copy("relay_captures", name="''", salt="lower(hex(randomblob(4)))", undigested="'sent'")
     for id_, text, has_begun in tables.db.execute(_CAPTURES):
         position = _take_position(tables.db, f"relay_capture_{id_}_notes")
         definition = json.decode(text)

@@ -44,7 +44,9 @@ CREATE TABLE IF NOT EXISTS relay_outbox (
     waits_for       TEXT,
     -- The producer's columns come last, so that reading a row's state never walks a large body.
     deliver_at_ms   INTEGER,
-    message_id      TEXT NOT NULL ON CONFLICT REPLACE DEFAULT (lower(hex(randomblob(16)))),
+    -- The digits in the middle tell the relay that no other database has this id.
+    message_id      TEXT NOT NULL ON CONFLICT REPLACE
+                    DEFAULT (lower(hex(randomblob(4)) || 804627 || hex(randomblob(9)))),
     subject         TEXT,
     key             TEXT,
     headers         TEXT,

@@ -1,0 +1,28 @@
+"""The message ids that the relay makes. Any other may be one that another database has chosen too.
+
+They are 32 hex digits, of which six are a mark. The default of `message_id` has the same form.
+"""
+
+import os
+from collections.abc import Iterable
+from random import Random
+from time import time_ns
+
+#: It follows the first eight digits, so that either end of an id is random.
+MARK = "804627"
+
+_MARK_BITS, _RANDOM_BITS = int(MARK, 16) << 72, ~(0xFFFFFF << 72)
+_MARKED = {(32, MARK.encode())}
+
+# To ask the system for each id would add a tenth to a transaction. The time is mixed in for copies
+# of a process that Python does not hear of, as a restored snapshot is.
+_random = Random()
+os.register_at_fork(after_in_child=_random.seed)
+
+
+def new_id() -> str:
+    return ((_random.getrandbits(128) ^ time_ns()) & _RANDOM_BITS | _MARK_BITS).to_bytes(16).hex()
+
+
+def are_generated(ids: Iterable[bytes]) -> bool:
+    return {(len(each), each[8:14]) for each in ids} <= _MARKED
