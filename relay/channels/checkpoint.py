@@ -135,7 +135,7 @@ async def _broker_run(link: Link, seen: Inspection) -> str | None:
         return None
     if stream.server_version >= _FIRST_TO_DATE_A_RESTORE:
         return f"{holder} {stream.created}"
-    if subjects := list(filter(events.takes, restore_subjects(stream.name))):
+    if all(map(events.takes, subjects := restore_subjects(stream.name))):
         with suppress(Denied):
             restored_seq = max([await last_seq_on(link, events.name, each) for each in subjects])
             return f"{holder} {stream.created} {events.created} {restored_seq}"

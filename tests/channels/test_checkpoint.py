@@ -149,7 +149,7 @@ def test_old_ack_of_a_sequence_that_is_given_out_again_settles_nothing(
 
 
 @pytest.mark.parametrize(
-    "advisories", ["are the ledger's", "lack the deletion", "go to another stream"]
+    "advisories", ["are the ledger's", "lack the deletion", "lack both", "go to another stream"]
 )
 def test_stream_that_is_restored_without_its_events_acks_no_lost_message(
     make_site, server, client, advisories
@@ -160,13 +160,16 @@ def test_stream_that_is_restored_without_its_events_acks_no_lost_message(
         client.add_stream("AUDIT", ["$JS.EVENT.ADVISORY.STREAM.>"])
     client.add_stream(STREAM, ["orders.>"], **QUEUE)
     site.add("billing", "--no-resend")
+    if advisories == "lack both":
+        subjects = client.info(EVENTS)["config"]["subjects"]
+        client.update_stream(EVENTS, subjects=[each for each in subjects if "RESTORE" not in each])
     snapshot = client.snapshot(STREAM)
     site.send(*OURS)
     site.once()
     client.delete_stream(STREAM)
     client.restore(STREAM, snapshot)
     overtake(client)
-    if advisories == "lack the deletion":
+    if advisories.startswith("lack"):
         client.api(f"STREAM.PURGE.{EVENTS}", {"filter": "$JS.EVENT.ADVISORY.STREAM.DELETED.*"})
     site.once()
     assert site.statuses() == {"error": 3}
