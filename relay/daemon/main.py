@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import ExitStack, asynccontextmanager, closing, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -81,6 +81,7 @@ class Daemon:
         self._monitor: Monitor = Monitor(
             settings.listen,
             self.snapshot,
+            self._activity,
             settings.commands,
             [server.url for server in settings.broker.servers],
             shared.connector.stream_changes,
@@ -141,6 +142,12 @@ class Daemon:
         shown = [each.at_rest or each.shown for each in list(self._set.databases.values())]
         shown += [Database.refused(each.name, each.path, each.cause) for each in self._set.refused]
         return Snapshot(self._health(), self._shared.counters.copy(), shown)
+
+    def _activity(self) -> object:
+        if self._set.slots.holders:
+            return object()
+        health = self._health()
+        return self._shared.transitions, self._set.refused, replace(health, quiet_s=health.healthy)
 
     def _resources(self) -> ExitStack:
         store, stack = self._settings.store, ExitStack()

@@ -74,7 +74,9 @@ class ServedDatabase(ManagedDatabase):
         if isinstance(error, Taken):
             return Database(name, self.path, Standing.STANDBY)
         if error:
-            return Database(name, self.path, Standing.FAILED, self._status, problem_of(error))
+            # One that cannot be read is left out of the counts, as it is in `relay status`.
+            status = IDLE if (problem := problem_of(error)).voids_counts else self._status
+            return Database(name, self.path, Standing.FAILED, status, problem)
         is_waiting = self._has_work or self._failures or self.state is State.QUEUED
         standing = Standing.WAITING if is_waiting else Standing.IDLE
         return Database(name, self.path, standing, self._status)
@@ -122,6 +124,7 @@ class ServedDatabase(ManagedDatabase):
 
     def _on(self, event: Event) -> None:
         super()._on(event)
+        self._shared.transitions += 1
         self.at_rest = self.shown if self.state is State.IDLE else None
 
     def _hint(self) -> None:

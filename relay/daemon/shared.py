@@ -39,6 +39,8 @@ class Shared:
         #: Opening has its own, so that thousands of probes hold up no open database.
         self.pool = ThreadPoolExecutor(_THREADS, "databases")
         self.opening = ThreadPoolExecutor(_OPENING_THREADS, "opening")
+        #: How often any database has changed its state.
+        self.transitions = 0
         #: The files that are open. One that is renamed must be closed under its old name first.
         self.open_files: dict[Identity, object] = {}
         #: By identity, the first database that was seen with it.

@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar
 
+from relay.jobs import Job
 from relay.outbox import streams
 from relay.pipeline.feature import Context, Feature, Managed, OpenFeature, Probe
 from relay.recovery import status
@@ -14,6 +15,8 @@ from relay.recovery.checkpoint import Knowledge, examine, suspicion
 
 if TYPE_CHECKING:
     from relay.broker.connection import Broker
+
+_WHILE_PROBING_S = 0.25
 
 
 class RecoveryFeature(Feature):
@@ -28,7 +31,8 @@ class RecoveryFeature(Feature):
     summary = staticmethod(status.summary)
 
     def __init__(self) -> None:
-        self._has_unverified = False
+        #: The names of those whose checkpoints are to be checked. Any thread may add one.
+        self._unverified: set[str] = set()
 
     def due_ms(self, probe: Probe) -> float:
         conn, broker = probe.conn, probe.broker
@@ -36,11 +40,11 @@ class RecoveryFeature(Feature):
         if known.unread and not any(source.has_due(conn, probe.now_ms) for source in probe.sources):
             known.unread, known.restored_at_ms = {}, 0
         if broker is None or broker.publishing.core or not broker.catalog.listed.count:
-            self._has_unverified = True
+            self._unverified.add(probe.name or "")
             return math.inf
         catalog = broker.catalog
-        unverified = known.unverified(catalog)
-        self._has_unverified |= bool(unverified)
+        if unverified := known.unverified(catalog):
+            self._unverified.add(probe.name or "")
         is_due = (
             known.is_suspect
             or known.with_new_holes(catalog)
@@ -57,20 +61,28 @@ class RecoveryFeature(Feature):
     async def run(self, broker: Broker, databases: Mapping[str, Managed]) -> None:
         """Check the closed databases from memory. Only one that may have lost rows is opened."""
         catalog, seen = broker.catalog, None
-        while True:
-            await catalog.listed.since(0)
-            count = catalog.listed.count
-            state = catalog.names, {**catalog.breaks}, [s.holes for s in catalog.streams.values()]
-            if state != seen or self._has_unverified:
-                seen, self._has_unverified = state, False
-                for database in list(databases.values()):
-                    if (known := Knowledge.kept(database.memory)) and await self._fails(
-                        broker, known
-                    ):
-                        database.wake()
-            await catalog.listed.since(count)
 
-    async def _fails(self, broker: Broker, known: Knowledge) -> bool:
+        async def check() -> float | None:
+            nonlocal seen
+            names = list(self._unverified)
+            self._unverified.difference_update(names)
+            state = catalog.names, {**catalog.breaks}, [s.holes for s in catalog.streams.values()]
+            if state != seen:
+                seen, names = state, list(databases)
+            has_progressed = False
+            for name in names:
+                database = databases.get(name)
+                if database and (known := Knowledge.kept(database.memory)):
+                    if await self._fails(broker, name, known):
+                        database.wake()
+                    has_progressed |= name not in self._unverified
+            # At a start, more are being probed.
+            return _WHILE_PROBING_S if has_progressed else None
+
+        await catalog.listed.since(0)
+        await Job(check, after=catalog.listed).run()
+
+    async def _fails(self, broker: Broker, database: str, known: Knowledge) -> bool:
         from relay.broker.link import ApiError, Unavailable
 
         for name in known.unverified(broker.catalog):
@@ -78,12 +90,12 @@ class RecoveryFeature(Feature):
             try:
                 # With rows on their way, its checkpoint is not yet what it will be.
                 if known.has_unmarked:
-                    self._has_unverified = True
+                    self._unverified.add(database)
                 elif await examine(broker, name, known.checkpoints[name]):
                     known.is_suspect = True
                 else:
                     known.verified[name] = number
             except (ApiError, Unavailable):
-                self._has_unverified = True
+                self._unverified.add(database)
             await asyncio.sleep(0)
         return known.is_suspect or bool(known.with_new_holes(broker.catalog))

@@ -173,6 +173,10 @@ class Snapshot:
         return sum((t for t in totals if t.pending or t.dead or t.paused), SourceState())
 
     @cached_property
+    def has_due(self) -> bool:
+        return any(each.total.oldest_due_at_ms and not each.total.paused for each in self.statuses)
+
+    @cached_property
     def standings(self) -> Counter[Standing]:
         return Counter(each.standing for each in self.databases)
 

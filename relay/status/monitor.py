@@ -20,7 +20,7 @@ from relay.status.commands import Commands
 from relay.status.history import SAMPLE_EVERY_S, History, Viewers
 from relay.status.http import HttpServer, Query, Response, cannot_listen, metrics_route
 from relay.status.metrics import metrics
-from relay.status.model import Database, Snapshot
+from relay.status.model import Snapshot
 from relay.status.page.layout import render
 from relay.status.page.view import View
 from relay.status.status_file import DaemonStatus, StatusFiles, link_to
@@ -41,6 +41,8 @@ class Monitor:
 
     _listen: tuple[str, int] | None
     _snapshot: Callable[[], Snapshot]
+    #: A value that changes whenever the snapshot may. It is far cheaper to get.
+    _activity: Callable[[], object]
     _commands: Commands
     _servers: list[str]
     _stream_changes: Callable[[Refused], list[Change]]
@@ -59,6 +61,7 @@ class Monitor:
         self._secret = ""
         self._published, self._moved_at_s = 0, time.monotonic()
         self._silent_s = 0
+        self._basis: object = None
         self.jobs = [Job(self._tick)]
 
     def collect(self) -> Iterator[Metric]:
@@ -103,7 +106,6 @@ class Monitor:
 
     def _now(self) -> Snapshot:
         now = self._snapshot()
-        now = replace(now, databases=list(map(_as_counted, now.databases)))
         repairs: Sequence[Problem] = ()
         if (refused := _refused(now)) != Refused():
             anyway = self._stream_changes(Refused())
@@ -145,9 +147,12 @@ class Monitor:
     async def _tick(self) -> float:
         """Returns the seconds until the next. A busy machine does not lengthen them."""
         await self.try_to_bind()
-        began_s, now = time.thread_time(), self._now()
-        self._sample(now)
-        status = DaemonStatus.of(now, self._commands, self._dead_holds_key, self._url)
+        began_s, problems = time.thread_time(), [each.problems() for each in self.features]
+        if self._basis != (basis := (self._activity(), problems, self._silent_s, self._url)):
+            self._basis, self._last = basis, (now := self._now())
+            self._status = DaemonStatus.of(now, self._commands, self._dead_holds_key, self._url)
+        self._sample(self._last)
+        status = self._status
         wait_s, rest_s = SAMPLE_EVERY_S, (time.thread_time() - began_s) / _SHARE
         if status.health.active and not self._is_closed and self._files.is_due(status):
             await asyncio.to_thread(self._files.write, status)
@@ -160,18 +165,9 @@ class Monitor:
         for database in now.databases if (plotted := self.viewers.plotted) else ():
             if each := plotted.get(database.name):
                 each.history.sample(now_s, each.counters, database.status.total.pending)
-        totals = (each.total for each in now.statuses)
-        is_due = any(total.oldest_due_at_ms and not total.paused for total in totals)
-        if published != self._published or not (is_due and now.health.connected_to):
+        if published != self._published or not (now.has_due and now.health.connected_to):
             self._published, self._moved_at_s = published, now_s
         self._silent_s = max([0, *(s for s in SILENCE_S if now_s - self._moved_at_s >= s)])
-
-
-def _as_counted(database: Database) -> Database:
-    """One that cannot be read is left out of the counts, as it is in `relay status`."""
-    if database.problem and database.problem.voids_counts:
-        return Database(database.name, database.path, database.standing, problem=database.problem)
-    return database
 
 
 def _refused(now: Snapshot) -> Refused:
