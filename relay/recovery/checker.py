@@ -5,7 +5,8 @@ rollback has been repaired, and until the rows that it may already have are mark
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -14,14 +15,16 @@ import apsw
 from relay.broker.catalog import Catalog
 from relay.broker.connection import Broker
 from relay.broker.link import ApiError, Unavailable
+from relay.broker.scan import Stored
 from relay.broker.stream import Stream, unix_ms
 from relay.clock import now_ms
 from relay.jobs import Job, Signal
 from relay.logs import Alarm, log
-from relay.outbox import streams
+from relay.outbox import eras, streams
 from relay.outbox.row import Ack
 from relay.outbox.source import Source
 from relay.outbox.streams import POSITION, Checkpoint, Loss
+from relay.outbox.view import View
 from relay.pipeline.feature import Context
 from relay.pipeline.supervisor import Guarding, Supervisor
 from relay.recovery import holes, rollback
@@ -44,6 +47,11 @@ _HOLES_SHARE = 0.1
 _OLDER_ROWS = f"""
 SELECT 1 FROM ({{rows}}) WHERE stream = :stream AND {POSITION} > 0
     AND published_at_ms < :born_ms AND published_at_ms > :noticed_at_ms LIMIT 1
+"""
+
+_WITH_IDS = """
+SELECT CAST({sent_id} AS BLOB), CAST(subject AS BLOB), coalesce(CAST(body AS BLOB), x'')
+FROM ({rows}) WHERE CAST({sent_id} AS BLOB) IN ({ids}) ORDER BY id DESC
 """
 
 #: The values of `streams.advance`, by stream.
@@ -235,6 +243,10 @@ class Checker(Guarding):
         queries = [sql.format(rows=source.rows) for source in self.sources]
         return await self.database.read(lambda c: any(c.execute(q, values).get for q in queries))
 
+    async def own(self, stream: Stream, messages: Collection[Stored]) -> set[int]:
+        """The sequences of those that are rows of this database."""
+        return await self.database.read(partial(_own, self.sources, stream, messages))
+
     async def interrupt(self, cause: str) -> bool:
         """End the pipelines, which start again after the check. Says if any was running."""
         return any([await guard.supervisor.interrupt(cause) for guard in self.guards])
@@ -304,3 +316,24 @@ class Checker(Guarding):
 def _identity(catalog: Catalog, name: str) -> dict[str, Any]:
     stream = catalog.streams.get(name)
     return dating(stream) | {"holes": stream and stream.holes}
+
+
+def _own(
+    sources: Sequence[View], stream: Stream, messages: Collection[Stored], conn: apsw.Connection
+) -> set[int]:
+    """No index leads to an id, so it looks at the newest rows first and stops when it can."""
+    wanted = {(m.message_id, m.body): m for m in messages}
+    ids, found = ", ".join(f"x'{id_.hex()}'" for id_, _ in wanted), set()
+    parts = {"sent_id": eras.sent_id(conn), "ids": ids}
+    history = eras.History(conn)
+    for source in sources:
+        with closing(conn.execute(_WITH_IDS.format(rows=source.rows, **parts))) as rows:
+            for id_, subject, body in rows:
+                if message := wanted.get((id_, body)):
+                    text = (subject or b"").decode(errors="replace")
+                    is_same = history.may_have_sent(text, message.subject)
+                    if is_same or stream.config.subject_transform:
+                        found.add(wanted.pop((id_, body)).seq)
+                if not wanted:
+                    return found
+    return found

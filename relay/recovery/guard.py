@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
-
-import apsw
 
 from relay.broker.connection import Broker
 from relay.broker.publisher import Results
 from relay.broker.scan import Stored
 from relay.broker.stream import Stream
 from relay.jobs import alongside
-from relay.outbox import eras
 from relay.outbox.own import OwnTable
 from relay.outbox.row import Ack, Cause, Reason, Row
-from relay.outbox.view import View
 from relay.pipeline.supervisor import Supervisor
 from relay.recovery.checkpoint import EVERY_STREAM
 
@@ -26,10 +21,6 @@ if TYPE_CHECKING:
     from relay.recovery.checker import Checker
 
 _MAY_BE_STORED = Reason.TIMEOUT, Reason.UNAVAILABLE
-_WITH_IDS = """
-SELECT CAST({sent_id} AS BLOB), CAST(subject AS BLOB), coalesce(CAST(body AS BLOB), x'')
-FROM ({rows}) WHERE CAST({sent_id} AS BLOB) IN ({ids}) ORDER BY id DESC
-"""
 
 #: Where each stream ended when some rows were sent.
 Ends = Mapping[str, int]
@@ -106,8 +97,7 @@ class SourceGuard:
         return next(later, next(iter(self._in_flight.values()), None))
 
     async def own(self, stream: Stream, messages: Collection[Stored]) -> set[int]:
-        sources = [guard.supervisor.source for guard in self._checker.guards]
-        return await self._checker.database.read(partial(_own, sources, stream, messages))
+        return await self._checker.own(stream, messages)
 
     def _note(self, ack: Ack, ends: Ends) -> None:
         name, catalog = ack.stream or "", self._checker.catalog
@@ -126,24 +116,3 @@ class SourceGuard:
         elif catalog.is_incomplete:
             self._known.doubt(EVERY_STREAM)
         self._checker.wanted.fire()
-
-
-def _own(
-    sources: Sequence[View], stream: Stream, messages: Collection[Stored], conn: apsw.Connection
-) -> set[int]:
-    """No index leads to an id, so it looks at the newest rows first and stops when it can."""
-    wanted = {(m.message_id, m.body): m for m in messages}
-    ids, found = ", ".join(f"x'{id_.hex()}'" for id_, _ in wanted), set()
-    parts = {"sent_id": eras.sent_id(conn), "ids": ids}
-    history = eras.History(conn)
-    for source in sources:
-        with closing(conn.execute(_WITH_IDS.format(rows=source.rows, **parts))) as rows:
-            for id_, subject, body in rows:
-                if message := wanted.get((id_, body)):
-                    text = (subject or b"").decode(errors="replace")
-                    is_same = history.may_have_sent(text, message.subject)
-                    if is_same or stream.config.subject_transform:
-                        found.add(wanted.pop((id_, body)).seq)
-                if not wanted:
-                    return found
-    return found

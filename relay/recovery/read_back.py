@@ -180,7 +180,7 @@ async def _renew(checker: Checker, broker: Broker, stream: Stream, taken: dict[i
     `taken` gives, by row id, the sequence of a different message with the id that it would go with.
     """
     stored = await broker.index.stored_at(stream.name, list(taken.values())) or {}
-    own = await checker.guards[0].own(stream, stored.values()) if stored else set()
+    own = await checker.own(stream, stored.values()) if stored else set()
     if ids := [id_ for id_, seq in taken.items() if seq not in own]:
         await checker.database.write(partial(eras.renew, ids=ids))
 
@@ -190,7 +190,7 @@ async def _repair(
 ) -> bool:
     if not (stored := await broker.index.stored_at(stream.name, [seq])):
         return False
-    is_explained = bool(await checker.guards[0].own(stream, stored.values()))
+    is_explained = bool(await checker.own(stream, stored.values()))
     may_be_edited = not (is_explained or stream.config.subject_transform)
     return await checker.database.write(
         partial(repairs.repeat, source, id_, stored[seq], may_be_edited)
