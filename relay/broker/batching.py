@@ -99,7 +99,8 @@ class BatchPublisher(Publisher):
                 taker = stream_for(subject)
                 if not taker or taker.name != stream.name or not subject_fits(subject):
                     return False
-            return largest_size(rows) <= most_bytes
+            is_safe = way is AtomicBatch or self._guard.has_unique_ids(rows)
+            return is_safe and largest_size(rows) <= most_bytes
 
         if (limit := min(room, limit)) >= least and (rows := queue.take_batch(fits, least, limit)):
             after_seq = self._catalog.last_seqs.get(stream.name, 0)
@@ -112,7 +113,7 @@ class BatchPublisher(Publisher):
         batch = self._batch
         assert batch is not None
         ack = await batch.send()
-        if not ack.seqs and (ack.duplicates or not self._guard.has_unique_ids(ack.rows)):
+        if ack.duplicates:
             ack = await self._place(batch, ack)
         self._paces[type(batch)].learn(len(ack.rows), batch.work_s)
         singly = len(batch.rows) - len(ack.rows)
@@ -149,9 +150,9 @@ class BatchPublisher(Publisher):
 
     def _way(self, stream: Stream, is_atomic: bool, first: Row) -> type[Batch] | None:
         is_fast = stream.config.keeps_batches_in_order and stream.name not in self._sequenced
-        # A fast batch of chosen ids has to be read back, which takes longer than an atomic one.
-        is_faster = self._guard.has_unique_ids([first]) and not self._speeds[stream.name].is_slow
-        if is_atomic and not (is_fast and is_faster):
+        # A fast batch skips an id that another database has chosen too, and goes on with its key.
+        is_fast &= self._guard.has_unique_ids([first])
+        if is_atomic and (not is_fast or self._speeds[stream.name].is_slow):
             return AtomicBatch
         return FastBatch if is_fast else None
 

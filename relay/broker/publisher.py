@@ -1,7 +1,7 @@
 """What the pipeline asks of each way to publish."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
@@ -65,6 +65,9 @@ class Guard(Protocol):
         """Each leaves now. The first row of a batch stands for all."""
 
     def answered(self, results: Results) -> None: ...
+
+    async def never_sent(self, name: str, duplicates: Sequence[tuple[Row, int]]) -> list[Row]:
+        """Those whose ids this database cannot have put at those sequences of the stream."""
 
     async def own(self, stream: Stream, messages: Collection[Stored]) -> set[int]:
         """The sequences of those that are rows of this database."""

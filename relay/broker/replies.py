@@ -84,7 +84,7 @@ def id_taken(stream: str, seq: int) -> Cause:
 
 def remembered(stream: str) -> Cause:
     cause = (
-        f"stream {stream} no longer has this message, but still takes its id for a duplicate;"
+        f"stream {stream} takes this id for a duplicate, but does not show this message;"
         " this passes with the stream's duplicate window"
     )
     return Cause(Reason.REFUSED, cause)

@@ -255,17 +255,19 @@ class JetStreamPublisher(_OneByOne):
     ) -> dict[int, Cause]:
         """The stream has only said that it knows each id. By row id, why that is not enough."""
         stream, seqs = self._catalog.streams.get(name), [seq for _, seq in answers]
-        if stream is None or (found := await self._index.stored_at(name, seqs)) is None:
-            return {}
-        causes, others = {}, []
-        for row, seq in answers:
-            if seq in found:
-                if not is_same(stream, found[seq], row):
-                    others.append((row, seq))
-            elif not stream.explains_absence(
-                now_ms(), was_oldest=True, most_bytes=self._link.max_payload
-            ):
-                causes[row.id] = replies.remembered(name)
+        found = await self._index.stored_at(name, seqs) if stream else None
+        unseen = [(row, seq) for row, seq in answers if seq not in (found or ())]
+        most_bytes = self._link.max_payload
+        if found is None or (
+            stream and stream.explains_absence(now_ms(), was_oldest=True, most_bytes=most_bytes)
+        ):
+            missing = await self._guard.never_sent(name, unseen)
+        else:
+            missing = [row for row, _ in unseen]
+        causes = {row.id: replies.remembered(name) for row in missing}
+        if not (stream and found):
+            return causes
+        others = [(r, n) for r, n in answers if n in found and not is_same(stream, found[n], r)]
         own = await self._guard.own(stream, [found[seq] for _, seq in others]) if others else set()
         return causes | {row.id: replies.id_taken(name, n) for row, n in others if n not in own}
 

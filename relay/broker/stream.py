@@ -161,6 +161,10 @@ class Stream(msgspec.Struct):
         """Added to a time of the server's, it gives the earliest that it can be by our clock."""
         return self.asked_ms - unix_ms(self.ts) if self.ts else 0
 
+    def is_later(self, stored_at_ms: float, at_ms: float) -> bool:
+        """Whether a time of the server's is after one of ours, unless a clock is wrong."""
+        return stored_at_ms + self.clock_offset_ms > at_ms + 1
+
     def earliest_ms(self, timestamp: str) -> float | None:
         return unix_ms(timestamp) + self.clock_offset_ms if self.ts else None
 

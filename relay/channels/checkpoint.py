@@ -10,9 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from relay.broker import scan
 from relay.broker.link import Denied, Link
 from relay.broker.options import DEFAULT_API_PREFIX
-from relay.broker.scan import last_seq_on, stored_ids
+from relay.broker.scan import last_seq_on, stored_at
 from relay.broker.stream import Stream, unix_ms
 from relay.channels.consumers import Inspection
 from relay.channels.events import restore_subjects
@@ -21,6 +22,7 @@ from relay.channels.model import Why
 from relay.clock import now_ms
 from relay.logs import log
 from relay.outbox.view import END
+from relay.sources.functions import digest
 
 _STEP = 256
 # Earlier servers restore a stream from a backup with the time of creation that it had.
@@ -83,8 +85,7 @@ class Contact:
 
     async def doubt_of(self, relied_on: Sequence[Stored], latest: Latest) -> Doubt | None:
         """A break can be too short to notice, as when the hub behind a leaf node restarts."""
-        ids = await self._ids(relied_on)
-        replaced = [one for one in relied_on if _is_replaced(one, ids)]
+        replaced = [one for one, is_ours in await self._look_up(relied_on) if not is_ours]
         if not (lost := min(replaced, key=lambda one: one.seq, default=None)):
             return None
         above, _ = await self._last_proven(latest, lost.seq - 1, 0)
@@ -95,31 +96,37 @@ class Contact:
         lowest = max(self.stream.state.first_seq if self.stream else END, sure + 1)
         is_replaced, limit = False, 1
         while found := [one for one in latest(through, limit) if one.seq >= lowest]:
-            ids = await self._ids(found)
-            for one in found:
-                if one.seq in ids and ids[one.seq] == one.message_id:
+            for one, is_ours in await self._look_up(found):
+                if is_ours:
                     return one.seq, is_replaced
-                is_replaced |= _is_replaced(one, ids)
+                is_replaced = True
             through, limit = 0 if self.is_denied else found[-1].seq - 1, _STEP
         return sure, is_replaced
 
-    async def _ids(self, wanted: Sequence[Stored]) -> dict[int, str]:
-        if self.stream and not self.is_denied:
+    async def _look_up(self, wanted: Sequence[Stored]) -> list[tuple[Stored, bool]]:
+        """Those whose places have a message, each with whether that is its own."""
+        if (stream := self.stream) and not self.is_denied:
             try:
-                seqs = sorted({one.seq for one in wanted})
-                return await stored_ids(self.link, self.stream.name, seqs)
+                found = await stored_at(self.link, stream.name, sorted({one.seq for one in wanted}))
             except Denied as denied:
                 self.is_denied = True
                 log.warning("cannot check which message was acked", cause=str(denied))
-        return {}
+            else:
+                known = (one for one in wanted if one.seq in found and one.message_id is not None)
+                return [(one, _is_own(stream, one, found[one.seq])) for one in known]
+        return []
 
     def _by_its_clock(self, at_ms: int) -> int:
         stream = self.stream
         return at_ms + (int(unix_ms(stream.ts) - stream.asked_ms) if stream and stream.ts else 0)
 
 
-def _is_replaced(one: Stored, ids: dict[int, str]) -> bool:
-    return one.seq in ids and one.message_id not in (None, ids[one.seq])
+def _is_own(stream: Stream, one: Stored, message: scan.Stored) -> bool:
+    """Another database may have chosen the same id, and have sent it after a loss."""
+    may_be_anothers = one.digest and stream.is_later(message.at_ms, one.at_ms)
+    if may_be_anothers and one.digest != digest(message.body or b""):
+        return False
+    return one.message_id == message.message_id.decode(errors="replace")
 
 
 def _last_stored_ms(stream: Stream) -> float:

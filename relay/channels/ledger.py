@@ -15,6 +15,8 @@ from relay.sqlite.steps import Plan, until_done
 
 _ANY_OPEN = "('created', 'error', 'closed')"
 _STORED_AT_MS = "coalesce(d.resent_at_ms, d.created_at_ms)"
+_ORIGINAL = "FROM relay_outbox AS o WHERE o.id = d.outbox_id"
+_DIGEST = "relay_digest(coalesce(CAST(o.body AS BLOB), x''))"
 
 
 class _Copy(NamedTuple):
@@ -24,7 +26,8 @@ class _Copy(NamedTuple):
     #: The end of a FROM, and the start of a WHERE that its index serves.
     indexed: str
     is_latest: str
-    sent_id: str
+    #: The id that it was sent with, and the digest of its body.
+    sent: str
 
 
 _COPIES = (
@@ -32,13 +35,14 @@ _COPIES = (
         "d.stream_seq",
         f"relay_deliveries AS d INDEXED BY relay_deliveries_open WHERE {OPEN}",
         "d.resend_id IS NULL",
-        f"(SELECT {SENT_ID} FROM relay_outbox AS o WHERE o.id = d.outbox_id)",
+        f"(SELECT {SENT_ID} {_ORIGINAL}), (SELECT {_DIGEST} {_ORIGINAL})",
     ),
     _Copy(
         "d.resend_seq",
         f"relay_deliveries AS d INDEXED BY relay_deliveries_resent WHERE {RESENT}",
         "1",
-        "(SELECT coalesce(identity, '') || message_id FROM relay_outbox WHERE id = d.resend_id)",
+        "(SELECT coalesce(identity, '') || message_id FROM relay_outbox WHERE id = d.resend_id)"
+        ", NULL",
     ),
 )
 
@@ -69,14 +73,16 @@ _SETTLE_ACKED, _SETTLE_FAILED = (_SETTLE.format(_of_both(each)) for each in (_AC
 
 # With max(), SQLite takes the other columns from the row that has the maximum.
 _LAST_OF_EACH_WRITE = _of_both(f"""
-SELECT max({{seq}}), {{sent_id}}, {_STORED_AT_MS} {_NAMED}
-  AND d.status IN {_ANY_OPEN} AND d.until_ms IS NULL GROUP BY {_STORED_AT_MS}
+SELECT last.seq, {{sent}}, {_STORED_AT_MS} FROM (
+    SELECT max({{seq}}) AS seq, d.id {_NAMED}
+    AND d.status IN {_ANY_OPEN} AND d.until_ms IS NULL GROUP BY {_STORED_AT_MS}
+) AS last CROSS JOIN relay_deliveries AS d ON d.id = last.id
 """)
 
 # Each part is the end of one index, so that a long backlog costs no more than a short one.
 _LATEST = _of_both(f"""
 SELECT * FROM (
-    SELECT {{seq}}, {{sent_id}}, {_STORED_AT_MS} FROM {{indexed}}
+    SELECT {{seq}}, {{sent}}, {_STORED_AT_MS} FROM {{indexed}}
     AND d.status = :status AND d.channel = :channel AND {{seq}} <= :through
     AND d.until_ms IS NULL AND {_STORED_AT_MS} <= :stored_by_ms ORDER BY {{seq}} DESC LIMIT :limit)
 """)
@@ -135,6 +141,8 @@ class Stored(NamedTuple):
     seq: int
     #: None for a resend whose row has been pruned.
     message_id: str | None
+    #: Of an original's body.
+    digest: str | None
     at_ms: int
 
 

@@ -5,8 +5,7 @@ rollback has been repaired, and until the rows that it may already have are mark
 """
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -20,14 +19,13 @@ from relay.broker.stream import Stream, unix_ms
 from relay.clock import now_ms
 from relay.jobs import Job, Signal
 from relay.logs import Alarm, log
-from relay.outbox import eras, streams
+from relay.outbox import streams
 from relay.outbox.row import Ack
 from relay.outbox.source import Source
 from relay.outbox.streams import POSITION, Checkpoint, Loss
-from relay.outbox.view import View
 from relay.pipeline.feature import Context
 from relay.pipeline.supervisor import Guarding, Supervisor
-from relay.recovery import holes, rollback
+from relay.recovery import holes, rollback, shared_ids
 from relay.recovery.checkpoint import (
     EVERY_STREAM,
     Knowledge,
@@ -47,11 +45,6 @@ _HOLES_SHARE = 0.1
 _OLDER_ROWS = f"""
 SELECT 1 FROM ({{rows}}) WHERE stream = :stream AND {POSITION} > 0
     AND published_at_ms < :born_ms AND published_at_ms > :noticed_at_ms LIMIT 1
-"""
-
-_WITH_IDS = """
-SELECT CAST({sent_id} AS BLOB), CAST(subject AS BLOB), coalesce(CAST(body AS BLOB), x'')
-FROM ({rows}) WHERE CAST({sent_id} AS BLOB) IN ({ids}) ORDER BY id DESC
 """
 
 #: The values of `streams.advance`, by stream.
@@ -192,7 +185,7 @@ class Checker(Guarding):
         known, catalog = self.known, broker.catalog
         await self._context.flush()
         number = known.break_number(catalog, name)
-        if kind := await examine(broker, name, known.checkpoints[name]):
+        if kind := await examine(broker, name, known.checkpoints[name], self.is_anothers):
             stream = catalog.streams.get(name)
             if stream is None or (kind == "rolled_back" and stream.config.num_replicas > 1):
                 await asyncio.sleep(_SETTLE_S)
@@ -202,7 +195,7 @@ class Checker(Guarding):
                 # It was restored, and must not pass for a new one once its old messages have left.
                 await self.write(partial(streams.update, stream=name, keeps_created=False))
             number = known.break_number(catalog, name)
-            kind = await examine(broker, name, known.checkpoints[name])
+            kind = await examine(broker, name, known.checkpoints[name], self.is_anothers)
         checkpoint, stream = known.checkpoints[name], catalog.streams.get(name)
         # The checkpoint has that ack by now, and must not get it again once it has moved back.
         if kind:
@@ -224,7 +217,7 @@ class Checker(Guarding):
         """Its first ack may have come from the new stream, before any listing showed that."""
         if stream.state.last_seq < checkpoint.last_seq:
             return True
-        if await has_replaced(broker, stream.name, checkpoint):
+        if await has_replaced(broker, stream.name, checkpoint, self.is_anothers):
             return True
         if not (stream.ts or checkpoint.created):
             return False
@@ -245,7 +238,12 @@ class Checker(Guarding):
 
     async def own(self, stream: Stream, messages: Collection[Stored]) -> set[int]:
         """The sequences of those that are rows of this database."""
-        return await self.database.read(partial(_own, self.sources, stream, messages))
+        return await self.database.read(partial(shared_ids.own, self.sources, stream, messages))
+
+    async def is_anothers(self, stream: Stream, message: Stored) -> bool:
+        """Whether a row has its id, and it is none of those rows."""
+        counts = partial(shared_ids.used, self.sources, [message.message_id], 1)
+        return not await self.own(stream, [message]) and bool(await self.database.read(counts))
 
     async def interrupt(self, cause: str) -> bool:
         """End the pipelines, which start again after the check. Says if any was running."""
@@ -316,24 +314,3 @@ class Checker(Guarding):
 def _identity(catalog: Catalog, name: str) -> dict[str, Any]:
     stream = catalog.streams.get(name)
     return dating(stream) | {"holes": stream and stream.holes}
-
-
-def _own(
-    sources: Sequence[View], stream: Stream, messages: Collection[Stored], conn: apsw.Connection
-) -> set[int]:
-    """No index leads to an id, so it looks at the newest rows first and stops when it can."""
-    wanted = {(m.message_id, m.body): m for m in messages}
-    ids, found = ", ".join(f"x'{id_.hex()}'" for id_, _ in wanted), set()
-    parts = {"sent_id": eras.sent_id(conn), "ids": ids}
-    history = eras.History(conn)
-    for source in sources:
-        with closing(conn.execute(_WITH_IDS.format(rows=source.rows, **parts))) as rows:
-            for id_, subject, body in rows:
-                if message := wanted.get((id_, body)):
-                    text = (subject or b"").decode(errors="replace")
-                    is_same = history.may_have_sent(text, message.subject)
-                    if is_same or stream.config.subject_transform:
-                        found.add(wanted.pop((id_, body)).seq)
-                if not wanted:
-                    return found
-    return found

@@ -7,7 +7,7 @@ still in its place proves that everything before it has survived.
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -17,8 +17,11 @@ from relay.outbox.streams import Checkpoint, LossKind
 if TYPE_CHECKING:
     from relay.broker.catalog import Catalog
     from relay.broker.connection import Broker
+    from relay.broker.scan import Stored
     from relay.broker.stream import Stream
     from relay.pipeline.feature import Memory
+
+    IsAnothers = Callable[[Stream, Stored], Awaitable[bool]]
 
 #: In place of a stream's name.
 EVERY_STREAM = ""
@@ -40,6 +43,8 @@ class Knowledge:
     unread: dict[str, float] = field(default_factory=lambda: {EVERY_STREAM: time.monotonic()})
     #: Whether a row has been sent that is not marked yet.
     has_unmarked: bool = False
+    #: No row that was made after this has been sent without an answer.
+    doubted_at_ms: int = field(default_factory=now_ms)
     #: Whether this process has ever been left in doubt of a row.
     had_break: bool = False
     #: The restore that has been put in `unread`.
@@ -62,6 +67,7 @@ class Knowledge:
 
     def doubt(self, stream: str = EVERY_STREAM) -> None:
         self.unread[stream], self.had_break = time.monotonic(), True
+        self.doubted_at_ms = max(self.doubted_at_ms, now_ms())
 
     def retry_soon(self) -> None:
         self.retry_at_ms = now_ms() + _RETRY_MS
@@ -99,18 +105,27 @@ def suspicion(
     return "rolled_back" if went_back else None
 
 
-async def examine(broker: Broker, name: str, checkpoint: Checkpoint) -> LossKind | None:
+async def examine(
+    broker: Broker, name: str, checkpoint: Checkpoint, is_anothers: IsAnothers | None = None
+) -> LossKind | None:
     """As `suspicion`, with a look at the message itself."""
-    is_replaced = await has_replaced(broker, name, checkpoint)
+    is_replaced = await has_replaced(broker, name, checkpoint, is_anothers)
     return suspicion(broker.catalog, name, checkpoint, is_replaced=is_replaced)
 
 
-async def has_replaced(broker: Broker, name: str, checkpoint: Checkpoint) -> bool:
-    seq = checkpoint.last_seq
-    if not checkpoint.message_id or broker.catalog.last_seqs.get(name, 0) < seq:
+async def has_replaced(
+    broker: Broker, name: str, checkpoint: Checkpoint, is_anothers: IsAnothers | None
+) -> bool:
+    """One of many databases needs no `is_anothers`, as no other has its ids."""
+    seq, stream = checkpoint.last_seq, broker.catalog.streams.get(name)
+    if not (checkpoint.message_id and stream) or broker.catalog.last_seqs.get(name, 0) < seq:
         return False
-    found = (await broker.index.stored_at(name, [seq]) or {}).get(seq)
-    return found is not None and found.message_id != checkpoint.message_id
+    if (found := (await broker.index.stored_at(name, [seq]) or {}).get(seq)) is None:
+        return False
+    if found.message_id != checkpoint.message_id:
+        return True
+    is_later = stream.is_later(found.at_ms, checkpoint.acked_at_ms)
+    return bool(is_later and is_anothers and await is_anothers(stream, found))
 
 
 def may_be_remade(stream: Stream, checkpoint: Checkpoint, *, went_back: bool = False) -> bool:

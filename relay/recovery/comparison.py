@@ -139,12 +139,13 @@ class Comparison:
     async def _find(
         self, source: View, stream: Stream, rows: list[Published], after: int, born_ms: float
     ) -> dict[int, Stored]:
-        """By row id, its message. Away from its place, a chosen id alone does not prove one."""
+        """By row id, its message. A chosen id proves one only at the row's place and time."""
         found = self.index.by_id(stream.name, [row.message_id for row in rows], after)
         present, unsure = {}, []
         for row in (row for row in rows if row.message_id in found):
             alike = found[row.message_id]
             placed = [s for s in alike if s.seq == row.position and row.at_ms >= born_ms]
+            placed = [s for s in placed if not stream.is_later(s.at_ms, row.at_ms)]
             if placed or not row.is_bare or are_generated([row.message_id]):
                 present[row.id] = (placed or alike)[0]
             else:
@@ -182,7 +183,7 @@ class Comparison:
             return True
         # What is at the end of a batch has taken the row's place only if it came afterwards.
         return at_place is not None and (
-            not row.is_batched or at_place.at_ms + stream.clock_offset_ms > row.at_ms + 1
+            not row.is_batched or stream.is_later(at_place.at_ms, row.at_ms)
         )
 
 

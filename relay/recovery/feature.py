@@ -71,7 +71,8 @@ class RecoveryFeature(Feature):
                 seen, names = state, list(databases)
             has_progressed = False
             for name in names:
-                database = databases.get(name)
+                # The one database of --db has no name, and checks for itself.
+                database = databases.get(name) if name else None
                 if database and (known := Knowledge.kept(database.memory)):
                     if await self._fails(broker, name, known):
                         database.wake()

@@ -50,7 +50,7 @@ async def repair(checker: Checker, broker: Broker, stream: Stream, checkpoint: C
     survivors, compared, resent = [(0, b"")], 0, 0
     for source in checker.sources:
         through = min(low_seq, checkpoint.last_seq)
-        survivors.append(await _survivor(checker, broker, source, name, condition, through))
+        survivors.append(await _survivor(checker, broker, source, stream, condition, through))
         selection = Selection(["published"], condition=condition)
         async for page in comparison.pages(source, selection, name, survivors[-1][0]):
             compared += len(page)
@@ -103,21 +103,22 @@ def _resend(source: Outbox, stream: str, ids: list[int], conn: apsw.Connection) 
 
 
 async def _survivor(
-    checker: Checker, broker: Broker, source: Outbox, stream: str, condition: str, through: int
+    checker: Checker, broker: Broker, source: Outbox, stream: Stream, condition: str, through: int
 ) -> tuple[int, bytes]:
     """A place of the source's that no other message has taken, and the id there if it has one."""
 
     def ask(sql: str, conn: apsw.Connection, **values: Any) -> int | None:
         sql = sql.format(rows=source.rows, condition=condition, sent_id=eras.sent_id(conn))
-        found: int | None = conn.execute(sql, {"stream": stream, **values}).get
+        found: int | None = conn.execute(sql, {"stream": stream.name, **values}).get
         return found
 
     read, skip = checker.database.read, 0
     while seq := await read(partial(ask, _POSITION, through=through, skip=skip)):
-        found = (await broker.index.stored_at(stream, [seq]) or {}).get(seq)
+        found = (await broker.index.stored_at(stream.name, [seq]) or {}).get(seq)
         if found is None:
             return seq, b""
-        if await read(partial(ask, _HAS_ID, seq=seq, id=found.message_id)):
+        has_id = await read(partial(ask, _HAS_ID, seq=seq, id=found.message_id))
+        if has_id and not await checker.is_anothers(stream, found):
             return seq, found.message_id
         skip = 8 * skip + 8
     return 0, b""

@@ -123,6 +123,19 @@ def test_stream_can_prove_acks_after_a_restart_of_the_broker(site, broker, new_s
     site.reaches({id_: "acked" if id_ in OURS[:acked] else "created" for id_ in OURS})
 
 
+def test_ack_of_another_databases_message_with_the_same_id_is_not_ours(site, broker, new_server):
+    site.add("billing")
+    new_server.roll_back_after(lambda: (site.send(*OURS), site.once()))
+    until(lambda: broker.count(STREAM) == 0)
+    for id_ in OURS:
+        headers = {"Nats-Msg-Id": id_}
+        broker.run(broker.nc.jetstream().publish("orders.created", b"{}", headers=headers))
+    serve(broker, "billing", 3)
+    until(lambda: broker.count(EVENTS) == 3)
+    site.start()
+    site.reaches(dict.fromkeys(OURS, "error"))
+
+
 def test_old_ack_of_a_sequence_that_is_given_out_again_settles_nothing(
     site, other_site, broker, new_server, tmp_path
 ):

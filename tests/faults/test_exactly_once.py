@@ -314,6 +314,51 @@ def test_row_whose_id_another_database_has_taken_is_dead(
     assert new_client.count("ORDERS") == rows
 
 
+def test_no_row_overtakes_one_whose_id_another_database_has_taken(db, conn, new_server, new_client):
+    new_client.add_stream("ORDERS", ["orders.>"], allow_batched=True)
+    publish(new_client, "orders.other", message_id="order-100")
+    outbox.fill(conn, 400, keys=1)
+    conn.execute("UPDATE relay_outbox SET message_id = 'order-' || id")
+    cli("run", "--once", "--db", db, "--nats", new_server.url, expect=1)
+    outbox.assert_once_and_in_order(ours(new_client), 99, 1)
+
+
+def test_rollback_that_another_database_refills_with_the_same_ids(db, conn, server, client, once):
+    def send():
+        for number in range(3):
+            outbox.insert(conn, body=str(number), message_id=f"order-{number}")
+        once()
+
+    add_stream(client)
+    outbox.insert(conn, "orders.other")
+    once()
+    server.roll_back_after(send)
+    until(lambda: client.count("ORDERS") == 1)
+    for number in range(3):
+        publish(client, "orders.other", message_id=f"order-{number}")
+    outlast_the_window(client)
+    assert cli_json("reconcile", "--db", db, "--nats", server.url, "--dry-run")["lost"] == 3
+    assert "rolled back" in once().stderr
+    outbox.assert_once_and_in_order(ours(client), 3, 1)
+
+
+def test_row_whose_id_a_message_that_is_gone_has_taken_waits_for_the_window(
+    conn, client, relay_to_orders
+):
+    client.add_stream("ORDERS", ["orders.>"], retention="workqueue")
+    relay_to_orders().ready()
+    first = outbox.insert(conn, message_id="own")
+    until(lambda: outbox.row(conn, first)["status"] == "published")
+    publish(client, "orders.other", message_id="theirs")
+    client.api("STREAM.PURGE.ORDERS")
+    taken, repeat = (outbox.insert(conn, body="0", message_id=id_) for id_ in ("theirs", "own"))
+    until(lambda: outbox.row(conn, repeat)["duplicate"] and outbox.row(conn, taken)["attempts"])
+    assert outbox.row(conn, taken)["status"] == "pending"
+    client.update_stream("ORDERS", duplicate_window=10**8)
+    until(lambda: outbox.row(conn, taken)["status"] == "published")
+    outbox.assert_once_and_in_order(ours(client), 1)
+
+
 @pytest.mark.parametrize("denied", ["CONSUMER.CREATE.>", "STREAM.MSG.GET.>"])
 def test_user_who_may_not_read_the_stream(tmp_path, db, conn, cleanup, denied):
     config = permissions(f'"$JS.API.{denied}", "$JS.API.CONSUMER.CREATE.>"')

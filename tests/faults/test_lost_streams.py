@@ -289,7 +289,7 @@ def test_resent_row_waits_while_the_stream_remembers_its_id(
     client.api("STREAM.MSG.DELETE.ORDERS", {"seq": 2})
     assert reconcile()["resent"] == 1
     relay_to_orders()
-    assert "takes its id for a duplicate" in until(lambda: outbox.row(conn, 2)["last_error"])
+    assert "takes this id for a duplicate" in until(lambda: outbox.row(conn, 2)["last_error"])
     assert outbox.row(conn, 2)["status"] == "pending"
 
 

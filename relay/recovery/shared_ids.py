@@ -1,0 +1,60 @@
+"""Telling a database's own messages from those of another, which may have chosen the same ids."""
+
+from collections import Counter
+from collections.abc import Collection, Generator, Sequence
+from contextlib import closing
+from typing import Any
+
+import apsw
+
+from relay.broker.scan import Stored
+from relay.broker.stream import Stream
+from relay.outbox import eras
+from relay.outbox.view import View
+
+_WITH_IDS = """
+SELECT CAST({sent_id} AS BLOB), CAST(subject AS BLOB), coalesce(CAST(body AS BLOB), x'')
+FROM ({rows}) WHERE CAST({sent_id} AS BLOB) IN ({ids}) ORDER BY id DESC
+"""
+
+
+def own(
+    sources: Sequence[View], stream: Stream, messages: Collection[Stored], conn: apsw.Connection
+) -> set[int]:
+    """The sequences of those that are its rows."""
+    wanted, found = {(m.message_id, m.body): m for m in messages}, set()
+    history = eras.History(conn)
+    with closing(_rows(conn, sources, [id_ for id_, _ in wanted])) as rows:
+        for id_, subject, body in rows:
+            if message := wanted.get((id_, body)):
+                text = (subject or b"").decode(errors="replace")
+                if history.may_have_sent(text, message.subject) or stream.config.subject_transform:
+                    found.add(wanted.pop((id_, body)).seq)
+            if not wanted:
+                break
+    return found
+
+
+def used(
+    sources: Sequence[View], ids: Collection[bytes], times: int, conn: apsw.Connection
+) -> set[bytes]:
+    """Those that so many of its rows have."""
+    counts, lacking = Counter[bytes](), set(ids)
+    with closing(_rows(conn, sources, ids)) as rows:
+        for id_, _, _ in rows:
+            counts[id_] += 1
+            if counts[id_] == times:
+                lacking.remove(id_)
+            if not lacking:
+                break
+    return set(ids) - lacking
+
+
+def _rows(
+    conn: apsw.Connection, sources: Sequence[View], ids: Collection[bytes]
+) -> Generator[Any, None, None]:
+    """No index leads to an id, so the newest come first, and the caller stops when it can."""
+    parts = {"sent_id": eras.sent_id(conn), "ids": ", ".join(f"x'{id_.hex()}'" for id_ in ids)}
+    for source in sources:
+        with closing(conn.execute(_WITH_IDS.format(rows=source.rows, **parts))) as rows:
+            yield from rows
