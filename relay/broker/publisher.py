@@ -1,7 +1,7 @@
 """What the pipeline asks of each way to publish."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct
@@ -66,8 +66,8 @@ class Guard(Protocol):
 
     def answered(self, results: Results) -> None: ...
 
-    async def never_sent(self, name: str, duplicates: Sequence[tuple[Row, int]]) -> list[Row]:
-        """Those whose ids this database cannot have put at those sequences of the stream."""
+    async def never_sent(self, rows: list[Row]) -> list[Row]:
+        """Those whose ids this database cannot have sent before, although another may have."""
 
     async def own(self, stream: Stream, messages: Collection[Stored]) -> set[int]:
         """The sequences of those that are rows of this database."""

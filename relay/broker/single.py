@@ -256,14 +256,12 @@ class JetStreamPublisher(_OneByOne):
         """The stream has only said that it knows each id. By row id, why that is not enough."""
         stream, seqs = self._catalog.streams.get(name), [seq for _, seq in answers]
         found = await self._index.stored_at(name, seqs) if stream else None
-        unseen = [(row, seq) for row, seq in answers if seq not in (found or ())]
+        missing = [row for row, seq in answers if seq not in (found or ())]
         most_bytes = self._link.max_payload
         if found is None or (
             stream and stream.explains_absence(now_ms(), was_oldest=True, most_bytes=most_bytes)
         ):
-            missing = await self._guard.never_sent(name, unseen)
-        else:
-            missing = [row for row, _ in unseen]
+            missing = await self._guard.never_sent(missing)
         causes = {row.id: replies.remembered(name) for row in missing}
         if not (stream and found):
             return causes

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
 from relay.broker.connection import Broker
 from relay.broker.publisher import Results
 from relay.broker.scan import Stored
-from relay.broker.stream import Stream, unix_ms
+from relay.broker.stream import Stream
 from relay.jobs import alongside
 from relay.outbox.own import OwnTable
 from relay.outbox.row import Ack, Cause, Reason, Row
-from relay.outbox.streams import Checkpoint
 from relay.pipeline.supervisor import Supervisor
 from relay.recovery import shared_ids
 from relay.recovery.checkpoint import EVERY_STREAM
@@ -22,8 +21,6 @@ from relay.recovery.checkpoint import EVERY_STREAM
 if TYPE_CHECKING:
     from relay.recovery.checker import Checker
 
-#: The server's clock is known only to within a listing's round trip.
-_CLOCK_ERROR_MS = 250
 _MAY_BE_STORED = Reason.TIMEOUT, Reason.UNAVAILABLE
 
 #: Where each stream ended when some rows were sent.
@@ -100,22 +97,9 @@ class SourceGuard:
         later = (ends for count, ends in self._unmarked if count > marked + marking)
         return next(later, next(iter(self._in_flight.values()), None))
 
-    async def never_sent(self, name: str, duplicates: Sequence[tuple[Row, int]]) -> list[Row]:
-        checker, stream = self._checker, self._checker.catalog.streams.get(name)
-        marked_seq = self._known.checkpoints.get(name, Checkpoint()).marked_seq
-
-        def is_older(seq: int, row: Row) -> bool:
-            if not (stream and stream.ts and seq <= stream.state.last_seq):
-                return False
-            stored_by_ms = unix_ms(stream.state.last_ts) + stream.clock_offset_ms
-            return 0 < stored_by_ms < row.due_at_ms - _CLOCK_ERROR_MS
-
-        rows = [
-            row
-            for row, seq in duplicates
-            if row.due_at_ms > self._known.doubted_at_ms or seq <= marked_seq or is_older(seq, row)
-            if not self.has_unique_ids([row])
-        ]
+    async def never_sent(self, rows: list[Row]) -> list[Row]:
+        checker, since_ms = self._checker, self._known.doubted_at_ms
+        rows = [row for row in rows if row.due_at_ms > since_ms and not self.has_unique_ids([row])]
         # The second of its own rows with an id is meant to be dropped.
         twice = partial(shared_ids.used, checker.sources, [row.message_id for row in rows], 2)
         repeats = await checker.database.read(twice) if rows else set()
