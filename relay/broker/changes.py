@@ -139,9 +139,15 @@ class Advisor:
 
     def _creating(self, name: str, patterns: Collection[str]) -> Change:
         cause = f"there is no stream {name}"
+        remedy, flags = "create it, with the limits and replicas that you want", []
+        if (wanted := self.wanted) and wanted.name == name:
+            remedy, patterns = "create it as the relay's settings have it", wanted.subjects
+            flags += [f"--replicas={wanted.replicas}"] * (wanted.replicas > 1)
+            flags += [f"--max-age={wanted.max_age_s}s"] if wanted.max_age_s else []
+            flags += [f"--max-bytes={_size(wanted.max_bytes)}"] if wanted.max_bytes else []
         subjects = f"--subjects={','.join(sorted(patterns))}"
-        command = self._nats("add", name, subjects, "--storage=file", "--defaults")
-        return Change(cause, "create it, with the limits and replicas that you want", command, name)
+        command = self._nats("add", name, subjects, *flags, "--storage=file", "--defaults")
+        return Change(cause, remedy, command, name)
 
     def _adding(self, stream: Stream, subjects: Collection[str]) -> Change:
         # The flag replaces the whole list, in which no two patterns may overlap.

@@ -161,7 +161,7 @@ class Inspection:
         channel, stream = self.followed(channel), self.stream
         consumer, again = self.consumers.get(channel.name), "run `relay channel add` again"
         if stream is None:
-            cause, remedy = f"stream {channel.stream} is gone", f"create it, and {again}"
+            cause, remedy = f"stream {channel.stream} is gone", f"once it is back, {again}"
         elif consumer is None:
             cause, remedy = "its consumer is gone", again
             if expiry := expiry_of_consumers(stream):
@@ -185,7 +185,7 @@ class Inspection:
 
 
 def broken(channel: Channel, cause: str, remedy: str, command: Command | None = None) -> Problem:
-    cause = f"{channel.name} is broken: {cause}"
+    cause = f"channel {channel.name} is broken: {cause}"
     return Problem(CHANNEL_BROKEN, cause, remedy, command, shared=channel.stream)
 
 

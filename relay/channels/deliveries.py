@@ -63,6 +63,7 @@ _DELETE = f"DELETE FROM relay_deliveries WHERE id {IN_IDS}"
 _TOP = "SELECT coalesce(max(id), 0) FROM relay_outbox"
 
 # It has no key, so it neither waits for the message's successors nor holds them.
+# A row that is pending again, after a rollback, is already on its way to the channel.
 _RESEND = f"""
 INSERT INTO relay_outbox (resend_of, subject, body, headers)
 SELECT d.id, '{REDO_PREFIX}' || c.stream || '.' || c.name, o.body, json_set(
@@ -72,7 +73,7 @@ SELECT d.id, '{REDO_PREFIX}' || c.stream || '.' || c.name, o.body, json_set(
     '$."{ORIGINAL_SUBJECT_HEADER}"', <subject>)
 FROM relay_deliveries AS d
 CROSS JOIN relay_channels AS c ON c.name = d.channel AND c.resends
-CROSS JOIN relay_outbox AS o ON o.id = d.outbox_id
+CROSS JOIN relay_outbox AS o ON o.id = d.outbox_id AND o.status <> 'pending'
 WHERE d.id {IN_IDS} ORDER BY d.id
 """
 

@@ -84,7 +84,8 @@ def problems_of(channel: Spec, errors: int, expired: int, ids: list[int]) -> Ite
             remedy = "it takes no resends, so deal with them, and then"
             command = Command("delivery close", which)
         why = [Step("See why:", Command("delivery list", which))]
-        yield Problem(DELIVERY_ERRORS, f"{name}: {errors:,} in error", remedy, command, more=why)
+        cause = f"{name}: {errors:,} in error"
+        yield Problem(DELIVERY_ERRORS, cause, remedy, command, more=why, shared=name)
 
 
 def falling_behind(name: str, lag: int) -> Problem:

@@ -251,9 +251,7 @@ def _naming_files(
             if _names_many(given["db"], databases):
                 if not takes_many:
                     path = click.get_current_context().command_path
-                    raise ConfigError(
-                        f"`{path}` works on one database, not on databases; give --db FILE"
-                    )
+                    raise ConfigError(f"`{path}` works on one database at a time; give --db FILE")
                 given["databases"] = databases
             return command(**{argument: make(**given)}, **others)
 

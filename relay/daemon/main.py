@@ -146,8 +146,10 @@ class Daemon:
     def _activity(self) -> object:
         if self._set.slots.holders:
             return object()
-        health = self._health()
-        return self._shared.transitions, self._set.refused, replace(health, quiet_s=health.healthy)
+        shared, health = self._shared, self._health()
+        streams = shared.broker and shared.broker.catalog.names
+        health = replace(health, quiet_s=health.healthy)
+        return shared.transitions, self._set.refused, streams, health
 
     def _resources(self) -> ExitStack:
         store, stack = self._settings.store, ExitStack()

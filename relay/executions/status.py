@@ -139,7 +139,8 @@ def _problems(lanes: list[Lane], held: list[tuple[str, ...]]) -> Iterator[Proble
         remedy = "fix the cause, and run them again"
         yield Problem(EXECUTIONS_FAILED, some(failed), remedy, replay, more=[Step("See why:", why)])
     if held:
-        cause = some([f"{id_} has the key {key}, in worker {by}" for id_, _, key, by in held])
+        holders = [f"{id_} has the key {key}, in worker {by}" for id_, _, key, by in held]
+        cause = f"execution {some(holders)}"
         remedy = "wait for the handler or restart that worker, and have it check lease.should_stop"
         yield Problem(KEY_HELD, cause, remedy)
     for lane in lanes:

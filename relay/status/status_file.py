@@ -25,6 +25,7 @@ from relay.problems import Problem
 from relay.sources.store import Store
 from relay.status.commands import Commands
 from relay.status.model import IDLE, Health, Live, Snapshot, Standing
+from relay.status.verdict import DOCTOR
 
 _RESERVED_BYTES = 64 * 1024
 _LONGEST_SILENCE_S = 5.0
@@ -60,7 +61,7 @@ class DaemonStatus:
         health = replace(now.health, quiet_s=0.0) if now.health.healthy else now.health
         if commands.databases:
             # They name subjects, and no one database's mode guards this file.
-            health = replace(health, stream_repairs=())
+            health = replace(health, stream_repairs=tuple(map(_by_doctor, health.stream_repairs)))
         entries = {}
         for each in now.databases:
             live, is_standby = each.status.live, each.standing is Standing.STANDBY
@@ -71,6 +72,13 @@ class DaemonStatus:
                 entries[each.name] = Entry(live, each.problem, is_standby)
         flags = commands.config_flags, commands.broker_flags
         return cls(health, entries, dead_holds_key, *flags, url)
+
+
+def _by_doctor(repair: Problem) -> Problem:
+    remedy = f"{repair.remedy}, by the command that this prints"
+    return replace(
+        repair, cause="a stream is missing or must change", remedy=remedy, command=DOCTOR
+    )
 
 
 class StatusFiles:

@@ -206,8 +206,8 @@ def _stream_steps(rows: Sequence[Stuck], health: Health | None) -> list[Step]:
 def _of_failing(first: Stuck, status: DatabaseStatus, health: Health) -> Problem:
     cause = first.row["last_error"] or "the broker did not take a row"
     code = FAILING if status.live.is_flowing else ALL_FAILING
-    # Any other refusal is of that one row.
-    shared = None if first.reason == Reason.REFUSED else first.reason
+    # Any other refusal may be of that one row.
+    shared = cause if first.reason == Reason.REFUSED else first.reason
     shared = NO_STREAM if shared == Reason.NO_STREAM else shared
     problem = Problem(code, cause, "check the broker", DOCTOR, shared=shared)
     steps = _stream_steps(_failing(status, health), health)
@@ -285,9 +285,9 @@ def _joined(problems: list[Problem], health: Health | None) -> list[Problem]:
         effects = [each for each in related if each.code.name in cause.code.after]
         effects.sort(key=lambda each: cause.code.after.index(each.code.name or ""))
         repairs = health.stream_repairs if health else ()
-        steps = [*(each for each in repairs if each.shared == cause.shared), *effects]
+        steps = [each for each in repairs if each.shared == cause.shared]
         # While there is a loss, it explains rows that fail, and `doctor` has nothing to add.
-        steps = [each for each in steps if each.command != DOCTOR]
+        steps += [each for each in effects if each.command != DOCTOR]
         if steps or effects:
             first, *others = {str(each.command): each for each in (*steps, cause)}.values()
             more = [Step(sentence(f"then {each.remedy}", ":"), each.command) for each in others]

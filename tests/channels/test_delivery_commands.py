@@ -140,3 +140,13 @@ def test_channel_without_resends_says_so(site):
     site.once()
     assert "--no-resend" in cli("delivery", "retry", 1, "--db", site.db, expect=1).stderr
     assert count(site.conn, "pending") == 0
+
+
+def test_redo_leaves_a_delivery_whose_row_is_on_its_way_again(site, broker):
+    site.add("billing")
+    site.send("a", "b")
+    site.once()
+    site.conn.execute("UPDATE relay_deliveries SET status = 'error'")
+    site.conn.execute("UPDATE relay_outbox SET status = 'pending' WHERE message_id = 'a'")
+    site.delivery("redo")
+    assert site.conn.execute("SELECT resend_of FROM relay_outbox WHERE resend_of").get == 2

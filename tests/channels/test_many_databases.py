@@ -112,6 +112,19 @@ def test_resend_has_the_id_and_subject_that_the_service_first_got(shop, broker):
     shop.reaches(acme={"17": "acked"})
 
 
+def test_one_service_that_fails_for_many_customers_is_one_problem(shop, broker):
+    shop.add_billing()
+    for name in "acme", "bolt":
+        shop.add(name)
+        shop.order(name)
+    shop.start()
+    serve(broker, "billing", 2, "+TERM")
+    shop.reaches(acme={"17": "error"}, bolt={"17": "error"})
+    told = cli("status", "--databases", shop.pattern).stdout
+    assert told.count("relay delivery redo") == 1
+    assert "This is so in 2 databases: acme, bolt" in told
+
+
 def test_inbox_logs_an_id_that_the_commands_find_in_its_database_alone(shop, conn, caplog):
     for name in "acme", "globex":
         shop.add(name)

@@ -74,7 +74,7 @@ def test_channel_that_cannot_be_tracked_shows_in_doctor_and_status(
     cli("run", *broker, "--once")
     assert problems(1) == [
         "warn: billing: 1 in error",
-        "fail: billing is broken: its consumer is gone",
+        "fail: channel billing is broken: its consumer is gone",
     ]
     assert "Channel billing has 0 to settle, and 1 in error" in cli("status", "--db", db).stdout
 

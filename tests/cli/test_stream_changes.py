@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import outbox
 from tests.support.nats_cli import carry_out, nanoseconds
-from tests.support.processes import cli, cli_json
+from tests.support.processes import Daemon, cli, cli_json
 from tests.support.waiting import until
 
 STREAM = ("--stream", "ORDERS", "--subjects", "orders.>")
@@ -102,3 +102,17 @@ def test_the_page_has_the_commands_until_they_are_run(db, conn, server, client, 
         carry_out(client, server, command)
     cli("retry", "--db", db, "--yes")
     until(lambda: client.count("ORDERS") == 2 and not commands())
+
+
+def test_a_deleted_stream_is_offered_as_the_settings_have_it(db, conn, server, client):
+    flags = "--db", db, "--nats", server.url, "--stream", "ORDERS"
+    flags += "--subjects", "orders.>,executions.>", "--stream-max-age", "30d"
+    outbox.insert(conn)
+    daemon = Daemon(db.parent, *flags)
+    with daemon:
+        until(lambda: outbox.count(conn, "published"))
+        client.delete_stream("ORDERS")
+        add = until(lambda: re.search(r"nats stream add .*", cli("status", "--db", db).stdout))
+        carry_out(client, server, add[0])
+    config = client.info("ORDERS")["config"]
+    assert (config["subjects"], config["max_age"]) == (["executions.>", "orders.>"], 30 * 86400e9)

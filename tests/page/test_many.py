@@ -195,7 +195,7 @@ def test_an_outage_is_one_problem_and_so_is_catching_up(
 def test_a_deleted_stream_is_one_problem_whose_steps_bring_everything_back(
     tenants, serve, new_server, new_client, visit
 ):
-    names = [f"t{number}" for number in range(12)]
+    names, many = [f"t{number}" for number in range(12)], ("--databases", tenants.pattern)
     for name in names:
         tenants.add(name, "1")
     daemon = serve()
@@ -208,8 +208,25 @@ def test_a_deleted_stream_is_one_problem_whose_steps_bring_everything_back(
     until(lambda: kinds(daemon, "stream_loss", "failing_rows") == [1, 0])
     assert (cells(page, "h1"), listed(page)) == (["A stream has lost messages"], [])
     shows(page, "#verdict code", "nats stream add ORDERS")
+    steps = "by the command that this prints", "relay doctor", "relay reconcile"
+    told = until(lambda: steps[0] in (out := cli("status", *many).stdout) and out)
+    assert sorted(steps, key=told.index) == list(steps)
+    assert (
+        "nats stream add ORDERS" in cli("doctor", *many, "--nats", new_server.url, expect=1).stdout
+    )
     create, reconcile, *_ = cells(page, "#verdict code")
     carry_out(new_client, new_server, create)
     paste(reconcile)
     until(lambda: new_client.count("ORDERS") == 18)
     shows(page, "h1", "Messages are flowing")
+
+
+def test_one_refusal_of_many_databases_is_one_problem(tenants, serve, new_client):
+    new_client.update_stream("ORDERS", sealed=True)
+    for name in range(3):
+        tenants.add(name, "1")
+    daemon = serve()
+    until(
+        lambda: "This is so in 3 databases" in cli("status", "--databases", tenants.pattern).stdout
+    )
+    until(lambda: kinds(daemon, "failing_rows") == [1])
