@@ -100,7 +100,12 @@ class WalGuard:
                 self._lock(fcntl.LOCK_SH)
 
     def hand_back(self, conn: apsw.Connection) -> None:
-        """Call it before the connections close. SQLite leaves the WAL of a file that has moved."""
+        """Call it before the connections close. SQLite leaves the WAL of a file that has moved.
+
+        It would empty any other, but apsw stops every thread while it closes, for both syncs.
+        """
+        if self.is_left_with_commits():
+            self.empty_wal(conn)
         if not self.has_moved:
             return
         is_all_ours = False
