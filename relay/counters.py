@@ -82,6 +82,10 @@ class Counters:
         """The main work has gone round once more, be it only to find that it must wait."""
         self.heartbeat_s = time.monotonic()
 
+    def held_write_lock(self, seconds: float) -> None:
+        self.write_lock = self.write_lock.plus([seconds])
+        self.longest_write_lock_s = max(self.longest_write_lock_s, seconds)
+
     def copy(self) -> Self:
         events, failures = self.events.copy(), self.failures.copy()
         return replace(self, events=events, failures=failures, dropped_log_lines=stderr.dropped)

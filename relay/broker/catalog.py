@@ -16,7 +16,7 @@ from relay.broker.options import DEFAULT_API_PREFIX
 from relay.broker.stream import Stream, leaderless, stream_info, stream_of
 from relay.errors import BrokerError
 from relay.jobs import Signal, about
-from relay.outbox.row import Cause, Reason
+from relay.outbox.row import Ack, Cause, Reason
 
 _LIST_EVERY_S = 3.0
 _WHILE_UNSURE_S = 1.0
@@ -102,7 +102,12 @@ class Catalog:
             self._finished, self._listed_at_s = self._begun, time.monotonic()
             self.listed.fire()
 
-    def reached(self, stream: str, seq: int) -> None:
+    def note(self, ack: Ack, ends: Mapping[str, int]) -> None:
+        """`ends` are the `last_seqs` from before its rows were sent."""
+        stream, seq = ack.stream or "", ack.last_seq
+        first_seq = min(ack.seqs) if ack.seqs else seq
+        if not ack.duplicates and first_seq <= ends.get(stream, 0):
+            self._went_back(stream, first_seq - (1 if ack.seqs else len(ack.rows)))
         self._acked_since_asking[stream] = max(seq, self._acked_since_asking.get(stream, 0))
         if seq > self.last_seqs.get(stream, 0):
             self.last_seqs = {**self.last_seqs, stream: seq}
@@ -110,7 +115,7 @@ class Catalog:
             self.ever_acked |= {stream}
             self._first_ack.set()
 
-    def went_back(self, stream: str, seq: int) -> None:
+    def _went_back(self, stream: str, seq: int) -> None:
         """It has given out a sequence for the second time: the one after this."""
         self._acked_since_asking.pop(stream, None)
         self.last_seqs = {**self.last_seqs, stream: seq}

@@ -14,7 +14,16 @@ from relay.channels import registry, status
 from relay.channels.model import UNSETTLED, Channel
 from relay.channels.subscription import Subscription
 from relay.figures import Figures
-from relay.pipeline.feature import BrokerCheck, Context, Feature, Managed, OpenFeature, Probe
+from relay.outbox.row import Row
+from relay.pipeline.feature import (
+    BrokerCheck,
+    Context,
+    FastPathHook,
+    Feature,
+    Managed,
+    OpenFeature,
+    Probe,
+)
 from relay.problems import Problem
 
 if TYPE_CHECKING:
@@ -72,6 +81,17 @@ class ChannelsFeature(Feature):
                 return probe.when_connected()
             due_ms = min(due_ms, sub.due_ms())
         return due_ms
+
+    def fast_path(self, probe: Probe, rows: list[Row]) -> list[FastPathHook] | None:
+        """Only if any break before the present contact with the broker has been looked into."""
+        from relay.channels.tracking import Tracking
+
+        link = probe.broker and probe.broker.link
+        for sub in _subscriptions(probe):
+            contact = sub.tracker.contact
+            if not (contact and contact is sub.contact and contact.link is link):
+                return None
+        return [Tracking(partial(self._subscribe, probe))]
 
     def open(self, context: Context) -> list[OpenFeature]:
         from relay.channels.settler import Settler
@@ -146,6 +166,9 @@ class SharedChannelsFeature(Feature):
         has = partial(registry.channels, probe.conn)
         lacks = self._shared and self._shared.lacking(probe.name, has)
         return probe.when_connected() if lacks else math.inf
+
+    def fast_path(self, probe: Probe, rows: list[Row]) -> list[FastPathHook] | None:
+        return [] if self._shared and self._shared.changed.count else None
 
     def open(self, context: Context) -> list[OpenFeature]:
         if context.name is None:

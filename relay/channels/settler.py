@@ -21,7 +21,6 @@ from relay.channels.tracker import EVENT_DELAY_S, Tracker
 from relay.errors import BrokerError
 from relay.jobs import Job, Signal
 from relay.logs import Alarm, log
-from relay.outbox.own import OwnTable
 from relay.outbox.row import Ack, Row
 from relay.outbox.source import Source
 from relay.outbox.subjects import REDO_PREFIX, matches
@@ -53,10 +52,8 @@ class Settler(OpenFeature):
     ) -> None:
         """`loaded` is given if the subscriptions have just been read."""
         self._database, self._flush = context.database, context.flush
-        self._subscribe, self._load, self._loaded = subscribe, load, loaded
+        self._tracking, self._load, self._loaded = tracking.Tracking(subscribe), load, loaded
         self._news = Signal()
-        #: Counts the marks of rows whose sequences are not known.
-        self._batches = 0
         self._rested_s = 0.0
         self._failures = Alarm("cannot settle deliveries", "settling deliveries again")
 
@@ -64,12 +61,7 @@ class Settler(OpenFeature):
         return frozenset(channel.stream for channel in registry.channels(conn))
 
     def on_published(self, conn: apsw.Connection, source: Source, acks: list[Ack]) -> None:
-        known = registry.channels(conn) if isinstance(source, OwnTable) else []
-        for stream in {channel.stream for channel in known}:
-            if ours := [ack for ack in acks if ack.stream == stream]:
-                self._batches += not all(ack.seqs for ack in ours)
-                channels = tuple(channel for channel in known if channel.stream == stream)
-                tracking.track(conn, channels, ours, self._subscribe(stream).rewind)
+        self._tracking.on_published(conn, source, acks)
 
     async def on_connect(self, broker: Broker) -> None:
         """A loss that is found now cannot be confused with what is sent afterwards."""
@@ -246,14 +238,15 @@ class Settler(OpenFeature):
         self._rested_s = time.monotonic() + rest_s(started_s)
 
     async def _track_late(self, link: Link, sub: Subscription, channel: Channel) -> None:
-        database, batches, from_id = self._database, self._batches, channel.untracked_id or 0
+        database, batches = self._database, self._tracking.batches
+        from_id = channel.untracked_id or 0
 
         def write(conn: apsw.Connection, rows: list[tracking.Untracked]) -> None:
             if registry.find(conn, channel.name):
                 tracking.track_late(conn, channel, rows, sub.rewind)
 
         def finish(conn: apsw.Connection) -> None:
-            if self._batches == batches:
+            if self._tracking.batches == batches:
                 conn.execute(_TRACKED, (channel.name,))
 
         find = partial(tracking.untracked, channel=channel)

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -10,10 +11,15 @@ import apsw
 
 from relay.broker.link import Link
 from relay.broker.scan import stored_ids
+from relay.channels import registry
 from relay.channels.deliveries import sent_subject
 from relay.channels.model import STEP_ROWS, UNSETTLED, Channel, Why
+from relay.channels.subscription import Subscription
+from relay.outbox.own import OwnTable
 from relay.outbox.row import Ack
+from relay.outbox.source import Source
 from relay.outbox.subjects import REDO_PREFIX, matches
+from relay.pipeline.feature import FastPathHook
 
 _LOOKUP_STEP = 256
 
@@ -101,6 +107,22 @@ class Untracked(NamedTuple):
     seq: int | None
     batch_seq: int
     at_ms: int
+
+
+@dataclass
+class Tracking(FastPathHook):
+    #: Gives the database's subscription to a stream.
+    subscribe: Callable[[str], Subscription]
+    #: Counts the marks of rows whose sequences are not known.
+    batches: int = 0
+
+    def on_published(self, conn: apsw.Connection, source: Source, acks: list[Ack]) -> None:
+        known = registry.channels(conn) if isinstance(source, OwnTable) else []
+        for stream in {channel.stream for channel in known}:
+            if ours := [ack for ack in acks if ack.stream == stream]:
+                self.batches += not all(ack.seqs for ack in ours)
+                channels = tuple(channel for channel in known if channel.stream == stream)
+                track(conn, channels, ours, self.subscribe(stream).rewind)
 
 
 def track(

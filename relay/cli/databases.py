@@ -15,7 +15,7 @@ from relay.cli.command import emit, is_dry_run
 from relay.cli.output import progress, say
 from relay.errors import NotFound, RelayError
 from relay.files.access import check_access
-from relay.files.patience import one_after_another
+from relay.files.patience import ONE_AFTER_ANOTHER_MS, waiting_at_most
 from relay.outbox.source import Outbox
 from relay.sources.store import Store, Stores
 from relay.sqlite.steps import Bar
@@ -55,7 +55,7 @@ class Databases:
         if isinstance(self._store, Store):
             return {name: work(name, self._store) for name in names}
         results = {}
-        with one_after_another(), progress(doing, len(names)) as advance:
+        with waiting_at_most(ONE_AFTER_ANOTHER_MS), progress(doing, len(names)) as advance:
             for name in names:
                 path = self.paths[name]
                 try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import signal
 import sys
 import time
@@ -24,7 +25,7 @@ from relay.daemon.settings import Settings
 from relay.daemon.shared import Shared
 from relay.daemon.slots import Slots
 from relay.errors import BrokerError, RelayError
-from relay.files.patience import is_patient
+from relay.files.patience import IN_SHARED_THREADS_MS, patience_ms
 from relay.jobs import Job, alongside
 from relay.logs import log
 from relay.schema.watch import Outdated
@@ -153,7 +154,7 @@ class Daemon:
 
     def _resources(self) -> ExitStack:
         store, stack = self._settings.store, ExitStack()
-        is_patient.set(isinstance(store, Store))
+        patience_ms.set(math.inf if isinstance(store, Store) else IN_SHARED_THREADS_MS)
         if isinstance(store, Store) and self._lock:
             store.check()
             stack.enter_context(closing(self._lock)).acquire()

@@ -1,9 +1,9 @@
 """The blocking half of a visit to a database: its lock, its connections, and the probes.
 
-Each method runs in a thread, and each visit needs only two: one to open, and one to close.
+A visit hands it to a thread twice: to open, and to close. Only the fast path keeps it on the loop.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +15,9 @@ from relay.daemon.managed import Gone, Taken
 from relay.daemon.open_database import OpenDatabase
 from relay.daemon.probe import Findings, Prober
 from relay.daemon.shared import Shared
-from relay.features import holds_of
 from relay.files.identity import DatabaseFile, Stamp, identity, stamp
 from relay.files.lock import ActiveLock
+from relay.files.patience import IN_SHARED_THREADS_MS, waiting_at_most
 from relay.files.wal_guard import WalGuard
 from relay.outbox import eras
 from relay.outbox.eras import Era, Sighting
@@ -27,21 +27,31 @@ from relay.pipeline.feature import LACKED, LAST_IDENTITY, Feature, Memory, Probe
 from relay.pipeline.retention import Retention
 from relay.schema.drift import require_sound
 from relay.schema.opening import open_database
-from relay.schema.schema import parts_of
+from relay.schema.schema import missing, parts_of
 from relay.sources import followers
 from relay.sources.store import Store, Stores
 from relay.sqlite.transaction import snapshot
 from relay.status.model import DatabaseStatus
 from relay.status.reading import read_status
 
+#: Of SQLite's virtual machine, which take about a millisecond.
+_QUICK_STEPS = 50_000
+
 
 @dataclass(slots=True)
-class _Checked:
+class Checked:
     """What holds of a database until its next DDL."""
 
     version: int
+    parts: frozenset[str]
     features: list[Feature]
-    is_prepared: bool = False
+    holds: Mapping[str, str]
+    #: Whether it is one of many, and has only the relay's own table, with nothing to add to it.
+    is_prepared: bool
+
+
+def is_prepared(memory: Memory) -> bool:
+    return "schema" in memory and memory["schema"].is_prepared
 
 
 class Opening:
@@ -49,6 +59,9 @@ class Opening:
     file: DatabaseFile
     store: Store
     conn: apsw.Connection
+    #: And these by `probe`.
+    checked: Checked
+    last_probe: Probe
 
     def __init__(self, shared: Shared, name: str | None, path: Path, memory: Memory) -> None:
         self._shared, self._name, self._path, self._memory = shared, name, path, memory
@@ -64,6 +77,25 @@ class Opening:
     def close(self) -> None:
         self.is_closed = True
         self._resources.close()
+
+    @property
+    def is_quick_to_close(self) -> bool:
+        """Whether no commit is left for it to move into the file."""
+        if (guard := self.guard) and guard.has_commits():
+            return not (guard.has_moved or guard.is_left_with_commits())
+        return guard is not None
+
+    @contextmanager
+    def on_the_loop(self) -> Iterator[None]:
+        """Connect. In the block, a lock or a long query raises an `apsw.Error` at once."""
+        with waiting_at_most(0):
+            self.connect(None)
+        self.conn.set_progress_handler(lambda: True, _QUICK_STEPS)
+        try:
+            yield
+        finally:
+            self.conn.set_progress_handler(None)
+            self.conn.set_busy_timeout(IN_SHARED_THREADS_MS)
 
     def failed(self, error: Exception) -> None:
         """The next opening takes nothing on trust."""
@@ -98,10 +130,12 @@ class Opening:
         at_ms = now_ms()
         by_ms = at_ms if before.is_fresh else min(at_ms, before.written_ns / 1e6 + 1000)
         with self._naming_drift(), snapshot(conn):
-            features = self._checked().features
-            retention = Retention(shared.settings.retention_s, holds_of(features))
+            self.checked = self._checked()
+            features = self.checked.features
+            retention = Retention(shared.settings.retention_s, self.checked.holds)
             about = self._name, memory, conn, self.store.sources(conn), retention, shared.broker
-            return prober.read(Probe(*about, at_ms, by_ms), features)
+            self.last_probe = Probe(*about, at_ms, by_ms)
+            return prober.read(self.last_probe, features)
 
     def is_settled(self) -> bool:
         """A commit shows only after its last write. Having the lock proves that none is between.
@@ -118,15 +152,14 @@ class Opening:
         conn, holds_key = self.conn, self._shared.settings.policy.dead_holds_key
         with self._naming_drift(), snapshot(conn):
             sources, live = self.store.sources(conn), last.live.once_closed()
-            return read_status(conn, sources, live, dead_holds_key=holds_key)
+            parts = self._checked().parts
+            return read_status(conn, sources, live, dead_holds_key=holds_key, parts=parts)
 
     def open(self, last: DatabaseStatus) -> OpenDatabase:
         store, shared, enter = self.store, self._shared, self._resources.enter_context
         with self._naming_drift():
-            checked: _Checked | None = self._memory.get("schema")
-            if checked and checked.is_prepared:
-                followers.require_unfollowed(store.db, [OwnTable.name])
-            else:
+            checked: Checked | None = self._memory.get("schema")
+            if not is_prepared(self._memory):
                 store.prepare(serving=True)
             # A file that lacked tables of the relay's was probed through some in memory.
             conn = self.conn if checked and not store.mappings else None
@@ -137,9 +170,8 @@ class Opening:
             # DDL may have come since the probe.
             checked = self._checked(database.schema.versions[0])
             checked.is_prepared = bool(self.guard and not store.mappings)
-            era = eras.enter(self.conn, self._era())
+            self.identify()
             if self.guard:
-                self._resources.callback(self._note, self.guard, era, Sighting.of(self.conn, era))
                 database.checkpoint = self.guard.checkpoint
                 self._resources.callback(self._hand_back, self.guard, database)
                 # What was written to open it, such as its identity, is now safe from a rename.
@@ -149,6 +181,14 @@ class Opening:
             self.opened = OpenDatabase(shared, *about, checked.features, last)
             return self.opened
 
+    def identify(self) -> None:
+        """Give the database the identity under which its rows are to go."""
+        if self.guard:
+            followers.require_unfollowed(self._path, [OwnTable.name])
+        era = eras.enter(self.conn, self._era())
+        if self.guard:
+            self._resources.callback(self._note, self.guard, era, Sighting.of(self.conn, era))
+
     def _require_undamaged(self) -> None:
         """Or the rows in front of the damage would be sent at each try, and never be marked."""
         with closing(open_database(self._path)) as conn:
@@ -156,17 +196,19 @@ class Opening:
                 raise apsw.CorruptError("database disk image is malformed")
         del self._memory["damaged"]
 
-    def _checked(self, version: int | None = None) -> _Checked:
+    def _checked(self, version: int | None = None) -> Checked:
         conn, known = self.conn, self._memory.get("schema")
         version = version or conn.execute("PRAGMA main.schema_version").get
-        if isinstance(known, _Checked) and known.version == version and conn.filename:
+        if isinstance(known, Checked) and known.version == version and conn.filename:
             return known
         require_sound(conn)
         if (era := eras.current(conn)).prefix:
             self._shared.identities.setdefault(era.prefix, self._path)
             self._note_rename(era)
-        features, lacked = self._shared.features_for(parts_of(conn))
-        self._memory["schema"] = checked = _Checked(version, features)
+        features, holds, lacked = self._shared.features_for(parts := parts_of(conn))
+        is_plain = self.guard and not self.store.mappings and "sources" not in parts
+        checked = Checked(version, parts, features, holds, bool(is_plain and not missing(conn)))
+        self._memory["schema"] = checked
         self._memory.setdefault(LACKED, lacked)
         return checked
 

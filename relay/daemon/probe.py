@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import chain
 
 import apsw
+from msgspec import Struct
 
 from relay.backoff import Backoff
 from relay.clock import now_ms
+from relay.outbox.control import CONTROL
 from relay.outbox.source import Outbox
 from relay.pipeline.feature import Feature, Probe
 
@@ -18,21 +19,24 @@ _FOR_STUCK_ROWS = Backoff(first_s=2.0, cap_s=300.0)
 _FOR_FEATURES = Backoff(first_s=0.05, cap_s=30.0)
 _BACKLOG_ROWS = 1000
 
-# The aggregates give a row even if a test suite's cleaner has emptied the table.
-_CONTROL = "SELECT max(epoch), max(paused) FROM relay_meta"
 _NEXT_RETRY = "SELECT min(retry_at_ms) FROM ({}) WHERE retry_at_ms > ? AND retry_at_ms < 9e999"
 
 
-@dataclass(frozen=True, slots=True)
-class Findings:
+class Findings(Struct, frozen=True):
     at_ms: int
     #: When it must next be open: for rows, and for any feature.
     rows_ms: float
     features_ms: float
     #: Tells these due rows from others. None if no row is due, or sending is paused.
     rows: object
-    is_backlog: bool
+    #: Both are 0 in a pause.
+    pending: int
+    dead: int
     awaits_broker: bool
+
+    @property
+    def is_backlog(self) -> bool:
+        return bool(self.rows) and self.pending >= _BACKLOG_ROWS
 
     @property
     def due_ms(self) -> float:
@@ -55,7 +59,7 @@ class Prober:
 
     def read(self, probe: Probe, features: Iterable[Feature]) -> Findings:
         conn, at_ms = probe.conn, probe.now_ms
-        epoch, paused = conn.execute(_CONTROL).get
+        epoch, paused = conn.execute(CONTROL).get
         backlogs = {} if paused else {each: each.backlog(conn, at_ms) for each in probe.sources}
         # Even in a pause, the status must learn that a delayed row is due.
         pending = [each for each in probe.sources if paused or backlogs[each].pending]
@@ -75,8 +79,9 @@ class Prober:
             features_ms = max(features_ms, self._features_ms)
         else:
             self._feature_tries, self._features_ms = 0, 0.0
-        is_backlog = bool(rows) and sum(b.pending for b in backlogs.values()) >= _BACKLOG_ROWS
-        return Findings(at_ms, rows_ms, features_ms, rows, is_backlog, probe.awaits_broker)
+        count = sum([each.pending for each in backlogs.values()])
+        dead = sum([each.dead for each in backlogs.values()])
+        return Findings(at_ms, rows_ms, features_ms, rows, count, dead, probe.awaits_broker)
 
     def finished(self, before: Findings, *, has_sent: bool) -> None:
         """The database was opened on those findings, and did all that it could."""

@@ -1,9 +1,11 @@
 """What the daemon does with each database: probe it, serve it while it has work, and close it."""
 
+import asyncio
 import math
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,9 +15,10 @@ import apsw
 from relay.clock import now_ms
 from relay.daemon.commits import CommitWatcher
 from relay.daemon.discovery import DatabaseSet
-from relay.daemon.managed import WHILE_LOCKED, Event, ManagedDatabase, State, Taken
+from relay.daemon.fast_path import FastPath, GiveUp
+from relay.daemon.managed import PASSING, WHILE_LOCKED, Event, ManagedDatabase, State, Taken
 from relay.daemon.open_database import Connect, OpenDatabase
-from relay.daemon.opening import Opening
+from relay.daemon.opening import Opening, is_prepared
 from relay.daemon.probe import Findings, Prober
 from relay.daemon.shared import Shared
 from relay.daemon.turn import QUIET_S, Turn
@@ -23,6 +26,7 @@ from relay.files.changes import BLIND_POLL_S
 from relay.files.lock import ActiveLock
 from relay.jobs import Job
 from relay.logs import log
+from relay.pipeline.reader import Stale
 from relay.schema import drift
 from relay.sources.store import Store
 from relay.sqlite.pool import in_thread
@@ -43,7 +47,7 @@ _FILES_GAP_S, _FILES_EVERY_S = 0.1, 10.0
 class ServedDatabase(ManagedDatabase):
     __slots__ = (
         *("_shared", "lock", "opened", "_turn", "_watcher", "_prober", "_status", "_has_work"),
-        *("_needs_broker", "_closed_s", "at_rest"),
+        *("_needs_broker", "_is_light", "_closed_s", "at_rest"),
     )
 
     def __init__(
@@ -55,12 +59,14 @@ class ServedDatabase(ManagedDatabase):
         #: That of --db, which is kept between visits.
         self.lock = store.lock() if isinstance(store, Store) else None
         self.opened: OpenDatabase | None = None
-        self._turn: Turn | None = None
+        self._turn: Turn | FastPath | None = None
         self._watcher: CommitWatcher | None = None
         self._prober = Prober()
         self._status = IDLE
         self._has_work = True
         self._needs_broker = False
+        #: Whether its last visit left no row pending or dead.
+        self._is_light = False
         self._closed_s = -math.inf
         #: What is `shown` between visits. To work that out for thousands is most of a snapshot.
         self.at_rest: Database | None = None
@@ -147,16 +153,25 @@ class ServedDatabase(ManagedDatabase):
         finally:
             if opening.opened:
                 await opening.opened.database.emptied()
-            if not opening.is_closed:
+            if not opening.is_closed and not opening.opened and opening.is_quick_to_close:
+                opening.close()
+            elif not opening.is_closed:
                 await in_thread(self._shared.pool, opening.close)
 
     async def _visit(self, *, urgent: bool) -> tuple[float, bool]:
         shared, slots = self._shared, self._owner.slots
         is_restless = self._visits >= _RESTLESS_PROBES and slots.free > slots.count // 2
+        is_light, self._is_light = self._is_light and is_prepared(self.memory), False
         async with self._opening() as opening:
-            found, is_settled = await in_thread(
-                shared.opening, self._begin, opening, urgent, is_restless
-            )
+            begun: tuple[Findings | None, bool] | None = None
+            if is_light and urgent and self.has_events and self._visits < _RESTLESS_PROBES:
+                try:
+                    begun = await self._try_fast_path(opening)
+                except (GiveUp, Stale, apsw.Error, *PASSING) as error:
+                    self._has_work, self._is_light = True, isinstance(error, PASSING)
+                    return 0.0, True
+            begin = partial(in_thread, shared.opening, self._begin, opening, urgent, is_restless)
+            found, is_settled = begun or await begin()
             if opening.opened:
                 if not await self._serve(opening, opening.opened, found, is_hinted=not is_settled):
                     return 0.0, False
@@ -165,6 +180,7 @@ class ServedDatabase(ManagedDatabase):
                 self._is_changed = False
                 found, is_settled = await in_thread(shared.pool, self._end, opening)
         assert found is not None
+        self._is_light = not self._status.sources
         # With events it is only a safety net, so one that a write may not change will do.
         if opening.stamp and (self.has_events or not opening.stamp.is_fresh):
             self.stamp = opening.stamp
@@ -179,9 +195,36 @@ class ServedDatabase(ManagedDatabase):
             return wait_s, urgent
         return wait_s, is_settled and not found.is_backlog and (found.is_due or not found.rows)
 
+    async def _try_fast_path(self, opening: Opening) -> tuple[Findings, bool] | None:
+        """The last findings, and whether they are settled. None leaves the work to `_begin`."""
+        # Thousands may be woken at once, and those with no rows would never let the loop turn.
+        await asyncio.sleep(0)
+        with opening.on_the_loop():
+            self._turn = path = FastPath(self._shared, opening)
+            try:
+                if not await path.is_settled():
+                    return None
+                found, is_settled = opening.probe(self._prober), True
+                if found.is_due:
+                    if not (opening.checked.is_prepared and path.may_send(found)):
+                        return None
+                    if acks := await path.send(found):
+                        live = replace(self._status.live, published_at_ms=now_ms())
+                        self._status = replace(self._status, live=live)
+                        self._shared.viewers().count(self.name, acks)
+                        self._prober.finished(found, has_sent=True)
+                    self._owner.read_events()
+                    self._is_changed = False
+                    is_settled, found = opening.is_settled(), opening.probe(self._prober)
+                self._status = opening.read_status(self._status)
+                return found, is_settled
+            finally:
+                self._turn = None
+
     def _begin(self, opening: Opening, urgent: bool, keep: bool) -> tuple[Findings | None, bool]:
         """It leaves the database either open or closed. With whether the probe was settled."""
-        opening.connect(self.lock)
+        if not opening.guard:
+            opening.connect(self.lock)
         if self.name is None:
             opening.open(self._status)
             return None, True
@@ -213,19 +256,19 @@ class ServedDatabase(ManagedDatabase):
         self, opening: Opening, opened: OpenDatabase, found: Findings | None, *, is_hinted: bool
     ) -> bool:
         """False if it must be opened anew, or is to stay closed."""
-        guard, upkeep_after_s = opening.guard, _UPKEEP_AFTER_S
+        guard, upkeep_after_s, turn = opening.guard, _UPKEEP_AFTER_S, None
         if guard and found:
             is_for_feature = found.features_ms <= found.at_ms
             is_restless = self._visits >= _RESTLESS_PROBES or time.monotonic() - self._closed_s < 1
             lingers = is_restless and not self._shared.starts.is_wanted
             linger_s = _LINGER_S if lingers else QUIET_S * is_for_feature
             has_started = partial(self._shared.starts.release, self)
-            self._turn = Turn(opened, guard, linger_s, self._gives_way, has_started)
+            turn = Turn(opened, guard, linger_s, self._gives_way, has_started)
             if is_for_feature or found.is_backlog:
                 upkeep_after_s = 0.0
             elif not linger_s:
                 upkeep_after_s = _BRIEF_OPENING_S
-        self.opened, turn = opened, self._turn
+        self.opened, self._turn = opened, turn
         self._opened(*opening.files)
         try:
             with turn.running() if turn else nullcontext():

@@ -1,6 +1,7 @@
 """What the databases of one daemon share."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -9,7 +10,7 @@ from relay.broker.connection import Broker, Connector
 from relay.counters import Counters
 from relay.daemon.settings import Settings
 from relay.daemon.slots import Slots
-from relay.features import FEATURES, in_use
+from relay.features import FEATURES, holds_of, in_use
 from relay.files.identity import Identity
 from relay.pipeline.budget import Budget
 from relay.pipeline.feature import Feature
@@ -39,6 +40,9 @@ class Shared:
         #: Opening has its own, so that thousands of probes hold up no open database.
         self.pool = ThreadPoolExecutor(_THREADS, "databases")
         self.opening = ThreadPoolExecutor(_OPENING_THREADS, "opening")
+        #: For the fast path's syncs. It may hold a write lock, so it must never wait for a thread.
+        self.syncing = ThreadPoolExecutor(_STARTING_AT_ONCE, "syncing")
+        self.no_fast_path_until_s = -math.inf
         #: How often any database has changed its state.
         self.transitions = 0
         #: The files that are open. One that is renamed must be closed under its old name first.
@@ -46,14 +50,17 @@ class Shared:
         #: By identity, the first database that was seen with it.
         self.identities: dict[str, Path] = {}
 
-    def _features_for(self, parts: frozenset[str]) -> tuple[list[Feature], set[str | None]]:
-        """Those of a database with these parts of the schema, and the parts of the others."""
+    def _features_for(
+        self, parts: frozenset[str]
+    ) -> tuple[list[Feature], Mapping[str, str], set[str | None]]:
+        """Those of a database with these parts of the schema, their holds, and the other parts."""
         used = in_use(parts, self.features)
-        return used, {each.part for each in self.features if each not in used}
+        return used, holds_of(used), {each.part for each in self.features if each not in used}
 
     def close(self) -> None:
         self.opening.shutdown()
         self.pool.shutdown()
+        self.syncing.shutdown()
 
     @property
     def broker(self) -> Broker | None:

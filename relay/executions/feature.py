@@ -8,7 +8,16 @@ import apsw
 from relay.executions import retention, status, timers
 from relay.executions.rows import PART
 from relay.outbox.control import is_paused
-from relay.pipeline.feature import LACKED, Context, Feature, Memory, OpenFeature, Probe
+from relay.outbox.row import Row
+from relay.pipeline.feature import (
+    LACKED,
+    Context,
+    FastPathHook,
+    Feature,
+    Memory,
+    OpenFeature,
+    Probe,
+)
 from relay.sqlite.handle import handle
 
 _HAS_ROWS = "SELECT EXISTS (SELECT 1 FROM relay_executions)"
@@ -31,6 +40,9 @@ class ExecutionsFeature(Feature):
         timer_ms = timers.next_sweep_ms(handle(conn), probe.now_ms)
         prune_ms = probe.retention.due_ms(probe, retention.prune, "executions_pruned", lambda: True)
         return min(live_ms, prune_ms, timer_ms)
+
+    def fast_path(self, probe: Probe, rows: list[Row]) -> list[FastPathHook]:
+        return []
 
     def open(self, context: Context) -> list[OpenFeature]:
         from relay.executions.jobs import Executions

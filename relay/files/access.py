@@ -36,7 +36,7 @@ def give_to_owner_of(model: Path, path: Path) -> None:
         os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
 
 
-def sync_files(*paths: Path) -> None:
+def sync_files(*paths: Path | str) -> None:
     """Only for a WAL or a folder, on which SQLite holds no lock."""
     for path in paths:
         try:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from relay.errors import ConfigError
 from relay.files import ranges
-from relay.files.patience import is_patient
+from relay.files.patience import patience_ms
 
 # A process that is opening or closing the file also locks it and not the -shm, for a moment.
 _LOOKS = 40
@@ -30,7 +30,8 @@ def refuse_if_open_under_another(path: Path) -> None:
     """Call it only while this process has no connection to the file, whose locks it would drop."""
     if sys.platform != "linux":
         return
-    for look in range(_LOOKS if is_patient.get() else 1):
+    is_patient = patience_ms.get() >= 1000 * _LOOKS * _BETWEEN_LOOKS_S
+    for look in range(_LOOKS if is_patient else 1):
         if look:
             time.sleep(_BETWEEN_LOOKS_S)
         if not _is_locked_without_shm(path):

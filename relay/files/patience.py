@@ -1,29 +1,27 @@
 """How long a connection waits for another's lock."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-#: False where databases share threads. One that is locked then fails at once, to be tried again.
-is_patient = ContextVar("relay_is_patient", default=True)
+#: Where databases share threads. One that is locked then fails at once, to be tried again.
+IN_SHARED_THREADS_MS = 10
+#: For a command on many databases, where each that is locked keeps all the rest waiting.
+ONE_AFTER_ANOTHER_MS = 5000
 
-_is_one_of_many = ContextVar("relay_is_one_of_many", default=False)
-
-_BRIEF_TIMEOUT_MS = 10
-_ONE_OF_MANY_TIMEOUT_MS = 5000
+#: The longest wait of a connection that is opened now.
+patience_ms = ContextVar("relay_patience_ms", default=math.inf)
 
 
 def busy_timeout_ms(usual_ms: int) -> int:
-    if not is_patient.get():
-        return _BRIEF_TIMEOUT_MS
-    return min(usual_ms, _ONE_OF_MANY_TIMEOUT_MS) if _is_one_of_many.get() else usual_ms
+    return int(min(usual_ms, patience_ms.get()))
 
 
 @contextmanager
-def one_after_another() -> Iterator[None]:
-    """For a command on many databases, where each that is locked keeps all the rest waiting."""
-    token = _is_one_of_many.set(True)
+def waiting_at_most(milliseconds: float) -> Iterator[None]:
+    token = patience_ms.set(min(milliseconds, patience_ms.get()))
     try:
         yield
     finally:
-        _is_one_of_many.reset(token)
+        patience_ms.reset(token)

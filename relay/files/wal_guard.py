@@ -61,13 +61,24 @@ class WalGuard:
     def has_moved(self) -> bool:
         return identity(self.real_path) != self._file
 
+    @property
+    def has_its_wal(self) -> bool:
+        return identity(self._wal) == self._our_wal
+
+    def has_commits(self) -> bool:
+        try:
+            wal = os.stat(self._wal)
+        except OSError:
+            return False
+        return wal.st_size > 0 and (wal.st_dev, wal.st_ino) == self._our_wal
+
     def is_left_with_commits(self) -> bool:
         """Whether the WAL has any, and no other process has the file open."""
         info = os.fstat(self._fd)
         if self.has_moved:
             return False
         self._seen = info
-        return self._has_commits() and not ranges.held_elsewhere(self._fd, ranges.SHARED)
+        return self.has_commits() and not ranges.held_elsewhere(self._fd, ranges.SHARED)
 
     def keep_others_out(self) -> bool:
         """Have other processes wait to open the file. False if one has it open already.
@@ -83,13 +94,13 @@ class WalGuard:
 
     def empty_wal(self, conn: apsw.Connection) -> bool:
         """Give it the connection that writes. False if somebody is in the way."""
-        is_alone = self._has_commits() and self.keep_others_out()
+        is_alone = self.has_commits() and self.keep_others_out()
         try:
             if is_alone and (not self.has_moved or self._is_wal_still_good()):
                 conn.wal_checkpoint("main", apsw.SQLITE_CHECKPOINT_TRUNCATE)
                 self._seen = os.fstat(self._fd)
             version = self._version(conn)
-            if self._has_commits():
+            if self.has_commits():
                 return False
             self._version_when_empty = version
             return True
@@ -111,14 +122,14 @@ class WalGuard:
         is_all_ours = False
         if self._is_wal_used_up():
             stranded.report_shared(self.real_path, self._new_name())
-        elif self._has_commits() and not self.empty_wal(conn):
+        elif self.has_commits() and not self.empty_wal(conn):
             with suppress(apsw.Error):
                 is_all_ours = self._version(conn) == self._version_when_empty
         self._settle(is_all_ours=is_all_ours)
 
     def _settle(self, *, is_all_ours: bool = False) -> None:
         """Leave no commits under the old name of a file that has moved, or else say so."""
-        has_commits, self._our_wal = self._has_commits(), None
+        has_commits, self._our_wal = self.has_commits(), None
         if not has_commits or not self.has_moved:
             return
         # Either lock keeps whoever closes the file under its new name from writing to it.
@@ -143,13 +154,6 @@ class WalGuard:
                 stranded.keep(self.real_path, self._fd, new_name, is_whole=not self._is_written())
         except OSError as error:
             stranded.report_left(self._wal, new_name, str(error))
-
-    def _has_commits(self) -> bool:
-        try:
-            wal = os.stat(self._wal)
-        except OSError:
-            return False
-        return wal.st_size > 0 and (wal.st_dev, wal.st_ino) == self._our_wal
 
     def _version(self, conn: apsw.Connection) -> tuple[int, int]:
         """It changes when another connection commits, or anything is written to the file itself."""

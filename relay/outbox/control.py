@@ -11,6 +11,9 @@ from relay.clock import now_ms
 from relay.schema.schema import FORMAT_VERSION, PARTS, definitions, tables_of
 from relay.sqlite.handle import Handle
 
+#: The aggregates give a row in any case.
+CONTROL = "SELECT max(epoch), max(paused) FROM relay_meta"
+
 # A row that is put back starts from the clock, so that it repeats no epoch that a daemon has seen.
 _ANNOUNCE = f"""
 INSERT INTO relay_meta (format_2, format_version, epoch) VALUES (1, {FORMAT_VERSION}, ?)
@@ -24,7 +27,7 @@ def announce_change(conn: apsw.Connection | Handle) -> None:
 
 
 def epoch(conn: apsw.Connection) -> int | None:
-    found: int | None = conn.execute("SELECT epoch FROM relay_meta").get
+    found: int | None = conn.execute(CONTROL).get[0]
     return found
 
 
@@ -34,7 +37,7 @@ def set_paused(conn: apsw.Connection, paused: bool) -> None:
 
 
 def is_paused(conn: apsw.Connection) -> bool:
-    return bool(conn.execute("SELECT paused FROM relay_meta").get)
+    return bool(conn.execute(CONTROL).get[1])
 
 
 def empty_tables(db: Handle, keep: Collection[str] = ()) -> None:

@@ -1,7 +1,7 @@
 """What the relay adds to each message on its way out."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from string import ascii_letters, digits
 from typing import Self
@@ -10,7 +10,6 @@ from urllib.parse import quote, quote_from_bytes
 import apsw
 
 from relay.errors import InvalidMessage
-from relay.outbox import eras
 from relay.outbox.eras import Era, History
 from relay.outbox.row import ID_HEADER_OVERHEAD, Row, over_max_payload
 from relay.outbox.subjects import RESEND_PREFIX, check_subject
@@ -43,10 +42,8 @@ class Envelope:
 
     def of(self, conn: apsw.Connection) -> Self:
         """For the database's present era."""
-        if eras.is_plain(conn):
-            return self
         history = History(conn)
-        return replace(self, era=history.era, history=history)
+        return self if history.is_plain else type(self)(self.key_header, history.era, history)
 
     @property
     def headers(self) -> dict[str, str]:

@@ -9,12 +9,12 @@ import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
 from itertools import starmap, takewhile
 from typing import Self
 
 import apsw
 from msgspec import DecodeError, Struct, json
+from msgspec.structs import astuple, replace
 
 from relay.clock import now_ms
 from relay.outbox.own import OwnTable
@@ -42,8 +42,7 @@ _SUBJECT = "{subject}"
 _RESTORES_NOTED = 16
 
 
-@dataclass(frozen=True)
-class Era:
+class Era(Struct, frozen=True):
     """With no arguments, that of a relay of its own."""
 
     #: The identity, as it stands before each message id.
@@ -225,6 +224,7 @@ class History:
     def __init__(self, conn: apsw.Connection) -> None:
         every = _newest_first(conn)
         self.era = era = every[0] if every else Era()
+        self.is_plain = not every
         # An identity goes with the name that it last had. A copy and its original both resend the
         # rows that they share, and the broker keeps the first to arrive, so the two must be alike.
         newest_first = [each for each in every if each.prefix]

@@ -16,7 +16,7 @@ from relay.outbox.outcomes import PADDING_BYTES, acks_json, failures_json, layer
 from relay.outbox.row import HUGE_BYTES, MESSAGE_ID, Ack, Failure
 from relay.outbox.source import Expiry, Outbox, Write, next_autoincrement
 from relay.outbox.streams import note_pruning
-from relay.outbox.view import IN_IDS, id_list
+from relay.outbox.view import DUE_AT_MS, IN_IDS, IS_DUE, Backlog, id_list
 from relay.sqlite.large import set_aside
 from relay.sqlite.steps import fitting
 
@@ -24,6 +24,13 @@ TABLE = "relay_outbox"
 
 _SHORTEST_RUN = 32
 _PRUNE_STEP_ROWS = 2000
+
+_COUNT = "SELECT count(*) FROM main.relay_outbox WHERE status = '{}'"
+_BACKLOG = f"""
+SELECT ({_COUNT.format("pending")}), ({_COUNT.format("dead")}), (
+    SELECT {DUE_AT_MS} FROM main.relay_outbox WHERE status = 'pending' AND {IS_DUE}
+    ORDER BY id LIMIT 1)
+"""
 
 # With no function and no ABORT in an UPDATE, SQLite need not first copy each page that it changes.
 # So the rows are checked apart. An id that was sent has no line end.
@@ -124,6 +131,14 @@ class OwnTable(Outbox):
         "SELECT id, deliver_at_ms FROM main.relay_outbox INDEXED BY relay_outbox_delayed"
         f" WHERE {IS_DELAYED}"
     )
+
+    # A closed database compiles these at each visit, and through `rows` that takes twice as long.
+
+    def count(self, conn: apsw.Connection, status: str, where: str = "1", **values: int) -> int:
+        return int(conn.execute(f"{_COUNT.format(status)} AND {where}", values).get)
+
+    def backlog(self, conn: apsw.Connection, now_ms: int) -> Backlog:
+        return Backlog(*conn.execute(_BACKLOG, {"now_ms": now_ms}).get)
 
     def prepare(self, acks: list[Ack], failures: list[Failure]) -> list[Write]:
         # A row can fail and then succeed within one group, never the other way round.

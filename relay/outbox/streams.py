@@ -1,10 +1,11 @@
 """The database's checkpoint in each stream, in `relay_streams`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import apsw
+from msgspec import Struct
 
 from relay.outbox.view import IN_IDS, id_list
 
@@ -38,8 +39,7 @@ WHERE name = stream AND seq > pruned_seq
 LossKind = Literal["deleted", "recreated", "rolled_back", "holes"]
 
 
-@dataclass(frozen=True, slots=True)
-class Checkpoint:
+class Checkpoint(Struct, frozen=True, gc=False):
     """A row of `relay_streams`, whose definition explains the fields."""
 
     created: str | None = None
@@ -68,7 +68,7 @@ class Loss:
     noticed_at_ms: int
 
 
-_SELECT = f"SELECT name, {', '.join(f.name for f in fields(Checkpoint))} FROM main.relay_streams"
+_SELECT = f"SELECT name, {', '.join(Checkpoint.__struct_fields__)} FROM main.relay_streams"
 _LOSSES = """
 SELECT name, loss, survived_seq, noticed_at_ms FROM main.relay_streams WHERE loss IS NOT NULL
 """

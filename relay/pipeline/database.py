@@ -226,9 +226,7 @@ class Database:
             self._contention += ((self._busy_since_s != busy_since_s) - self._contention) / 8
             result = work(self.writing)
             self.file.require_in_place()
-        held_s, counters = time.perf_counter() - locked_at_s, self.counters
-        counters.write_lock = counters.write_lock.plus([held_s])
-        counters.longest_write_lock_s = max(counters.longest_write_lock_s, held_s)
+        self.counters.held_write_lock(time.perf_counter() - locked_at_s)
         self._checkpoints.after_write()
         return result
 

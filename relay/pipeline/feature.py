@@ -153,12 +153,32 @@ class Feature(Reporter):
         """When the database must next be open for its sake. Any commit brings a new probe."""
         return math.inf
 
+    def fast_path(self, probe: Probe, rows: list[Row]) -> list[FastPathHook] | None:
+        """Its part in sending these rows with no `OpenFeature`, or None if it must be opened.
+
+        Nothing has been committed since the probe, at which it was not due.
+        """
+        return None
+
     def open(self, context: Context) -> list[OpenFeature]:
         """It is called in a thread, hundreds of times a second, so it must be cheap."""
         return []
 
     async def run(self, broker: Broker, databases: Mapping[str, Managed]) -> None:
         """Work for all databases. It runs anew for each connection, until that is lost."""
+
+
+class FastPathHook:
+    """If the fast path gives up, the rest of these calls are left out."""
+
+    def sending(self) -> None:
+        """The first row is about to leave."""
+
+    def on_published(self, conn: apsw.Connection, source: Source, acks: list[Ack]) -> None:
+        """Called in the transaction that marks these rows. It may raise `Stale` to undo that."""
+
+    def marked(self) -> None:
+        """Each row that a stream has stored is marked."""
 
 
 class OpenFeature(Reporter):

@@ -11,6 +11,7 @@ from typing import NoReturn
 import apsw
 
 from relay.clock import now_ms
+from relay.counters import Counters
 from relay.jobs import Signal
 from relay.logs import Alarm
 from relay.outbox.row import Ack, Failure, Reason, total_size
@@ -144,7 +145,7 @@ class Recorder:
         self._bytes -= size
         self._recorded += rows
         self.deaths += sum(failure.retry_at_ms is None for failure in failures)
-        self._count(acks)
+        count_published(self._database.counters, acks)
         self.after_write()
         self.written.fire()
         self.is_writing = False
@@ -173,14 +174,6 @@ class Recorder:
             feature.on_published(conn, self._source, acks)
         return time.perf_counter() - started_s
 
-    def _count(self, acks: list[Ack]) -> None:
-        counters = self._database.counters
-        counters.events["published"] += sum([len(ack.rows) for ack in acks])
-        counters.events["duplicates"] += sum([ack.duplicates for ack in acks])
-        counters.latency = counters.latency.plus(
-            [(ack.at_ms - r.due_at_ms) / 1000 for ack in acks for r in ack.rows if r.due_at_ms]
-        )
-
     def _report(self, failure: Failure) -> None:
         reason, dead = failure.cause.reason, failure.retry_at_ms is None
         self._database.counters.failures[reason] += 1
@@ -189,3 +182,11 @@ class Recorder:
             event = "a row is dead" if dead else "a row failed, and will be retried"
             alarm = self._alarms.setdefault((dead, reason), Alarm(event))
             alarm.report(failure.cause.error, id=failure.row.id, source=self._source.name)
+
+
+def count_published(counters: Counters, acks: list[Ack]) -> None:
+    counters.events["published"] += sum([len(ack.rows) for ack in acks])
+    counters.events["duplicates"] += sum([ack.duplicates for ack in acks])
+    counters.latency = counters.latency.plus(
+        [(ack.at_ms - r.due_at_ms) / 1000 for ack in acks for r in ack.rows if r.due_at_ms]
+    )

@@ -10,10 +10,11 @@ import apsw
 from relay.clock import now_ms
 from relay.jobs import Job
 from relay.outbox import repair
+from relay.outbox.row import Row
 from relay.outbox.selection import Selection
 from relay.outbox.source import Expiry, Outbox
 from relay.pipeline.database import Database
-from relay.pipeline.feature import Context, Feature, OpenFeature, Probe
+from relay.pipeline.feature import Context, FastPathHook, Feature, OpenFeature, Probe
 from relay.sqlite.steps import Plan
 
 Planner = Callable[[apsw.Connection, Expiry], Plan]
@@ -62,6 +63,9 @@ class Pruning(Feature):
             return any(probe.conn.execute(each.top).get is not None for each in probe.sources)
 
         return probe.retention.due_ms(probe, _planner(probe.sources), "pruned", has_rows)
+
+    def fast_path(self, probe: Probe, rows: list[Row]) -> list[FastPathHook]:
+        return []
 
     def open(self, context: Context) -> list[OpenFeature]:
         return [_OpenPruning(context)]

@@ -29,10 +29,12 @@ from relay.recovery import holes, rollback, shared_ids
 from relay.recovery.checkpoint import (
     EVERY_STREAM,
     Knowledge,
+    as_listed,
     dating,
     examine,
     has_replaced,
     is_redated,
+    tip_of,
 )
 from relay.recovery.guard import SourceGuard
 from relay.recovery.read_back import ReadBack
@@ -209,7 +211,7 @@ class Checker(Guarding):
             empty = {"last_seq": 0, "marked_seq": 0, "holes": 0, "message_id": None}
             await self.report(Loss(name, kind, 0, now_ms()), **dating(None), **empty)
         if name in self._late_tips:
-            tip = self._late_tips.pop(name) | _identity(catalog, name) | {"marked_seq": 0}
+            tip = self._late_tips.pop(name) | as_listed(catalog, name) | {"marked_seq": 0}
             await self.write(partial(streams.advance, acked=[tip]))
         known.verified[name] = number
 
@@ -283,14 +285,7 @@ class Checker(Guarding):
         # An ack from after a break could carry the checkpoint past a loss.
         tips = self._tips if known.verified.get(name) == number else self._late_tips
         if name not in tips or seq > tips[name]["seq"]:
-            last = ack.rows[ack.seqs.index(seq) if ack.seqs else -1]
-            tips[name] = {
-                "name": name,
-                "seq": seq,
-                **_identity(self.catalog, name),
-                "message_id": last.message_id if ack.seqs or not ack.duplicates else None,
-                "at_ms": max(now_ms(), self.catalog.broke_at_ms),
-            }
+            tips[name] = tip_of(self.catalog, ack)
 
     def _before_write(self, guard: SourceGuard, acks: list[Ack]) -> None:
         marking, unread = sum([len(ack.rows) for ack in acks]), self.known.unread
@@ -309,8 +304,3 @@ class Checker(Guarding):
 
     def _after_write(self) -> None:
         self.known.has_unmarked = any(guard.oldest() is not None for guard in self.guards)
-
-
-def _identity(catalog: Catalog, name: str) -> dict[str, Any]:
-    stream = catalog.streams.get(name)
-    return dating(stream) | {"holes": stream and stream.holes}

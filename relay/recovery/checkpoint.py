@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from relay.broker.connection import Broker
     from relay.broker.scan import Stored
     from relay.broker.stream import Stream
+    from relay.outbox.row import Ack
     from relay.pipeline.feature import Memory
 
     IsAnothers = Callable[[Stream, Stored], Awaitable[bool]]
@@ -68,6 +69,9 @@ class Knowledge:
     def doubt(self, stream: str = EVERY_STREAM) -> None:
         self.unread[stream], self.had_break = time.monotonic(), True
         self.doubted_at_ms = max(self.doubted_at_ms, now_ms())
+
+    def lacks_ack_since(self, at_ms: int) -> bool:
+        return at_ms > max((each.acked_at_ms for each in self.checkpoints.values()), default=0)
 
     def retry_soon(self) -> None:
         self.retry_at_ms = now_ms() + _RETRY_MS
@@ -146,3 +150,21 @@ def dating(stream: Stream | None) -> dict[str, Any]:
     """The columns of a checkpoint that tell this stream from an earlier one of its name."""
     keeps_created = stream is not None and stream.keeps_created
     return {"created": stream and stream.created, "keeps_created": keeps_created}
+
+
+def as_listed(catalog: Catalog, name: str) -> dict[str, Any]:
+    stream = catalog.streams.get(name)
+    return dating(stream) | {"holes": stream and stream.holes}
+
+
+def tip_of(catalog: Catalog, ack: Ack) -> dict[str, Any]:
+    """The values of `streams.advance` for that ack, but for `marked_seq`."""
+    name, seq = ack.stream or "", ack.last_seq
+    last = ack.rows[ack.seqs.index(seq) if ack.seqs else -1]
+    return {
+        "name": name,
+        "seq": seq,
+        **as_listed(catalog, name),
+        "message_id": last.message_id if ack.seqs or not ack.duplicates else None,
+        "at_ms": max(now_ms(), catalog.broke_at_ms),
+    }

@@ -5,16 +5,23 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from relay.jobs import Job
-from relay.outbox import streams
-from relay.pipeline.feature import Context, Feature, Managed, OpenFeature, Probe
+from relay.outbox import eras, streams
+from relay.pipeline.feature import Context, FastPathHook, Feature, Managed, OpenFeature, Probe
+from relay.pipeline.reader import Stale
 from relay.recovery import status
-from relay.recovery.checkpoint import Knowledge, examine, suspicion
+from relay.recovery.checkpoint import Knowledge, examine, suspicion, tip_of
 
 if TYPE_CHECKING:
+    import apsw
+
+    from relay.broker.catalog import Catalog
     from relay.broker.connection import Broker
+    from relay.outbox.row import Ack, Row
+    from relay.outbox.source import Source
 
 _WHILE_PROBING_S = 0.25
 
@@ -51,6 +58,18 @@ class RecoveryFeature(Feature):
             or any(suspicion(catalog, name, known.checkpoints[name]) for name in unverified)
         )
         return max(probe.now_ms, known.retry_at_ms) if is_due else math.inf
+
+    def fast_path(self, probe: Probe, rows: list[Row]) -> list[FastPathHook] | None:
+        """Only if no check is due, and each row's stream has a checkpoint that has held."""
+        known, broker = Knowledge.kept(probe.memory), probe.broker
+        if not (known and broker):
+            return None
+        takers = {(s := broker.catalog.stream_for(row.subject)) and s.name for row in rows}
+        if known.unread or known.unverified(broker.catalog) or takers - known.checkpoints.keys():
+            return None
+        if known.lacks_ack_since(eras.current(probe.conn).restored_at_ms or 0):
+            return None
+        return [_Advancing(known, broker.catalog)]
 
     def open(self, context: Context) -> list[OpenFeature]:
         from relay.recovery.checker import Checker
@@ -100,3 +119,24 @@ class RecoveryFeature(Feature):
                 self._unverified.add(database)
             await asyncio.sleep(0)
         return known.is_suspect or bool(known.with_new_holes(broker.catalog))
+
+
+@dataclass
+class _Advancing(FastPathHook):
+    _known: Knowledge
+    _catalog: Catalog
+
+    def sending(self) -> None:
+        self._known.has_unmarked = True
+
+    def on_published(self, conn: apsw.Connection, source: Source, acks: list[Ack]) -> None:
+        known = self._known
+        # An ack from after a break could carry the checkpoint past a loss.
+        if known.unverified(self._catalog) or {a.stream for a in acks} - known.checkpoints.keys():
+            raise Stale("a stream must be checked")
+        tips = [tip_of(self._catalog, ack) | {"marked_seq": ack.last_seq} for ack in acks]
+        streams.advance(conn, tips)
+        known.checkpoints = streams.checkpoints(conn)
+
+    def marked(self) -> None:
+        self._known.has_unmarked = False

@@ -109,13 +109,9 @@ class SourceGuard:
         return await self._checker.own(stream, messages)
 
     def _note(self, ack: Ack, ends: Ends) -> None:
-        name, catalog = ack.stream or "", self._checker.catalog
-        first_seq = min(ack.seqs) if ack.seqs else ack.last_seq
-        if not ack.duplicates and first_seq <= ends.get(name, 0):
-            catalog.went_back(name, first_seq - (1 if ack.seqs else len(ack.rows)))
-        catalog.reached(name, ack.last_seq)
+        self._checker.catalog.note(ack, ends)
         new_rows = 0 if ack.duplicates else len(ack.rows)
-        self._checker.read_back.notice_late(name, ack.last_seq, new_rows)
+        self._checker.read_back.notice_late(ack.stream or "", ack.last_seq, new_rows)
         self._checker.acknowledged(ack)
 
     def _doubt(self, row: Row) -> None:

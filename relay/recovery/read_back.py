@@ -47,8 +47,7 @@ class ReadBack:
         self._ends: dict[str, int] = {}
         self._read_again: set[str] = set()
         known = checker.known
-        acked_at_ms = max((each.acked_at_ms for each in known.checkpoints.values()), default=0)
-        is_restored = restored_at_ms > acked_at_ms
+        is_restored = known.lacks_ack_since(restored_at_ms)
         #: A row that is dead in a backup may have been sent since. With --db no restore shows.
         self.statuses = ["pending"] + ["dead"] * (is_restored or not is_one_of_many)
         if is_restored and known.restored_at_ms != restored_at_ms:

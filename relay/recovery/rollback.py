@@ -6,11 +6,11 @@ any newer row of their keys. The checkpoint moves last, so a repair that is cut 
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import apsw
+from msgspec.structs import replace
 
 from relay.broker.connection import Broker
 from relay.broker.stream import Stream

@@ -41,7 +41,8 @@ class Live:
         return now_ms() - self.published_at_ms < _FLOWING_FOR_MS
 
     def once_closed(self) -> "Live":
-        return replace(self, cannot_write=None, problems=())
+        is_clear = not (self.cannot_write or self.problems)
+        return self if is_clear else replace(self, cannot_write=None, problems=())
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ def read_status(
     *,
     dead_holds_key: bool = True,
     exact: bool = False,
+    parts: frozenset[str] | None = None,
 ) -> DatabaseStatus:
     """Call it in one snapshot. `live` is what a daemon knows beside the file.
 
@@ -53,7 +54,9 @@ def read_status(
     states, stuck = {}, StuckRows()
     for source in sources:
         backlog = source.backlog(conn, at_ms)
-        state = SourceState(**vars(backlog), paused=paused, stopped=source.stopped)
+        state = _EMPTY
+        if backlog.pending or backlog.dead or paused or source.stopped:
+            state = SourceState(**vars(backlog), paused=paused, stopped=source.stopped)
         if backlog.pending or backlog.dead:
             is_whole = exact or max(backlog.pending, backlog.dead) <= QUICK_ROWS
             view = source if is_whole else Oldest(conn, source, QUICK_ROWS)
@@ -69,10 +72,10 @@ def read_status(
         and any(s.dead for s in states.values())
     ):
         stuck = replace(stuck, held=live.held, is_partial=False)
-    if all(state == _EMPTY for state in states.values()):
+    if all(state is _EMPTY for state in states.values()):
         states = {}
-    parts = {None, *parts_of(conn)}
-    reports = [feature.read(conn) for feature in FEATURES if feature.part in parts]
+    has = {None, *(parts or parts_of(conn))}
+    reports = [feature.read(conn) for feature in FEATURES if feature.part in has]
     problems = tuple(problem for each in reports for problem in each.problems)
     figures = tuple(row for each in reports for row in each.figures)
     status = DatabaseStatus(states, stuck, problems, figures, live)
