@@ -32,7 +32,7 @@ WHERE capture = :id AND key IN (SELECT {_KEY.format("j.key")} FROM json_each(:js
 """
 _KEYS = """
 SELECT key FROM main.relay_capture_digests WHERE capture = :id AND key > :after
-ORDER BY key LIMIT :limit
+ORDER BY key LIMIT +:limit
 """
 
 

@@ -84,11 +84,11 @@ _LATEST = _of_both(f"""
 SELECT * FROM (
     SELECT {{seq}}, {{sent}}, {_STORED_AT_MS} FROM {{indexed}}
     AND d.status = :status AND d.channel = :channel AND {{seq}} <= :through
-    AND d.until_ms IS NULL AND {_STORED_AT_MS} <= :stored_by_ms ORDER BY {{seq}} DESC LIMIT :limit)
+    AND d.until_ms IS NULL AND {_STORED_AT_MS} <= :stored_by_ms ORDER BY {{seq}} DESC LIMIT +:limit)
 """)
 
 _SEQS = """
-SELECT (SELECT json_group_array(seq) FROM (SELECT {seq} AS seq <from> ORDER BY 1 LIMIT :limit)),
+SELECT (SELECT json_group_array(seq) FROM (SELECT {seq} AS seq <from> ORDER BY 1 LIMIT +:limit)),
        (SELECT {seq} <from> ORDER BY 1 DESC LIMIT 1)
 """.replace(
     "<from>", "FROM {indexed} AND d.status = :status AND d.channel = :channel AND {seq} > 0"
@@ -99,7 +99,7 @@ _CREATED = "d.status = 'created' AND d.channel = :channel"
 _FINISHED = _of_both(f"""
 SELECT * FROM (
     SELECT d.id, {{seq}} FROM {{indexed}} AND {_CREATED} AND {{seq}} <= :through AND {{is_latest}}
-    ORDER BY {{seq}} LIMIT :limit)
+    ORDER BY {{seq}} LIMIT +:limit)
 """)
 _NOT_RESENT = f"""
 SELECT d.id, NULL FROM {_COPIES[1].indexed} AND {_CREATED} AND d.resend_seq IS NULL AND NOT EXISTS (

@@ -89,7 +89,7 @@ WHERE o.id >= :id AND o.status = 'published' AND o.stream = :stream AND o.resend
   AND coalesce(o.stream_seq, o.batch_seq) >= :first_seq AND o.published_at_ms >= :began_at_ms
   AND NOT EXISTS (SELECT 1 FROM relay_deliveries AS d WHERE d.outbox_id = o.id
                   AND d.channel = :name AND (d.stream_seq OR d.status <> 'created' OR d.resend_id))
-ORDER BY o.id LIMIT :limit
+ORDER BY o.id LIMIT +:limit
 """
 _GIVE_SEQ = "UPDATE relay_outbox SET stream_seq = ? WHERE id = ? AND stream_seq IS NULL"
 

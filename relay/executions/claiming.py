@@ -38,12 +38,11 @@ WHERE seq IN (SELECT seq {_DELAYED} AND timer_at_ms <= :now_ms LIMIT {_RELEASE_R
 
 _SERVED = "UPDATE relay_lanes SET served_until_ms = ? WHERE lane = ?"
 
-# SQLite compiles a statement again at each run if its LIMIT is a bare parameter.
 _READY = f"""
 {rows.SELECT} INDEXED BY relay_executions_ready
 WHERE state = 'waiting' AND timer_at_ms IS NULL AND blocked = 0 AND lane = ? AND needs {{}} ?
   AND (deadline_at_ms IS NULL OR deadline_at_ms > ?)
-ORDER BY needs, priority DESC, seq LIMIT ? + 0
+ORDER BY needs, priority DESC, seq LIMIT +?
 """
 
 _READY_FROM, _READY_WITH = _READY.format(">="), _READY.format("=")

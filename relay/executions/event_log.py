@@ -38,7 +38,7 @@ SELECT coalesce(max(outbox_id), 0) FROM relay_execution_events WHERE execution_i
 _AFTER = """
 SELECT outbox_id, message_id, subject, CAST(body AS BLOB)
 FROM relay_execution_events CROSS JOIN relay_outbox ON id = outbox_id
-WHERE outbox_id > :after {conditions} ORDER BY outbox_id LIMIT :limit
+WHERE outbox_id > :after {conditions} ORDER BY outbox_id LIMIT +:limit
 """
 
 

@@ -133,7 +133,7 @@ _RANGE = """
 SELECT ms, seq, mode, fields, payload FROM relay_frames INDEXED BY relay_frames_id
 WHERE execution = ? AND attempt = ? AND (ms, seq) >= (?, ?) AND (ms, seq) <= (?, ?)
   AND (mode <> 'best_effort' OR ?)
-ORDER BY ms, seq LIMIT ?
+ORDER BY ms, seq LIMIT +?
 """
 
 _READ_SUMMARY = f"SELECT document, summary_version, summary_first_at_ms, ms {_SUMMARY}"

@@ -125,7 +125,7 @@ class Search:
         ]
         given = [(sql, value) for sql, value in conditions if value is not None]
         where = "".join(f" AND {sql}" for sql, _ in given)
-        self._sql = f"{rows.SELECT} WHERE seq BETWEEN ? AND ?{where} ORDER BY seq DESC LIMIT ?"
+        self._sql = f"{rows.SELECT} WHERE seq BETWEEN ? AND ?{where} ORDER BY seq DESC LIMIT +?"
         self._values = [value for _, value in given]
 
     def rows(self, db: Handle, highest: int = checks.MAX_INTEGER, lowest: int = 0) -> Iterator[Row]:

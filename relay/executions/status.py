@@ -67,7 +67,7 @@ _MOST_FAILED = 10
 _LATEST_FAILED = """
 SELECT CAST(id AS BLOB), CAST(lane AS BLOB), CAST(last_failure AS BLOB), finished_at_ms
 FROM relay_executions WHERE state = 'failed' AND finished_at_ms IS NOT NULL
-ORDER BY finished_at_ms DESC LIMIT ?
+ORDER BY finished_at_ms DESC LIMIT +?
 """
 
 

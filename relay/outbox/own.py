@@ -105,7 +105,7 @@ WHERE id {IN_IDS} AND status = 'published'
 _PRUNE_CANDIDATES = """
 SELECT id, coalesce(octet_length(body), 0), CAST(created_at_ms AS INTEGER) > :before_ms AS young,
     {expired} AS expired
-FROM main.relay_outbox WHERE id > :after ORDER BY id LIMIT :limit
+FROM main.relay_outbox WHERE id > :after ORDER BY id LIMIT +:limit
 """
 
 _EXPIRED = """

@@ -84,7 +84,7 @@ class Query:
         self, limit: int, after: int = START, through: int = END, *, newest: bool = False
     ) -> list[Any]:
         """The oldest rows in a range of ids, or the newest. Either way they come oldest first."""
-        tail = f"AND id > :after AND id <= :through ORDER BY id {'DESC' * newest} LIMIT :limit"
+        tail = f"AND id > :after AND id <= :through ORDER BY id {'DESC' * newest} LIMIT +:limit"
         values = {**self.values, "after": after, "through": through, "limit": limit}
         found = [row for part in self.parts for row in self.conn.execute(f"{part} {tail}", values)]
         found.sort(key=lambda row: row[0])

@@ -83,7 +83,7 @@ class Timetable:
         """The next settled rows that the cursor has passed: as many of them as `fetch` gives."""
         if not self._is_behind:
             return []
-        sql = f"{_AHEAD.format(rows=self.rows)} ORDER BY 1, 2 LIMIT :limit"
+        sql = f"{_AHEAD.format(rows=self.rows)} ORDER BY 1, 2 LIMIT +:limit"
         values = {**self.position, "until_ms": self.settled_ms, "cursor": cursor, "limit": limit}
         due: list[Any] = conn.execute(sql, values).fetchall()
         rows = fetch([id_ for _, id_ in due]) if due else []

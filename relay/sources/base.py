@@ -107,7 +107,7 @@ WHERE source = {source} AND id IN (SELECT state_id FROM ({rows}) WHERE id {in_id
 
 _PRUNE_CANDIDATES = """
 SELECT id, coalesce(published_at_ms, failed_at_ms, 0) <= :before_ms, {is_history} AND NOT {held}
-FROM relay_source_rows AS n WHERE source = {source} AND id > :after ORDER BY id LIMIT :limit
+FROM relay_source_rows AS n WHERE source = {source} AND id > :after ORDER BY id LIMIT +:limit
 """
 
 _PRUNE = """

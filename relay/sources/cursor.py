@@ -85,13 +85,13 @@ _FRONTIER = "SELECT {cursor}, {last_state}, {last_id}"
 _NEWEST_MET = """
 SELECT {id} AS id, n.id IS NOT NULL, iif(n.digest <> '', n.digest = {digest}, NULL)
 FROM {with_state} WHERE {id} <= ? AND (n.id IS NOT NULL OR {id} <= {cursor} AND {says_pending})
-ORDER BY {id} DESC LIMIT ?
+ORDER BY {id} DESC LIMIT +?
 """
 
 _TRUST = """
 INSERT INTO main.relay_source_rows (source, id, digest, status)
 SELECT {source}, {id}, {digest}, 'published' FROM {table}
-WHERE {id} <= {cursor} AND {says_pending} ORDER BY {id} DESC LIMIT ? ON CONFLICT DO NOTHING
+WHERE {id} <= {cursor} AND {says_pending} ORDER BY {id} DESC LIMIT +? ON CONFLICT DO NOTHING
 """
 
 _FIRST_MOVED = """

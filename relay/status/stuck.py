@@ -39,7 +39,7 @@ _HELD_BY_DEAD = """
 WITH dead AS MATERIALIZED (
     SELECT dead_key, min(id) AS dead_id, count(*) AS dead_rows FROM (
         SELECT CAST(key AS BLOB) AS dead_key, id FROM ({dead}) WHERE dead_key > :after
-        ORDER BY 1, 2 LIMIT :limit
+        ORDER BY 1, 2 LIMIT +:limit
     ) GROUP BY 1
 )
 SELECT max(dead_key), total(dead_rows) = :limit, iif(count(*), {counts}, 0) FROM dead
