@@ -3,6 +3,7 @@
 A visit hands it to a thread twice: to open, and to close. Only the fast path keeps it on the loop.
 """
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from relay.daemon.shared import Shared
 from relay.files.identity import DatabaseFile, Stamp, identity, stamp
 from relay.files.lock import ActiveLock
 from relay.files.patience import IN_SHARED_THREADS_MS, waiting_at_most
+from relay.files.ranges import WAL_MODE, WAL_MODE_AT
 from relay.files.wal_guard import WalGuard
 from relay.outbox import eras
 from relay.outbox.eras import Era, Sighting
@@ -26,8 +28,8 @@ from relay.pipeline.database import Database
 from relay.pipeline.feature import LACKED, LAST_IDENTITY, Feature, Memory, Probe
 from relay.pipeline.retention import Retention
 from relay.schema.drift import require_sound
-from relay.schema.opening import open_database
-from relay.schema.schema import missing, parts_of
+from relay.schema.opening import open_database, open_in_any_mode
+from relay.schema.schema import inventory
 from relay.sources import followers
 from relay.sources.store import Store, Stores
 from relay.sqlite.transaction import snapshot
@@ -48,10 +50,6 @@ class Checked:
     holds: Mapping[str, str]
     #: Whether it is one of many, and has only the relay's own table, with nothing to add to it.
     is_prepared: bool
-
-
-def is_prepared(memory: Memory) -> bool:
-    return "schema" in memory and memory["schema"].is_prepared
 
 
 class Opening:
@@ -83,7 +81,7 @@ class Opening:
         """Whether no commit is left for it to move into the file."""
         if (guard := self.guard) and guard.has_commits():
             return not (guard.has_moved or guard.is_left_with_commits())
-        return guard is not None
+        return self._name is not None
 
     @contextmanager
     def on_the_loop(self) -> Iterator[None]:
@@ -96,6 +94,30 @@ class Opening:
         finally:
             self.conn.set_progress_handler(None)
             self.conn.set_busy_timeout(IN_SHARED_THREADS_MS)
+
+    def probe_at_rest(
+        self, before: Stamp, prober: Prober, last: DatabaseStatus
+    ) -> tuple[Findings, DatabaseStatus] | None:
+        """A first probe of a file that nobody has open. None if that will not do.
+
+        It takes no lock and makes no WAL, which would be half of its cost, and leaves it closed.
+        """
+        self.file, given = DatabaseFile(self._path), self._shared.settings.store
+        assert isinstance(given, Stores)
+        if given.mappings or before.is_fresh or os.access(self.file.wal, os.F_OK):
+            return None
+        # A write meanwhile can cause any error. One that is real is met again by `connect`.
+        with suppress(Exception), self._registered(), closing(self._lock):
+            self._recall()
+            with closing(open_in_any_mode(self._path, writable=True, immutable=True)) as self.conn:
+                self.conn.set_progress_handler(lambda: True, _QUICK_STEPS)
+                self.store = given.opened(self._path, self.conn)
+                found = self.probe(prober, before), self.read_status(last)
+                is_in_wal_mode = self.conn.read("main", 0, *WAL_MODE_AT)[1] == WAL_MODE
+            if is_in_wal_mode and not self.store.mappings and stamp(self.file.real_path) == before:
+                return found
+        self._memory.clear()
+        return None
 
     def failed(self, error: Exception) -> None:
         """The next opening takes nothing on trust."""
@@ -121,9 +143,9 @@ class Opening:
         else:
             raise Taken(f"another relay is active on {given.home} and is sending its rows")
 
-    def probe(self, prober: Prober) -> Findings:
+    def probe(self, prober: Prober, before: Stamp | None = None) -> Findings:
         conn, shared, memory = self.conn, self._shared, self._memory
-        self.stamp = before = stamp(self.file.real_path)
+        self.stamp = before = before or stamp(self.file.real_path)
         if before is None:
             raise Gone
         # No other relay has written since the stamp, so it dates all the acks.
@@ -159,7 +181,7 @@ class Opening:
         store, shared, enter = self.store, self._shared, self._resources.enter_context
         with self._naming_drift():
             checked: Checked | None = self._memory.get("schema")
-            if not is_prepared(self._memory):
+            if not (checked and checked.is_prepared):
                 store.prepare(serving=True)
             # A file that lacked tables of the relay's was probed through some in memory.
             conn = self.conn if checked and not store.mappings else None
@@ -205,40 +227,49 @@ class Opening:
         if (era := eras.current(conn)).prefix:
             self._shared.identities.setdefault(era.prefix, self._path)
             self._note_rename(era)
-        features, holds, lacked = self._shared.features_for(parts := parts_of(conn))
-        is_plain = self.guard and not self.store.mappings and "sources" not in parts
-        checked = Checked(version, parts, features, holds, bool(is_plain and not missing(conn)))
+        parts, missing = inventory(conn)
+        features, holds, lacked = self._shared.features_for(parts)
+        is_plain = self._name and not self.store.mappings and "sources" not in parts
+        checked = Checked(version, parts, features, holds, bool(is_plain and not missing))
         self._memory["schema"] = checked
         self._memory.setdefault(LACKED, lacked)
         return checked
 
     def _note_rename(self, era: Era) -> None:
         """Or a backup from before it would pass for a copy, if no row has gone since."""
-        is_renamed = self.guard and era.file == self._memory["file"] and era.name != self._name
-        if is_renamed and self._memory.get(LAST_IDENTITY) != era.prefix:
+        is_renamed = self._name and era.file == self._memory["file"] and era.name != self._name
+        if is_renamed and self._memory.get(LAST_IDENTITY) != era.prefix and self._lock.acquire():
             self._lock.write_note(Sighting.of(self.conn, era).encode())
 
     @contextmanager
     def _guarded(self) -> Iterator[WalGuard]:
+        with self._registered(), closing(self._lock) as lock:
+            if not lock.acquire():
+                self._memory.clear()
+                raise Taken("another relay is active on it; stop that one, or leave it to it")
+            self._recall()
+            with closing(WalGuard(self.file, lock.fileno())) as guard:
+                yield guard
+
+    @contextmanager
+    def _registered(self) -> Iterator[None]:
         open_files = self._shared.open_files
         if (file := self.file.identity) is None:
             raise Gone
         if open_files.setdefault(file, self) is not self:
             raise apsw.BusyError("it is still open under another name")
         try:
-            with closing(self._lock) as lock:
-                if not lock.acquire():
-                    self._memory.clear()
-                    raise Taken("another relay is active on it; stop that one, or leave it to it")
-                if self._memory.get("file") != (mark := self.file.birth):
-                    self._memory.clear()
-                    self._memory["file"] = mark
-                    if last := Sighting.decode(lock.read_note()):
-                        self._memory[LAST_IDENTITY] = last.prefix
-                with closing(WalGuard(self.file, lock.fileno())) as guard:
-                    yield guard
+            yield
         finally:
             del open_files[file]
+
+    def _recall(self) -> None:
+        """Another file that has taken the name starts with an empty memory."""
+        if self._memory.get("file") != (mark := self.file.birth):
+            self._memory.clear()
+            self._memory["file"] = mark
+            if (note := self._lock.read_note()) and (last := Sighting.decode(note)):
+                self._memory[LAST_IDENTITY] = last.prefix
 
     @contextmanager
     def _naming_drift(self) -> Iterator[None]:

@@ -18,11 +18,12 @@ from relay.daemon.discovery import DatabaseSet
 from relay.daemon.fast_path import FastPath, GiveUp
 from relay.daemon.managed import PASSING, WHILE_LOCKED, Event, ManagedDatabase, State, Taken
 from relay.daemon.open_database import Connect, OpenDatabase
-from relay.daemon.opening import Opening, is_prepared
+from relay.daemon.opening import Opening
 from relay.daemon.probe import Findings, Prober
 from relay.daemon.shared import Shared
 from relay.daemon.turn import QUIET_S, Turn
 from relay.files.changes import BLIND_POLL_S
+from relay.files.identity import stamp
 from relay.files.lock import ActiveLock
 from relay.jobs import Job
 from relay.logs import log
@@ -41,6 +42,7 @@ _RESTLESS_PROBES = 6
 _UPKEEP_AFTER_S, _BRIEF_OPENING_S = 0.1, 1.0
 #: The time that a migration gets to finish, before the relay puts back a missing index.
 _REOPEN_AFTER_S = 0.5
+_SHORT_WAL_BYTES = 8 * 1024 * 1024
 _FILES_GAP_S, _FILES_EVERY_S = 0.1, 10.0
 
 
@@ -65,8 +67,8 @@ class ServedDatabase(ManagedDatabase):
         self._status = IDLE
         self._has_work = True
         self._needs_broker = False
-        #: Whether its last visit left no row pending or dead.
-        self._is_light = False
+        #: Whether a probe is likely to be quick, as no visit has left a row pending or dead.
+        self._is_light = True
         self._closed_s = -math.inf
         #: What is `shown` between visits. To work that out for thousands is most of a snapshot.
         self.at_rest: Database | None = None
@@ -161,12 +163,12 @@ class ServedDatabase(ManagedDatabase):
     async def _visit(self, *, urgent: bool) -> tuple[float, bool]:
         shared, slots = self._shared, self._owner.slots
         is_restless = self._visits >= _RESTLESS_PROBES and slots.free > slots.count // 2
-        is_light, self._is_light = self._is_light and is_prepared(self.memory), False
+        is_light, self._is_light = self._is_light and self._visits < _RESTLESS_PROBES, False
         async with self._opening() as opening:
             begun: tuple[Findings | None, bool] | None = None
-            if is_light and urgent and self.has_events and self._visits < _RESTLESS_PROBES:
+            if is_light and self.name and self.has_events:
                 try:
-                    begun = await self._try_fast_path(opening)
+                    begun = await self._try_fast_path(opening, urgent)
                 except (GiveUp, Stale, apsw.Error, *PASSING) as error:
                     self._has_work, self._is_light = True, isinstance(error, PASSING)
                     return 0.0, True
@@ -180,7 +182,7 @@ class ServedDatabase(ManagedDatabase):
                 self._is_changed = False
                 found, is_settled = await in_thread(shared.pool, self._end, opening)
         assert found is not None
-        self._is_light = not self._status.sources
+        self._is_light = not (self._status.sources or opening.store.mappings)
         # With events it is only a safety net, so one that a write may not change will do.
         if opening.stamp and (self.has_events or not opening.stamp.is_fresh):
             self.stamp = opening.stamp
@@ -195,14 +197,23 @@ class ServedDatabase(ManagedDatabase):
             return wait_s, urgent
         return wait_s, is_settled and not found.is_backlog and (found.is_due or not found.rows)
 
-    async def _try_fast_path(self, opening: Opening) -> tuple[Findings, bool] | None:
+    async def _try_fast_path(self, opening: Opening, urgent: bool) -> tuple[Findings, bool] | None:
         """The last findings, and whether they are settled. None leaves the work to `_begin`."""
         # Thousands may be woken at once, and those with no rows would never let the loop turn.
-        await asyncio.sleep(0)
+        async with nullcontext() if urgent else self._shared.unhurried:
+            await asyncio.sleep(0)
+        if not self.memory:
+            # The first to open it after a crash reads all of its WAL.
+            if not (before := stamp(self.real_path)) or before.wal_size > _SHORT_WAL_BYTES:
+                return None
+            first = opening.probe_at_rest(before, self._prober, self._status)
+            if first and not first[0].is_due:
+                found, self._status = first
+                return found, True
         with opening.on_the_loop():
             self._turn = path = FastPath(self._shared, opening)
             try:
-                if not await path.is_settled():
+                if opening.store.mappings or not await path.is_settled():
                     return None
                 found, is_settled = opening.probe(self._prober), True
                 if found.is_due:

@@ -1,5 +1,6 @@
 """What the databases of one daemon share."""
 
+import asyncio
 import math
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -42,6 +43,8 @@ class Shared:
         self.opening = ThreadPoolExecutor(_OPENING_THREADS, "opening")
         #: For the fast path's syncs. It may hold a write lock, so it must never wait for a thread.
         self.syncing = ThreadPoolExecutor(_STARTING_AT_ONCE, "syncing")
+        #: Spreads over many turns of the loop the probes that nobody is waiting for.
+        self.unhurried = asyncio.Lock()
         self.no_fast_path_until_s = -math.inf
         #: How often any database has changed its state.
         self.transitions = 0

@@ -32,7 +32,9 @@ def identity(file: str | Path | int) -> Identity | None:
 
 def real_path(path: Path) -> str:
     """Absolute, and no symbolic link itself. To resolve each folder too is slow, and no use."""
-    return str(path.resolve() if os.path.islink(path) else path.absolute())
+    if os.path.islink(name := str(path)):
+        return os.path.realpath(name)
+    return name if name.startswith("/") else str(path.absolute())
 
 
 class DatabaseFile:

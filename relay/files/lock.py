@@ -62,7 +62,14 @@ class ActiveLock:
 
     def read_note(self) -> bytes:
         """What an earlier holder has left in the file."""
-        return os.pread(self.fileno(), _NOTE_BYTES, 0)
+        try:
+            fd = os.open(self.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        except FileNotFoundError:
+            return b""
+        try:
+            return os.read(fd, _NOTE_BYTES)
+        finally:
+            os.close(fd)
 
     def write_note(self, note: bytes) -> None:
         """It is a hint, so a file that another user owns, or a full disk, goes without."""

@@ -59,13 +59,13 @@ def refuse_second_name(path: Path, info: os.stat_result) -> None:
 
 def _is_mount_point(path: Path) -> bool:
     # Resolving every folder is slow, and few files have the name of a mount point.
-    may_be = path.is_symlink() or os.fsencode(path.name) in _mount_points()
+    may_be = os.path.islink(path) or os.fsencode(path.name) in _mount_points()
     return may_be and os.fsencode(path.resolve()) in _mount_points()
 
 
 def _is_locked_without_shm(path: Path) -> bool:
     try:
-        with path.open("rb", buffering=0) as file:
+        with open(path, "rb", buffering=0) as file:
             # Each connection to a WAL database holds a read lock on it, and one on its -shm.
             held = ranges.held_elsewhere(file.fileno(), ranges.SHARED)
             if not held or held.kind != fcntl.F_RDLCK or not ranges.is_in_wal_mode(file.fileno()):

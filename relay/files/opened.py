@@ -32,9 +32,9 @@ os.register_at_fork(
 )
 
 
-def open_by_its_one_name(path: Path, flags: int) -> apsw.Connection:
+def open_by_its_one_name(path: Path, flags: int, query: str = "") -> apsw.Connection:
     """Open a file that exists, unless another process has it open under another name."""
-    uri = f"file://{quote(os.fsencode(real_path(path)))}"
+    uri = f"file://{quote(os.fsencode(real_path(path)))}?{query}"
     with _opening:
         if not _is_in_use(identity(path)):
             refuse_if_open_under_another(path)

@@ -17,10 +17,11 @@ def open_private(path: Path, flags: int, database: Path) -> int:
     """
     fd = os.open(path, flags | os.O_CREAT | os.O_NOFOLLOW, _OWNER)
     with suppress(OSError):
-        if os.geteuid() == 0 and os.fstat(fd).st_nlink == 1:
+        info, model = os.fstat(fd), os.stat(database)
+        if info.st_uid != model.st_uid and info.st_nlink == 1 and os.geteuid() == 0:
             # What root creates must not lock the application's user out.
-            os.fchown(fd, database.stat().st_uid, -1)
-        _set_mode(fd, _mode_for(fd, path, database))
+            os.fchown(fd, model.st_uid, -1)
+        _set_mode(fd, info, _mode_for(fd, info, path, database, model))
     return fd
 
 
@@ -30,21 +31,23 @@ def restrict(path: Path, database: Path) -> None:
     It opens nothing, so it drops none of SQLite's locks.
     """
     with suppress(FileNotFoundError):
-        _set_mode(path, path.stat().st_mode & _mode_for(path, path, database))
+        info = path.stat()
+        _set_mode(path, info, info.st_mode & _mode_for(path, info, path, database, database.stat()))
 
 
-def _set_mode(file: int | Path, mode: int) -> None:
-    if stat.S_IMODE(os.stat(file).st_mode) != mode:
+def _set_mode(file: int | Path, info: os.stat_result, mode: int) -> None:
+    if stat.S_IMODE(info.st_mode) != mode:
         os.chmod(file, mode)
 
 
-def _mode_for(file: int | Path, path: Path, database: Path) -> int:
+def _mode_for(
+    file: int | Path, info: os.stat_result, path: Path, database: Path, model: os.stat_result
+) -> int:
     """It gives the file the database's group, where it can."""
-    model = database.stat()
     shared = model.st_mode & (_GROUP | _OTHERS)
     if os.path.dirname(path) != os.path.dirname(real_path(database)):
         shared &= _allowed_by_folders(database, model.st_gid)
-    if shared & _GROUP and os.stat(file).st_gid != model.st_gid:
+    if shared & _GROUP and info.st_gid != model.st_gid:
         try:
             os.chown(file, -1, model.st_gid)
         except PermissionError:

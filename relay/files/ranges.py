@@ -12,6 +12,8 @@ SHARED, RESERVED = (510, 0x40000002), (1, 0x40000001)
 _WHOLE = 0, 0
 #: The bytes of the -shm file that a write transaction locks, and that each connection does.
 WRITER, ATTACHED = (1, 120), (1, 128)
+#: The header of a database in WAL mode has these bytes, at this start and length.
+WAL_MODE, WAL_MODE_AT = b"\x02\x02", (18, 2)
 #: Unlike F_GETLK, it reports this process's own locks too.
 ASK_ABOUT_ANY = getattr(fcntl, "F_OFD_GETLK", fcntl.F_GETLK)
 #: Linux's `struct flock`: type, whence, start, length and pid.
@@ -25,7 +27,7 @@ class Held(NamedTuple):
 
 
 def is_in_wal_mode(fd: int) -> bool:
-    return os.pread(fd, 2, 18) == b"\x02\x02"
+    return os.pread(fd, *reversed(WAL_MODE_AT)) == WAL_MODE
 
 
 def held_elsewhere(fd: int, span: tuple[int, int] = _WHOLE) -> Held | None:

@@ -29,6 +29,8 @@ SELECT message_id FROM (
 ) WHERE message_id GLOB ? LIMIT 1
 """
 
+_ANY_PENDING = "SELECT 1 FROM main.relay_outbox WHERE status = 'pending' LIMIT 1"
+
 _SAMPLES = 16
 _CLOCKS_AGREE_MS = 5000
 
@@ -58,13 +60,14 @@ def find(conn: apsw.Connection) -> list[Drift]:
     ]
     if MIXED.name in found:
         drifts.insert(0, MIXED)
-    if respelt := [name for name in ours if found.get(name) not in (None, ours[name])]:
+    if respelt := [name for name, wanted in ours.items() if found.get(name, wanted) != wanted]:
         with closing(pristine()) as model:
             for name in respelt:
                 drifts += _compare(name, model, ours[name], conn, found[name])
-    ends = (conn.execute(_END.format(way), (LITERAL_ID,)).get for way in ("ASC", "DESC"))
-    if not any(drift.harmful for drift in drifts) and (literal := next(filter(None, ends), None)):
-        drifts.append(Drift("relay_outbox", f"has pending rows with the id '{literal}'"))
+    if not any(drift.harmful for drift in drifts) and conn.execute(_ANY_PENDING).get:
+        ends = (conn.execute(_END.format(way), (LITERAL_ID,)).get for way in ("ASC", "DESC"))
+        if literal := next(filter(None, ends), None):
+            drifts.append(Drift("relay_outbox", f"has pending rows with the id '{literal}'"))
     return sorted(drifts, key=lambda drift: not drift.harmful)
 
 

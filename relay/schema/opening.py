@@ -83,13 +83,15 @@ def open_outbox(path: Path) -> apsw.Connection:
     return conn
 
 
-def open_in_any_mode(path: Path, *, writable: bool) -> apsw.Connection:
+def open_in_any_mode(path: Path, *, writable: bool, immutable: bool = False) -> apsw.Connection:
+    """An immutable connection takes no lock and ignores the WAL, so the caller must check both."""
     check_access(path, writable=writable)
     flags = apsw.SQLITE_OPEN_READWRITE if writable else apsw.SQLITE_OPEN_READONLY
     try:
-        conn = open_by_its_one_name(path, flags)
+        conn = open_by_its_one_name(path, flags, "immutable=1" * immutable)
         conn.set_busy_timeout(busy_timeout_ms(BUSY_TIMEOUT_MS))
-        conn.execute("SELECT count(*) FROM sqlite_master").fetchall()
+        # This is the first to read the file.
+        require_utf8(handle(conn))
     except (apsw.NotADBError, apsw.CorruptError):
         cause = f"{path} is not a SQLite database, or is damaged"
         remedy = "restore it from a backup, or move it away if it never was one"
@@ -99,5 +101,4 @@ def open_in_any_mode(path: Path, *, writable: bool) -> apsw.Connection:
             f"cannot open {path} with its -wal and -shm files; check their permissions"
             " and those of the folder"
         ) from None
-    require_utf8(handle(conn))
     return conn

@@ -66,6 +66,11 @@ class Definition(NamedTuple):
     sql: str
 
 
+class Inventory(NamedTuple):
+    parts: frozenset[str]
+    missing: frozenset[str]
+
+
 @cache
 def _part_sql(part: str) -> str:
     return (_SQL / f"{part}.sql").read_text("utf-8")
@@ -117,8 +122,7 @@ def has_part(conn: Connection, part: str) -> bool:
 
 def parts_of(conn: Connection) -> frozenset[str]:
     """The parts of which the database has any table."""
-    absent = _absent(conn)
-    return frozenset(part for part in PARTS if not absent.issuperset(tables_of(part)))
+    return inventory(conn).parts
 
 
 def add_part(conn: Connection, part: str) -> None:
@@ -185,16 +189,18 @@ def expected() -> Mapping[str, Definition]:
 
 def missing(conn: Connection) -> frozenset[str]:
     """What the core and the parts in use lack."""
-    return _absent(conn) & {name for part in ("core", *parts_of(conn)) for name in _names_of(part)}
+    return inventory(conn).missing
 
 
-def _absent(conn: Connection) -> frozenset[str]:
-    return _all_but(handle(conn).execute(_NAMES)[0][0])
+def inventory(conn: Connection) -> Inventory:
+    return _inventory_of(handle(conn).execute(_NAMES)[0][0])
 
 
 @lru_cache(maxsize=8)
-def _all_but(names: bytes | None) -> frozenset[str]:
-    return frozenset(expected()).difference(_split(names))
+def _inventory_of(names: bytes | None) -> Inventory:
+    absent = frozenset(expected()).difference(_split(names))
+    parts = frozenset(part for part in PARTS if not absent.issuperset(tables_of(part)))
+    return Inventory(parts, absent & {name for p in ("core", *parts) for name in _names_of(p)})
 
 
 def require(conn: Connection, feature: str, name: str) -> None:
