@@ -7,6 +7,8 @@ from typing import Any
 
 import nats.aio.client
 import nats.errors
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 
 #: Gets a message's subject, its body, and its headers if it has any, as they came.
 Listener = Callable[[bytes, bytes, bytes | None], None]
@@ -24,6 +26,7 @@ class Client(nats.aio.client.Client):
     def __init__(self) -> None:
         super().__init__()
         self._listeners: dict[int, Listener] = {}
+        self._unqueued: dict[int, Any] = {}
 
     @property
     def server_info(self) -> dict[str, Any]:
@@ -52,6 +55,15 @@ class Client(nats.aio.client.Client):
             del self._listeners[sid]
             self._queue(b"UNSUB %d\r\n" % sid)
 
+    @contextmanager
+    def unqueued(self, subscription: Subscription) -> Iterator[None]:
+        """Its callback, which must not wait, gets each message as that is parsed."""
+        self._unqueued[subscription._id] = subscription._cb
+        try:
+            yield
+        finally:
+            del self._unqueued[subscription._id]
+
     def _queue(self, command: bytes) -> None:
         if self.is_connected:
             self._pending.append(command)
@@ -63,6 +75,10 @@ class Client(nats.aio.client.Client):
         if listener := self._listeners.get(sid):
             self.stats["in_msgs"] += 1
             listener(subject, data, headers)
+        elif callback := self._unqueued.get(sid):
+            self.stats["in_msgs"] += 1
+            parsed = await self._process_headers(headers) if headers else None
+            await callback(Msg(self, subject.decode(), reply.decode(), data, parsed))
         else:
             await super()._process_msg(sid, subject, reply, data, headers)
 

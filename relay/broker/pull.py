@@ -6,12 +6,14 @@ import math
 import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 
 import nats.errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg as Msg
+from nats.aio.subscription import Subscription
 
+from relay.broker.client import Client as OwnClient
 from relay.broker.link import LinkLost, Unavailable
 from relay.broker.options import DEFAULT_API_PREFIX
 from relay.errors import BrokerError
@@ -29,13 +31,13 @@ _BATCH_LIMIT = re.compile(r"Exceeded MaxRequestBatch of ([1-9]\d*)")
 @asynccontextmanager
 async def subscribed(
     nc: Client, subject: str, on_message: Callable[[Msg], Awaitable[None]]
-) -> AsyncIterator[None]:
+) -> AsyncIterator[Subscription]:
     try:
         subscription = await nc.subscribe(subject, cb=on_message)
     except nats.errors.Error as error:
         raise LinkLost(f"lost the connection to the broker: {error}") from None
     try:
-        yield
+        yield subscription
     finally:
         with suppress(nats.errors.Error):
             await subscription.unsubscribe()
@@ -60,8 +62,11 @@ class Puller:
 
     @asynccontextmanager
     async def listening(self) -> AsyncIterator["Puller"]:
-        async with subscribed(self._nc, f"{self._inbox}.*", self._on_message):
-            yield self
+        nc = self._nc
+        async with subscribed(nc, f"{self._inbox}.*", self._on_message) as subscription:
+            # The inbox is given its user's own client.
+            with nc.unqueued(subscription) if isinstance(nc, OwnClient) else nullcontext():
+                yield self
 
     async def take(self, stream: str, consumer: str, most: int, within_s: float = 0) -> list[Msg]:
         """What is ready now, or else the first to come within that time.

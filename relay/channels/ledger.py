@@ -51,18 +51,20 @@ def _of_both(select: str) -> str:
     return "\nUNION ALL\n".join(select.format(**copy._asdict()) for copy in _COPIES)
 
 
-# :events has each event's position by its message's sequence, and :times has its time.
-_NAMED = """
-FROM json_each(:events) AS e CROSS JOIN {indexed} AND d.channel = :channel
-  AND {seq} = CAST(e.key AS INTEGER) AND e.value > d.after_event
+# :events has each event's position by its message's sequence, and :times has its time. Each event
+# is looked up once for each status, so those that no delivery has are left out first.
+_NAMED = f"""
+FROM (
+    SELECT value AS name FROM json_each('{json.encode(OPEN_STATUSES).decode()}')
+    WHERE EXISTS (SELECT 1 FROM {{indexed}} AND d.status = value AND d.channel = :channel) LIMIT -1
+) AS s CROSS JOIN json_each(:events) AS e CROSS JOIN {{indexed}} AND d.status = s.name
+  AND d.channel = :channel AND {{seq}} = CAST(e.key AS INTEGER) AND e.value > d.after_event
   AND (d.until_ms IS NULL OR :times ->> ('$."' || e.key || '"') <= d.until_ms)
 """
 # An ack of either copy counts, and corrects what was concluded from silence. Any other event
 # concerns only the copy that was sent last.
-_ACKED = f"""SELECT d.id {_NAMED}
-  AND d.status IN {_ANY_OPEN} AND (+d.status <> 'closed' OR d.reason = '{Why.DROPPED}')
-"""
-_FAILED = f"SELECT d.id {_NAMED} AND d.status = 'created' AND {{is_latest}}"
+_ACKED = f"SELECT d.id {_NAMED} AND (s.name <> 'closed' OR d.reason = '{Why.DROPPED}')"
+_FAILED = f"SELECT d.id {_NAMED} AND s.name = 'created' AND {{is_latest}}"
 
 _SETTLE = """
 UPDATE relay_deliveries
@@ -75,7 +77,7 @@ _SETTLE_ACKED, _SETTLE_FAILED = (_SETTLE.format(_of_both(each)) for each in (_AC
 _LAST_OF_EACH_WRITE = _of_both(f"""
 SELECT last.seq, {{sent}}, {_STORED_AT_MS} FROM (
     SELECT max({{seq}}) AS seq, d.id {_NAMED}
-    AND d.status IN {_ANY_OPEN} AND d.until_ms IS NULL GROUP BY {_STORED_AT_MS}
+    AND d.until_ms IS NULL GROUP BY {_STORED_AT_MS}
 ) AS last CROSS JOIN relay_deliveries AS d ON d.id = last.id
 """)
 

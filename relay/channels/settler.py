@@ -54,6 +54,8 @@ class Settler(OpenFeature):
         self._database, self._flush = context.database, context.flush
         self._tracking, self._load, self._loaded = tracking.Tracking(subscribe), load, loaded
         self._news = Signal()
+        #: One of many was settled as it connected, and is often closed before that is due again.
+        self._first_gap_s = _GAP_S if context.name else 0.0
         self._rested_s = 0.0
         self._failures = Alarm("cannot settle deliveries", "settling deliveries again")
 
@@ -108,7 +110,7 @@ class Settler(OpenFeature):
 
         with ExitStack() as stack:
             stack.enter_context(commits.calling(self._news.fire))
-            await Job(settle, after=self._news, gap_s=_GAP_S).run(_GAP_S)
+            await Job(settle, after=self._news, gap_s=_GAP_S).run(self._first_gap_s)
 
     async def run_once(self, broker: Broker) -> None:
         for sub in await self._reload():

@@ -43,7 +43,7 @@ class Election:
     def has_rival(self) -> bool:
         return bool(self._heard_at_s)
 
-    def listening(self) -> AbstractAsyncContextManager[None]:
+    def listening(self) -> AbstractAsyncContextManager[object]:
         return subscribed(self._nc, f"{self._inbox}.*", self._on_heartbeat)
 
     def is_vacant(self, is_in_use: bool, ack_wait_s: float) -> bool:

@@ -4,7 +4,7 @@ They are 32 hex digits, of which six are a mark. The default of `message_id` has
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from random import Random
 from time import time_ns
 
@@ -12,7 +12,7 @@ from time import time_ns
 MARK = "804627"
 
 _MARK_BITS, _RANDOM_BITS = int(MARK, 16) << 72, ~(0xFFFFFF << 72)
-_MARKED = {(32, MARK.encode())}
+_COLUMNS = [(32, b"\n"), *enumerate(map(str.encode, MARK), 8)]
 
 # To ask the system for each id would add a tenth to a transaction. The time is mixed in for copies
 # of a process that Python does not hear of, as a restored snapshot is.
@@ -24,5 +24,7 @@ def new_id() -> str:
     return ((_random.getrandbits(128) ^ time_ns()) & _RANDOM_BITS | _MARK_BITS).to_bytes(16).hex()
 
 
-def are_generated(ids: Iterable[bytes]) -> bool:
-    return {(len(each), each[8:14]) for each in ids} <= _MARKED
+def are_generated(ids: Sequence[bytes]) -> bool:
+    """It looks at one column of all the ids at a time. None that is sent has a line end."""
+    lines, count = b"\n".join([*ids, b""]), len(ids)
+    return len(lines) == 33 * count and all(lines[at::33] == byte * count for at, byte in _COLUMNS)

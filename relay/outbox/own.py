@@ -123,6 +123,7 @@ _id, _token, _identity = attrgetter("id"), attrgetter("token"), attrgetter("iden
 
 class OwnTable(Outbox):
     name = TABLE
+    only_appends = True
     rows = "SELECT *, NULL AS token, id AS state_id FROM main.relay_outbox"
     pending = (f"{rows} WHERE status = 'pending'",)
     dead = f"{rows} WHERE status = 'dead'"

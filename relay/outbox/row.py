@@ -77,6 +77,14 @@ class Ack(Struct):
     #: At least so many had ids that the stream knew already.
     duplicates: int = 0
     at_ms: int = 0
+    #: Of its rows together, once somebody has asked.
+    _size: int | None = None
+
+    @property
+    def size(self) -> int:
+        if self._size is None:
+            self._size = total_size(self.rows)
+        return self._size
 
     @property
     def is_duplicate(self) -> bool | None:
@@ -93,12 +101,14 @@ class Ack(Struct):
         head = replace(self, rows=self.rows[:count], seqs=seqs and seqs[:count], duplicates=first)
         tail = replace(self, rows=self.rows[count:], seqs=seqs and seqs[count:])
         tail.duplicates -= first
+        head._size = total_size(head.rows)
+        tail._size = self.size - head._size
         return head, tail
 
     def only(self, keep: Callable[[Row], bool]) -> "Ack":
         kept = list(map(keep, self.rows))
         seqs = self.seqs and list(compress(self.seqs, kept))
-        return replace(self, rows=list(compress(self.rows, kept)), seqs=seqs)
+        return replace(self, rows=list(compress(self.rows, kept)), seqs=seqs, _size=None)
 
 
 class Reason(StrEnum):

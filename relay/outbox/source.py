@@ -29,6 +29,9 @@ class Expiry:
 class Source(View, ABC):
     """A table as the pipeline sees it."""
 
+    #: Whether a row is pending from its insert, and has a higher id than any before it.
+    only_appends = False
+
     @abstractmethod
     def prepare(self, acks: list[Ack], failures: list[Failure]) -> list[Write]:
         """Do all that needs no lock, and return what writes these outcomes, a transaction each.

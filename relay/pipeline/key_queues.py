@@ -98,10 +98,10 @@ class KeyQueues:
                 batch.append(row)
         return batch
 
-    def end_batch(self, batch: list[Row], stored: int) -> None:
-        """The first so many rows are finished, and the rest go back in line."""
+    def end_batch(self, batch: list[Row], stored: int, size: int) -> None:
+        """The first so many rows, of that size together, are finished. The rest go back in line."""
         self.loaded -= stored
-        self.loaded_bytes -= total_size(batch[:stored])
+        self.loaded_bytes -= size
         for row in reversed(batch[stored:]):
             if row.key in self._emptied and row.key not in self._chains:
                 self._chains[row.key] = Chain(row.key, row.id)

@@ -7,7 +7,7 @@ reader says so, and the pipeline starts again from the first pending row.
 import math
 from contextlib import ExitStack, closing
 from itertools import chain, takewhile
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from relay.clock import now_ms
@@ -29,6 +29,8 @@ SELECT {KEY}, CASE WHEN deliver_at_ms IS NULL AND (subject, identity) IS (
     SELECT subject, identity FROM ({{rows}}) WHERE id = :after) THEN id END
 FROM ({{pending}}) WHERE id > :after AND id <= :through ORDER BY id
 """
+
+_deliver_at = attrgetter("deliver_at_ms")
 
 
 class Stale(Exception):
@@ -72,6 +74,7 @@ class Reader:
         self._anchor: object = None
         #: Where the present stride ends. Finding it walks the stride, so pages share it.
         self._far = START
+        self._synced_top = START
         #: Every pending row up to this id has been read, or is still delayed.
         self.cursor = START
         #: The highest id in the table at the last read.
@@ -104,6 +107,17 @@ class Reader:
         with snapshot(self._conn):
             self._check_head()
             return self._read(limit, max_bytes) if self.has_more else []
+
+    async def sync(self, rows: list[Row]) -> None:
+        """Make the rows that were just read survive a power cut.
+
+        Each mark is a commit too, so in a backlog the WAL would be synced for nearly every page.
+        """
+        is_old = rows[-1].id <= self._synced_top and not any(map(_deliver_at, rows))
+        if not (is_old and self._source.only_appends):
+            top = self.top
+            await self._database.sync()
+            self._synced_top = top
 
     def skip_alike(self) -> list[tuple[bytes | None, int]]:
         """Pass the next rows that have the subject of the last one. Returns their keys and ids."""

@@ -14,7 +14,7 @@ from relay.clock import now_ms
 from relay.counters import Counters
 from relay.jobs import Signal
 from relay.logs import Alarm
-from relay.outbox.row import Ack, Failure, Reason, total_size
+from relay.outbox.row import Ack, Failure, Reason
 from relay.outbox.source import Source, Write
 from relay.pipeline.database import Database
 from relay.pipeline.feature import OpenFeature
@@ -83,8 +83,8 @@ class Recorder:
         for ack in acks:
             ack.at_ms = now_ms()
             self._acked += len(ack.rows)
-            self._bytes += (size := total_size(ack.rows))
-            for row in ack.rows if size > len(ack.rows) * _KEPT_BYTES else ():
+            self._bytes += ack.size
+            for row in ack.rows if ack.size > len(ack.rows) * _KEPT_BYTES else ():
                 row.body = row.headers = b""
         for failure in failures:
             self._report(failure)
@@ -155,15 +155,12 @@ class Recorder:
         taken, rows, room = [], self._group_rows, STEP_BYTES
         while self._acks and rows and room > 0:
             ack = self._acks.popleft()
-            part = ack.rows[:rows]
-            if (size := total_size(part)) > room:
-                part = part[: fitting([row.size for row in part], room)]
-                size = total_size(part)
-            if len(part) < len(ack.rows):
-                ack, rest = ack.split(len(part))
+            count = rows if ack.size <= room else fitting([r.size for r in ack.rows[:rows]], room)
+            if count < len(ack.rows):
+                ack, rest = ack.split(count)
                 self._acks.appendleft(rest)
             taken.append(ack)
-            rows, room = rows - len(part), room - size
+            rows, room = rows - len(ack.rows), room - ack.size
         return taken, STEP_BYTES - room
 
     def _write(self, write: Write, acks: list[Ack], conn: apsw.Connection) -> float:

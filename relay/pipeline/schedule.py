@@ -196,7 +196,8 @@ class Schedule:
                 self._taken -= 1
                 self.queues.finish(row)
         if results.batch:
-            self.queues.end_batch(results.batch, sum(len(ack.rows) for ack in results.acks))
+            stored = sum(len(ack.rows) for ack in results.acks)
+            self.queues.end_batch(results.batch, stored, sum(ack.size for ack in results.acks))
             self._in_batch, self._singles_owed = False, results.singly
         for row, cause in results.failed:
             self._taken -= 1

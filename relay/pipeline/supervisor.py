@@ -191,7 +191,7 @@ class Supervisor:
 
         async def before(rows: list[Row]) -> None:
             if self._policy.sync_before_publish:
-                await database.sync()
+                await reader.sync(rows)
             for feature in self.features:
                 await feature.before_publish(broker, rows)
             for hook in self._before_publish:
