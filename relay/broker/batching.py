@@ -129,7 +129,7 @@ class BatchPublisher(Publisher):
         self._on_news()
 
     async def _place(self, batch: Batch, ack: Ack) -> Ack:
-        """A fast batch skips a known id in silence, even if the message is another publisher's.
+        """A fast batch skips a known id in silence, and does not say which.
 
         Returns the rows before the first that the stream does not have as it is.
         """
