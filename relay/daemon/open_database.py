@@ -13,6 +13,7 @@ from relay.clock import now_ms
 from relay.daemon.shared import Shared
 from relay.errors import ConfigError
 from relay.features import holds_of
+from relay.files.lock import ActiveLock
 from relay.jobs import Job, Signal, all_of, alongside
 from relay.logs import log
 from relay.outbox.control import is_paused
@@ -40,6 +41,7 @@ class OpenDatabase:
         shared: Shared,
         name: str | None,
         memory: Memory,
+        lock: ActiveLock,
         database: Database,
         sources: list[Outbox],
         features: list[Feature],
@@ -59,7 +61,7 @@ class OpenDatabase:
         envelope = settings.envelope.of(conn)
         retention = Retention(settings.retention_s, holds_of(features))
         rules = retention, envelope, settings.policy
-        context = Context(name, memory, database, sources, *rules, self.flush)
+        context = Context(name, memory, lock, database, sources, *rules, self.flush)
         self._features = [each for feature in features for each in feature.open(context)]
         self._supervisors: list[Supervisor] = []
         self.status = StatusReader(

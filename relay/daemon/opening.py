@@ -138,7 +138,7 @@ class Opening:
             self.guard.connected()
             self._resources.callback(self.guard.hand_back, self.conn)
         elif lock and lock.acquire():
-            self.store = given
+            self.store, self._lock = given, lock
             self._memory.pop("schema", None)
         else:
             raise Taken(f"another relay is active on {given.home} and is sending its rows")
@@ -199,7 +199,7 @@ class Opening:
                 # What was written to open it, such as its identity, is now safe from a rename.
                 if self.conn.total_changes():
                     self.guard.empty_wal(database.writing)
-            about = self._name, self._memory, database, store.sources(self.conn)
+            about = self._name, self._memory, self._lock, database, store.sources(self.conn)
             self.opened = OpenDatabase(shared, *about, checked.features, last)
             return self.opened
 

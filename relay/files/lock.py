@@ -60,23 +60,23 @@ class ActiveLock:
         assert self._fd is not None
         return self._fd
 
-    def read_note(self) -> bytes:
+    def read_note(self, number: int = 0) -> bytes:
         """What an earlier holder has left in the file."""
         try:
             fd = os.open(self.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         except FileNotFoundError:
             return b""
         try:
-            return os.read(fd, _NOTE_BYTES)
+            return os.pread(fd, _NOTE_BYTES, number * _NOTE_BYTES)
         finally:
             os.close(fd)
 
-    def write_note(self, note: bytes) -> None:
+    def write_note(self, note: bytes, number: int = 0) -> None:
         """It is a hint, so a file that another user owns, or a full disk, goes without."""
         with suppress(OSError):
             fd = os.open(self.path, os.O_WRONLY | os.O_NOFOLLOW)
             try:
-                os.write(fd, note.ljust(_NOTE_BYTES))
+                os.pwrite(fd, note.ljust(_NOTE_BYTES), number * _NOTE_BYTES)
             finally:
                 os.close(fd)
 

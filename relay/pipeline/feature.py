@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from relay.broker.connection import Broker
     from relay.broker.link import Link
     from relay.figures import Figures, Table
+    from relay.files.lock import ActiveLock
     from relay.jobs import Job
     from relay.outbox.envelope import Envelope
     from relay.outbox.row import Ack, Row
@@ -65,6 +66,8 @@ class Context:
     #: None unless it is one of many.
     name: str | None
     memory: Memory
+    #: The one that makes this relay the active one.
+    lock: ActiveLock
     database: Database
     sources: Sequence[Outbox]
     retention: Retention

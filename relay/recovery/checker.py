@@ -25,7 +25,7 @@ from relay.outbox.source import Source
 from relay.outbox.streams import POSITION, Checkpoint, Loss
 from relay.pipeline.feature import Context
 from relay.pipeline.supervisor import Guarding, Supervisor
-from relay.recovery import holes, rollback, shared_ids
+from relay.recovery import doubt, holes, rollback, shared_ids
 from relay.recovery.checkpoint import (
     EVERY_STREAM,
     Knowledge,
@@ -64,6 +64,10 @@ class Checker(Guarding):
         #: Fires when a check is due.
         self.wanted = Signal()
         self._context = context
+        #: One of many needs no such note, as no other database has its ids.
+        self._noted_in = None if context.name else context.lock
+        if self._noted_in and not known.had_break:
+            known.doubted_at_ms = doubt.last_doubt_ms(self._noted_in, known.checkpoints)
         self._lock = asyncio.Lock()
         self._writes = 0
         #: By stream, why its last check failed.
@@ -277,6 +281,11 @@ class Checker(Guarding):
 
     # Moving the checkpoints.
 
+    def sending(self) -> None:
+        if self._noted_in and not self.known.has_unmarked:
+            doubt.note_sending(self._noted_in)
+        self.known.has_unmarked = True
+
     def acknowledged(self, ack: Ack) -> None:
         name, seq, known = ack.stream or "", ack.last_seq, self.known
         number = known.break_number(self.catalog, name)
@@ -303,4 +312,7 @@ class Checker(Guarding):
             self.known.checkpoints = streams.checkpoints(conn)
 
     def _after_write(self) -> None:
-        self.known.has_unmarked = any(guard.oldest() is not None for guard in self.guards)
+        known = self.known
+        known.has_unmarked = any(guard.oldest() is not None for guard in self.guards)
+        if self._noted_in and not known.has_unmarked:
+            doubt.note_all_marked(self._noted_in, known.checkpoints, known.doubted_at_ms)

@@ -59,7 +59,7 @@ class SourceGuard:
         return self.supervisor.source.has_unique_ids(rows)
 
     def sending(self, rows: list[Row]) -> None:
-        self._known.has_unmarked = True
+        self._checker.sending()
         ends = self._checker.catalog.last_seqs
         self._in_flight.update(dict.fromkeys([row.id for row in rows], ends))
 
@@ -99,7 +99,10 @@ class SourceGuard:
 
     async def never_sent(self, rows: list[Row]) -> list[Row]:
         checker, since_ms = self._checker, self._known.doubted_at_ms
-        rows = [row for row in rows if row.due_at_ms > since_ms and not self.has_unique_ids([row])]
+        # Even an id that a relay has made can have been passed on by a service.
+        is_own = isinstance(self.supervisor.source, OwnTable)
+        rows = [row for row in rows if row.due_at_ms > since_ms and not row.identity]
+        rows = [row for row in rows if is_own or not self.has_unique_ids([row])]
         # The second of its own rows with an id is meant to be dropped.
         twice = partial(shared_ids.used, checker.sources, [row.message_id for row in rows], 2)
         repeats = await checker.database.read(twice) if rows else set()

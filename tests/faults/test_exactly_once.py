@@ -1,10 +1,12 @@
 """A stream stores each row once and in order, whatever it forgets and whatever it loses."""
 
 from contextlib import closing
+from functools import partial
 
 import pytest
 
 import relay
+from relay.outbox.ids import MARK
 from tests.support import outbox
 from tests.support.client import Client
 from tests.support.nats_server import NatsServer, permissions, require
@@ -357,6 +359,50 @@ def test_row_whose_id_a_message_that_is_gone_has_taken_waits_for_the_window(
     client.update_stream("ORDERS", duplicate_window=10**8)
     until(lambda: outbox.row(conn, taken)["status"] == "published")
     outbox.assert_once_and_in_order(ours(client), 1)
+
+
+@pytest.mark.parametrize("runs_before", [0, 1])
+@pytest.mark.parametrize("taken", ["theirs", f"{1:08x}{MARK}{2:018x}"], ids=["chosen", "passed on"])
+def test_a_start_puts_no_row_in_doubt_that_was_never_sent(
+    db, conn, new_server, new_client, taken, runs_before
+):
+    once = partial(cli, "run", "--once", "--db", db, "--nats", new_server.url)
+    new_client.add_stream("ORDERS", ["orders.>"], retention="workqueue")
+    for _ in range(runs_before):
+        outbox.insert(conn)
+        once()
+    publish(new_client, "orders.other", message_id=taken)
+    new_client.api("STREAM.PURGE.ORDERS")
+    row = outbox.insert(conn, message_id=taken)
+    once(expect=1)
+    once(expect=1)
+    assert outbox.row(conn, row)["status"] == "pending"
+
+
+@pytest.mark.parametrize("fault", ["crash", "restore"])
+def test_a_repeat_that_a_work_queue_has_let_go_is_marked(
+    tmp_path, db, conn, new_server, new_client, start_relay, fault
+):
+    where = "--db", db, "--nats", new_server.url
+    new_client.add_stream("ORDERS", ["orders.>"], retention="workqueue")
+    outbox.insert(conn)
+    cli("run", "--once", *where)
+    row = outbox.insert(conn, message_id="own")
+    if fault == "crash":
+        with relay.transaction(conn):
+            daemon = start_relay(*where)
+            until(lambda: new_client.count("ORDERS") == 2)
+            daemon.kill()
+    else:
+        with closing(relay.connect(tmp_path / "backup.db")) as backup:
+            with backup.backup("main", conn, "main") as copy:
+                copy.step()
+            cli("run", "--once", *where)
+            with conn.backup("main", backup, "main") as copy:
+                copy.step()
+    new_client.api("STREAM.PURGE.ORDERS")
+    cli("run", "--once", *where)
+    assert (outbox.row(conn, row)["status"], new_client.count("ORDERS")) == ("published", 0)
 
 
 @pytest.mark.parametrize("denied", ["CONSUMER.CREATE.>", "STREAM.MSG.GET.>"])
