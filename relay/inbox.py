@@ -2,8 +2,9 @@
 
 from typing import Any, NoReturn
 
-from relay.consumer import handling
-from relay.consumer.handling import KEEP_S, Handler, Received, Reject, first_time
+from relay.consumer import handling, record
+from relay.consumer.handling import Handler, Received, Reject
+from relay.consumer.record import KEEP_S, first_time
 from relay.consumer.write_lock import Unusable
 from relay.errors import InvalidArgument
 from relay.outbox.subjects import check_channel_name, check_stream_name
@@ -43,8 +44,8 @@ async def consume(
     from relay.consumer.consuming import Consuming, broker_of
 
     check_channel_name(channel)
-    handling.check_seconds(retry_delay, "retry_delay")
-    handling.check_seconds(keep, "keep")
+    record.check_seconds(retry_delay, "retry_delay")
+    record.check_seconds(keep, "keep")
     check_stream_name(stream)
     if not callable(handler):
         raise InvalidArgument("handler is not callable; pass a function of (conn, message)")

@@ -6,9 +6,9 @@ from typing import ClassVar
 import apsw
 
 from relay.capture import groups, registry, status
+from relay.capture.copier import Copier, check_due_ms
 from relay.capture.registry import Phase
 from relay.capture.restores import Seen
-from relay.capture.steps import Copier, check_due_ms
 from relay.pipeline.feature import Context, Feature, OpenFeature, Probe
 from relay.sqlite.handle import handle
 

@@ -12,10 +12,11 @@ from msgspec.structs import replace
 from relay.broker.connection import Broker
 from relay.broker.link import ApiError, Denied, Unavailable
 from relay.capture import groups, manage, registry, restores, status
+from relay.capture.copier import Copier, check_due_ms
 from relay.capture.diagnosis import Diagnosis
 from relay.capture.registry import Capture, Phase
 from relay.capture.restores import Seen
-from relay.capture.steps import Copier, Step, check_due_ms
+from relay.capture.steps import Step
 from relay.clock import now_ms
 from relay.errors import RelayError
 from relay.jobs import Job

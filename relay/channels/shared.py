@@ -12,10 +12,10 @@ from typing import NamedTuple
 from relay.broker.connection import Broker
 from relay.broker.link import Denied, LinkLost
 from relay.channels import registry
-from relay.channels.admin import parse_mark
 from relay.channels.consumers import Consumer, inspect_stream, list_consumers
 from relay.channels.events import events_stream
 from relay.channels.model import Channel
+from relay.channels.provision import parse_mark
 from relay.errors import BrokerError, InvalidArgument
 from relay.files.globs import Globs
 from relay.jobs import Signal

@@ -12,8 +12,9 @@ from relay.broker.stream import Stream
 from relay.outbox import eras
 from relay.outbox.view import View
 
+_MESSAGE = "CAST(subject AS BLOB), coalesce(CAST(body AS BLOB), x'')"
 _WITH_IDS = """
-SELECT CAST({sent_id} AS BLOB), CAST(subject AS BLOB), coalesce(CAST(body AS BLOB), x'')
+SELECT CAST({sent_id} AS BLOB), {more}
 FROM ({rows}) WHERE CAST({sent_id} AS BLOB) IN ({ids}) ORDER BY id DESC
 """
 
@@ -24,7 +25,7 @@ def own(
     """The sequences of those that are its rows."""
     wanted, found = {(m.message_id, m.body): m for m in messages}, set()
     history = eras.History(conn)
-    with closing(_rows(conn, sources, [id_ for id_, _ in wanted])) as rows:
+    with closing(_rows(conn, sources, [id_ for id_, _ in wanted], _MESSAGE)) as rows:
         for id_, subject, body in rows:
             if message := wanted.get((id_, body)):
                 text = (subject or b"").decode(errors="replace")
@@ -40,8 +41,8 @@ def used(
 ) -> set[bytes]:
     """Those that so many of its rows have."""
     counts, lacking = Counter[bytes](), set(ids)
-    with closing(_rows(conn, sources, ids)) as rows:
-        for id_, _, _ in rows:
+    with closing(_rows(conn, sources, ids, "NULL")) as rows:
+        for id_, _ in rows:
             counts[id_] += 1
             if counts[id_] == times:
                 lacking.remove(id_)
@@ -51,10 +52,10 @@ def used(
 
 
 def _rows(
-    conn: apsw.Connection, sources: Sequence[View], ids: Collection[bytes]
+    conn: apsw.Connection, sources: Sequence[View], ids: Collection[bytes], more: str
 ) -> Generator[Any, None, None]:
     """No index leads to an id, so the newest come first, and the caller stops when it can."""
     parts = {"sent_id": eras.sent_id(conn), "ids": ", ".join(f"x'{id_.hex()}'" for id_ in ids)}
     for source in sources:
-        with closing(conn.execute(_WITH_IDS.format(rows=source.rows, **parts))) as rows:
+        with closing(conn.execute(_WITH_IDS.format(rows=source.rows, more=more, **parts))) as rows:
             yield from rows

@@ -184,6 +184,10 @@ def is_locked(error: Exception) -> bool:
     return "database is locked" in str(error)
 
 
+def is_damaged(error: Exception) -> bool:
+    return "file is not a database" in str(error) or "malformed" in str(error)
+
+
 class _ExplainMissingTable(AbstractContextManager[None]):
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if error is not None and (found := _NO_SUCH_TABLE.search(str(error))):

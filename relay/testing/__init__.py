@@ -12,7 +12,8 @@ from typing import Any
 from urllib.parse import quote
 
 from relay.clock import from_ms
-from relay.consumer.handling import KEEP_S, Handler, Received, applying, first_time
+from relay.consumer.handling import Handler, Received, applying
+from relay.consumer.record import KEEP_S, first_time
 from relay.errors import InvalidArgument
 from relay.executions.access import reading
 from relay.executions.workers.inline import run_jobs, tick

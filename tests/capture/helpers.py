@@ -9,10 +9,10 @@ from pathlib import Path
 
 import relay.capture
 from relay.capture import manage, status
+from relay.capture.copier import verify
 from relay.capture.jobs import Captures
 from relay.capture.registry import Phase
 from relay.capture.restores import Seen
-from relay.capture.steps import verify
 from relay.counters import Counters
 from relay.pipeline.database import Database
 from relay.schema.ddl import quoted

@@ -6,7 +6,7 @@ import apsw
 import pytest
 
 import relay
-from relay.capture import steps
+from relay.capture import copier, steps
 from relay.capture.feature import due_ms
 from relay.clock import now_ms
 from tests.capture.helpers import copy_from, rows_of
@@ -115,7 +115,7 @@ def test_the_differences_wait_for_the_broker(db, conn, cdc, table, monkeypatch):
 def test_once_a_day(conn, cdc, table, monkeypatch):
     unseen(conn, "DELETE FROM t WHERE k = 2")
     assert (cdc.ops(), due_ms(conn)) == ("", cdc.state("t").checked_at_ms + DAY_MS)
-    monkeypatch.setattr(steps, "now_ms", lambda: now_ms() + DAY_MS)
+    monkeypatch.setattr(copier, "now_ms", lambda: now_ms() + DAY_MS)
     assert (cdc.ops(), cdc.state("t").unexplained) == ("d", 1)
 
 

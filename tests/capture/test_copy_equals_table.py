@@ -11,8 +11,8 @@ import apsw
 import pytest
 
 from relay.capture import steps
+from relay.capture.copier import Copier, verify
 from relay.capture.registry import Phase
-from relay.capture.steps import Copier, verify
 from relay.schema.schema import pristine
 from relay.sqlite.transaction import transaction
 from tests.capture.helpers import Relay, apply, copy_from, rows_in, rows_of

@@ -5,6 +5,7 @@ import pytest
 import relay
 from relay import executions
 from tests.executions.helpers import WorkerProcess
+from tests.fleet.helpers import failures
 from tests.support.processes import cli, cli_json, descriptor_limit
 from tests.support.waiting import until
 
@@ -125,11 +126,7 @@ def test_a_locked_or_damaged_file_costs_the_others_nothing(tenants, start_worker
     tenants.path("damaged").write_bytes(b"not a database" * 500)
     with tenants.open("locked") as conn, relay.transaction(conn):
         worker = start_worker(NOTE).ready()
-        until(
-            lambda: any(
-                e["database"] == "damaged" for e in worker.events("cannot serve a database")
-            )
-        )
+        assert "restore it from a backup" in until(lambda: failures(worker).get("damaged"))
         create(tenants, "sound")
         until(lambda: completed(tenants, "sound"))
     until(lambda: completed(tenants, "locked"))

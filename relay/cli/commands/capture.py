@@ -9,7 +9,7 @@ from typing import Any
 import apsw
 import click
 
-from relay.capture import digests, manage, registry, status, steps
+from relay.capture import copier, digests, manage, registry, status
 from relay.capture.definition import DEFAULT_PREFIX, Choice
 from relay.capture.registry import Phase
 from relay.capture.status import TableState
@@ -106,7 +106,7 @@ def verify(tables: tuple[str, ...], db: Path) -> None:
     checked, refusals = [], []
     for table in tables:
         try:
-            total_of(run_steps(conn, steps.verify(conn, table)), progress(f"Checking {table}"))
+            total_of(run_steps(conn, copier.verify(conn, table)), progress(f"Checking {table}"))
             checked.append(table)
         except IllegalTransition as refusal:
             refusals.append(refusal)

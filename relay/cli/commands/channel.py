@@ -11,7 +11,7 @@ import click
 
 from relay.broker.link import Dialer, Link
 from relay.broker.options import BrokerOptions
-from relay.channels import admin, registry
+from relay.channels import admin, provision, registry
 from relay.channels.consumers import Inspection, inspect_stream
 from relay.channels.model import DEFAULT_MAX_DELIVER, Channel, Spec
 from relay.cli.command import bulk_options, command, emit, go_ahead, group, is_dry_run
@@ -140,8 +140,8 @@ def _in_each(databases: Databases, work: Callable[[apsw.Connection], T]) -> Coll
     return databases.connect("Visiting", lambda _name, conn, _sources: work(conn)).values()
 
 
-def _member(store: Store | Stores) -> admin.Member:
-    return admin.member_of(store.globs if isinstance(store, Stores) else store.db)
+def _member(store: Store | Stores) -> provision.Member:
+    return provision.member_of(store.globs if isinstance(store, Stores) else store.db)
 
 
 def _require(databases: Databases, name: str) -> list[Channel]:

@@ -36,13 +36,17 @@ from relay.text import instant
 
 T = TypeVar("T")
 
+_WHICH = "deliveries, with ids, --channel, --message, --key, --execution, --since or --status"
+
 
 @group("delivery list --db app.db --channel billing --status error")
 def delivery() -> None:
     """See and repair what each service has done with each message."""
 
 
-def _with_filter(statuses: Sequence[str], default: Sequence[str]) -> Callable[[Function], Function]:
+def _with_filter(
+    statuses: Sequence[str], default: Sequence[str], *, needs_filter: bool = False
+) -> Callable[[Function], Function]:
     """Add the database and the filters to a command, which gets those as `chosen`."""
     id_ = click.IntRange(1, END)
     options: list[Callable[[Function], Function]] = [
@@ -61,12 +65,13 @@ def _with_filter(statuses: Sequence[str], default: Sequence[str]) -> Callable[[F
         @wraps(command)
         def gathered(**others: Any) -> Any:
             chosen = Filter(
-                others.pop("status") or default,
+                (given := others.pop("status")) or default,
                 others.pop("ids") + others.pop("more"),
                 *map(others.pop, ("channel", "message", "execution", "since", "key")),
             )
             if chosen.ids and isinstance(others["store"], Stores):
                 raise click.UsageError("each database has its own ids; give --db FILE with them")
+            require_filter(needs_filter and chosen.is_everything and not given, _WHICH)
             return command(chosen=chosen, **others)
 
         return stacked(options, gathered)
@@ -130,10 +135,10 @@ _RESEND = Verb("Resend", "resent", deliveries.resend)
 
 
 def _bulk(
-    statuses: Sequence[str], default: Sequence[str], *examples: str
+    statuses: Sequence[str], default: Sequence[str], *examples: str, needs_filter: bool = True
 ) -> Callable[[Function], Function]:
-    options = [command(*examples, group=delivery), _with_filter(statuses, default), bulk_options]
-    return partial(stacked, options)
+    filters = _with_filter(statuses, default, needs_filter=needs_filter)
+    return partial(stacked, [command(*examples, group=delivery), filters, bulk_options])
 
 
 @_bulk((*UNSETTLED_STATUSES, "closed"), UNSETTLED_STATUSES, "delivery ack 17 --db app.db")
@@ -153,13 +158,13 @@ def retry(store: Store | Stores, chosen: Filter) -> None:
     _change(_RESEND, store, chosen)
 
 
-@_bulk(["error"], ["error"], "delivery redo --db app.db --channel billing")
+@_bulk(["error"], ["error"], "delivery redo --db app.db --channel billing", needs_filter=False)
 def redo(store: Store | Stores, chosen: Filter) -> None:
     """Resend the deliveries that are in error, each to its own channel alone."""
     _change(_RESEND, store, chosen)
 
 
-@_bulk(["error"], ["error"], "delivery clear --db app.db --channel billing")
+@_bulk(["error"], ["error"], "delivery clear --db app.db --channel billing", needs_filter=False)
 def clear(store: Store | Stores, chosen: Filter) -> None:
     """Delete the deliveries that are in error from the ledger."""
     _change(Verb("Clear", "cleared", deliveries.clear), store, chosen)
@@ -182,9 +187,6 @@ def _change(verb: Verb, store: Store | Stores, chosen: Filter) -> None:
         plan = (partial(step, ids=ids) for ids in chosen.in_steps(conn))
         return total_of(run_steps(conn, plan), databases.progress(verb.do, totals[name]))
 
-    # Those that are only for errors need no filter.
-    which = "deliveries, with ids, --channel, --message, --key, --execution, --since or --status"
-    require_filter(chosen.is_everything and chosen.statuses == UNSETTLED_STATUSES, which)
     databases, is_exact = Databases(store), chosen.ids or chosen.message_id is not None
     found = _in_each(databases, chosen, count)
     totals = {name: total for name, (total, _, _) in found.items() if total}
