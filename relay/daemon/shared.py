@@ -42,7 +42,7 @@ class Shared:
         self.pool = ThreadPoolExecutor(_THREADS, "databases")
         self.opening = ThreadPoolExecutor(_OPENING_THREADS, "opening")
         #: For the fast path's syncs. It may hold a write lock, so it must never wait for a thread.
-        self.syncing = ThreadPoolExecutor(_STARTING_AT_ONCE, "syncing")
+        self.syncing = ThreadPoolExecutor(2 * _STARTING_AT_ONCE, "syncing")
         #: Spreads over many turns of the loop the probes that nobody is waiting for.
         self.unhurried = asyncio.Lock()
         self.no_fast_path_until_s = -math.inf
