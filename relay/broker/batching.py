@@ -150,7 +150,7 @@ class BatchPublisher(Publisher):
 
     def _way(self, stream: Stream, is_atomic: bool, first: Row) -> type[Batch] | None:
         is_fast = stream.config.keeps_batches_in_order and stream.name not in self._sequenced
-        # A fast batch skips an id that another database has chosen too, and goes on with its key.
+        # A fast batch skips an id that another row has been given too, and goes on with its key.
         is_fast &= self._guard.has_unique_ids([first])
         if is_atomic and (not is_fast or self._speeds[stream.name].is_slow):
             return AtomicBatch

@@ -69,8 +69,8 @@ class Guard(Protocol):
     async def never_sent(self, rows: list[Row]) -> list[Row]:
         """Those whose ids this database cannot have sent before, although another may have."""
 
-    async def own(self, stream: Stream, messages: Collection[Stored]) -> set[int]:
-        """The sequences of those that are rows of this database."""
+    async def own(self, stream: Stream, messages: Collection[Stored]) -> dict[int, int]:
+        """By sequence, when each of those that are rows of this database was due."""
 
 
 class Publisher(ABC):

@@ -266,8 +266,15 @@ class JetStreamPublisher(_OneByOne):
         if not (stream and found):
             return causes
         others = [(r, n) for r, n in answers if n in found and not is_same(stream, found[n], r)]
-        own = await self._guard.own(stream, [found[seq] for _, seq in others]) if others else set()
-        return causes | {row.id: replies.id_taken(name, n) for row, n in others if n not in own}
+        own = await self._guard.own(stream, [found[seq] for _, seq in others]) if others else {}
+        window_ms = stream.config.duplicate_window / 1e6
+        for row, seq in others:
+            if seq not in own:
+                causes[row.id] = replies.id_taken(name, seq)
+            # Only an outage or a repair has brought the two so close together.
+            elif own[seq] and row.due_at_ms and abs(row.due_at_ms - own[seq]) > window_ms:
+                causes[row.id] = replies.remembered(name)
+        return causes
 
     async def _time_out(self) -> None:
         timeout_s, last_overdue = self._link.timeout_s, 0

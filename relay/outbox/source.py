@@ -44,8 +44,8 @@ class Source(View, ABC):
         """The least id that a new row can get, where AUTOINCREMENT keeps count."""
 
     def has_unique_ids(self, rows: list[Row]) -> bool:
-        """Whether no other database can have any of the ids that those rows are sent with."""
-        return are_generated([row.message_id for row in rows if not row.identity])
+        """Whether no other row, of any database, can have the id that one of these goes with."""
+        return are_generated([row.message_id[len(row.identity or "") :] for row in rows])
 
     def refit(self, conn: apsw.Connection) -> object:
         """Make its SQL fit the table's present definition. Returns a value that any DDL changes."""

@@ -19,13 +19,13 @@ from relay.broker.stream import Stream, unix_ms
 from relay.clock import now_ms
 from relay.jobs import Job, Signal
 from relay.logs import Alarm, log
-from relay.outbox import streams
+from relay.outbox import control, streams
 from relay.outbox.row import Ack
 from relay.outbox.source import Source
 from relay.outbox.streams import POSITION, Checkpoint, Loss
 from relay.pipeline.feature import Context
 from relay.pipeline.supervisor import Guarding, Supervisor
-from relay.recovery import doubt, holes, rollback, shared_ids
+from relay.recovery import holes, rollback, shared_ids
 from relay.recovery.checkpoint import (
     EVERY_STREAM,
     Knowledge,
@@ -36,6 +36,7 @@ from relay.recovery.checkpoint import (
     is_redated,
     tip_of,
 )
+from relay.recovery.doubt import DoubtNote
 from relay.recovery.guard import SourceGuard
 from relay.recovery.read_back import ReadBack
 
@@ -65,9 +66,10 @@ class Checker(Guarding):
         self.wanted = Signal()
         self._context = context
         #: One of many needs no such note, as no other database has its ids.
-        self._noted_in = None if context.name else context.lock
-        if self._noted_in and not known.had_break:
-            known.doubted_at_ms = doubt.last_doubt_ms(self._noted_in, known.checkpoints)
+        self._note = None if context.name else DoubtNote(context.lock)
+        if self._note and not known.had_break:
+            epoch = control.epoch(self.database.conn) or 0
+            known.doubted_at_ms = self._note.doubted_at_ms(known.checkpoints, epoch)
         self._lock = asyncio.Lock()
         self._writes = 0
         #: By stream, why its last check failed.
@@ -242,8 +244,7 @@ class Checker(Guarding):
         queries = [sql.format(rows=source.rows) for source in self.sources]
         return await self.database.read(lambda c: any(c.execute(q, values).get for q in queries))
 
-    async def own(self, stream: Stream, messages: Collection[Stored]) -> set[int]:
-        """The sequences of those that are rows of this database."""
+    async def own(self, stream: Stream, messages: Collection[Stored]) -> dict[int, int]:
         return await self.database.read(partial(shared_ids.own, self.sources, stream, messages))
 
     async def is_anothers(self, stream: Stream, message: Stored) -> bool:
@@ -282,8 +283,8 @@ class Checker(Guarding):
     # Moving the checkpoints.
 
     def sending(self) -> None:
-        if self._noted_in and not self.known.has_unmarked:
-            doubt.note_sending(self._noted_in)
+        if self._note:
+            self._note.sending()
         self.known.has_unmarked = True
 
     def acknowledged(self, ack: Ack) -> None:
@@ -314,5 +315,5 @@ class Checker(Guarding):
     def _after_write(self) -> None:
         known = self.known
         known.has_unmarked = any(guard.oldest() is not None for guard in self.guards)
-        if self._noted_in and not known.has_unmarked:
-            doubt.note_all_marked(self._noted_in, known.checkpoints, known.doubted_at_ms)
+        if self._note and not known.has_unmarked:
+            self._note.all_marked(known.checkpoints, known.doubted_at_ms)

@@ -146,7 +146,10 @@ class Comparison:
             alike = found[row.message_id]
             placed = [s for s in alike if s.seq == row.position and row.at_ms >= born_ms]
             placed = [s for s in placed if not stream.is_later(s.at_ms, row.at_ms)]
-            if placed or not row.is_bare or are_generated([row.message_id]):
+            # Behind an identity, another message under its id is this database's too.
+            may_be_dropped = not row.is_bare and (row.is_batched or row.created_at_ms is not None)
+            own_id = row.message_id if row.is_bare else row.message_id.partition(b":")[2]
+            if placed or may_be_dropped or are_generated([own_id]):
                 present[row.id] = (placed or alike)[0]
             else:
                 unsure.append(row)

@@ -99,16 +99,17 @@ class SourceGuard:
 
     async def never_sent(self, rows: list[Row]) -> list[Row]:
         checker, since_ms = self._checker, self._known.doubted_at_ms
+        # One that is waiting out another's id must go on waiting after a crash.
+        rows = [r for r in rows if (r.due_at_ms > since_ms or r.refusals) and not r.identity]
         # Even an id that a relay has made can have been passed on by a service.
         is_own = isinstance(self.supervisor.source, OwnTable)
-        rows = [row for row in rows if row.due_at_ms > since_ms and not row.identity]
         rows = [row for row in rows if is_own or not self.has_unique_ids([row])]
         # The second of its own rows with an id is meant to be dropped.
         twice = partial(shared_ids.used, checker.sources, [row.message_id for row in rows], 2)
         repeats = await checker.database.read(twice) if rows else set()
         return [row for row in rows if row.message_id not in repeats]
 
-    async def own(self, stream: Stream, messages: Collection[Stored]) -> set[int]:
+    async def own(self, stream: Stream, messages: Collection[Stored]) -> dict[int, int]:
         return await self._checker.own(stream, messages)
 
     def _note(self, ack: Ack, ends: Ends) -> None:

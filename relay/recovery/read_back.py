@@ -179,7 +179,7 @@ async def _renew(checker: Checker, broker: Broker, stream: Stream, taken: dict[i
     `taken` gives, by row id, the sequence of a different message with the id that it would go with.
     """
     stored = await broker.index.stored_at(stream.name, list(taken.values())) or {}
-    own = await checker.own(stream, stored.values()) if stored else set()
+    own = await checker.own(stream, stored.values()) if stored else {}
     if ids := [id_ for id_, seq in taken.items() if seq not in own]:
         await checker.database.write(partial(eras.renew, ids=ids))
 

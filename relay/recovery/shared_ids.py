@@ -10,9 +10,9 @@ import apsw
 from relay.broker.scan import Stored
 from relay.broker.stream import Stream
 from relay.outbox import eras
-from relay.outbox.view import View
+from relay.outbox.view import DUE_AT_MS, View
 
-_MESSAGE = "CAST(subject AS BLOB), coalesce(CAST(body AS BLOB), x'')"
+_MESSAGE = f"CAST(subject AS BLOB), coalesce(CAST(body AS BLOB), x''), {DUE_AT_MS}"
 _WITH_IDS = """
 SELECT CAST({sent_id} AS BLOB), {more}
 FROM ({rows}) WHERE CAST({sent_id} AS BLOB) IN ({ids}) ORDER BY id DESC
@@ -21,16 +21,16 @@ FROM ({rows}) WHERE CAST({sent_id} AS BLOB) IN ({ids}) ORDER BY id DESC
 
 def own(
     sources: Sequence[View], stream: Stream, messages: Collection[Stored], conn: apsw.Connection
-) -> set[int]:
-    """The sequences of those that are its rows."""
-    wanted, found = {(m.message_id, m.body): m for m in messages}, set()
+) -> dict[int, int]:
+    """By sequence, when each of those that are its rows was due. 0 if the table has no time."""
+    wanted, found = {(m.message_id, m.body): m for m in messages}, {}
     history = eras.History(conn)
     with closing(_rows(conn, sources, [id_ for id_, _ in wanted], _MESSAGE)) as rows:
-        for id_, subject, body in rows:
+        for id_, subject, body, due_at_ms in rows:
             if message := wanted.get((id_, body)):
                 text = (subject or b"").decode(errors="replace")
                 if history.may_have_sent(text, message.subject) or stream.config.subject_transform:
-                    found.add(wanted.pop((id_, body)).seq)
+                    found[wanted.pop((id_, body)).seq] = due_at_ms
             if not wanted:
                 break
     return found

@@ -1,6 +1,6 @@
 """A stream stores each row once and in order, whatever it forgets and whatever it loses."""
 
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 
 import pytest
@@ -380,6 +380,46 @@ def test_a_start_puts_no_row_in_doubt_that_was_never_sent(
 
 
 @pytest.mark.parametrize("fault", ["crash", "restore"])
+def test_a_row_that_waits_for_an_id_or_is_new_is_in_no_doubt_after(
+    tmp_path, db, conn, new_server, new_client, start_relay, fault
+):
+    where = "--db", db, "--nats", new_server.url
+    new_client.add_stream("ORDERS", ["orders.>"], retention="workqueue")
+    if fault == "crash":
+        publish(new_client, "orders.other", message_id="taken")
+        new_client.api("STREAM.PURGE.ORDERS")
+        row = outbox.insert(conn, message_id="taken")
+        cli("run", "--once", *where, expect=1)
+        outbox.insert(conn)
+        crash_before_the_mark(conn, new_client, partial(start_relay, *where), 1)
+    else:
+        with restoring(conn, tmp_path):
+            outbox.insert(conn, message_id="taken")
+            cli("run", "--once", *where)
+        new_client.api("STREAM.PURGE.ORDERS")
+        row = outbox.insert(conn, body="another", message_id="taken")
+    cli("run", "--once", *where, expect=1)
+    assert outbox.row(conn, row)["status"] == "pending"
+
+
+def crash_before_the_mark(conn, client, start, count):
+    with relay.transaction(conn):
+        daemon = start()
+        until(lambda: client.count("ORDERS") == count)
+        daemon.kill()
+
+
+@contextmanager
+def restoring(conn, folder):
+    with closing(relay.connect(folder / "backup.db")) as backup:
+        with backup.backup("main", conn, "main") as copy:
+            copy.step()
+        yield
+        with conn.backup("main", backup, "main") as copy:
+            copy.step()
+
+
+@pytest.mark.parametrize("fault", ["crash", "restore"])
 def test_a_repeat_that_a_work_queue_has_let_go_is_marked(
     tmp_path, db, conn, new_server, new_client, start_relay, fault
 ):
@@ -389,17 +429,10 @@ def test_a_repeat_that_a_work_queue_has_let_go_is_marked(
     cli("run", "--once", *where)
     row = outbox.insert(conn, message_id="own")
     if fault == "crash":
-        with relay.transaction(conn):
-            daemon = start_relay(*where)
-            until(lambda: new_client.count("ORDERS") == 2)
-            daemon.kill()
+        crash_before_the_mark(conn, new_client, partial(start_relay, *where), 2)
     else:
-        with closing(relay.connect(tmp_path / "backup.db")) as backup:
-            with backup.backup("main", conn, "main") as copy:
-                copy.step()
+        with restoring(conn, tmp_path):
             cli("run", "--once", *where)
-            with conn.backup("main", backup, "main") as copy:
-                copy.step()
     new_client.api("STREAM.PURGE.ORDERS")
     cli("run", "--once", *where)
     assert (outbox.row(conn, row)["status"], new_client.count("ORDERS")) == ("published", 0)

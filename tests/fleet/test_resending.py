@@ -1,10 +1,14 @@
 """`relay reconcile` for databases that have sent the same ids."""
 
+import subprocess
+
 import pytest
 
 import relay
+from relay.clock import now_ms
+from tests.fleet.helpers import stored
 from tests.support import outbox
-from tests.support.processes import cli, cli_json
+from tests.support.processes import RELAY, cli, cli_json, environment
 from tests.support.waiting import until
 
 TEMPLATE = ("--subject-template", "orders.{database}.{subject}")
@@ -124,3 +128,33 @@ def test_a_shared_id_at_the_same_sequence_of_a_newer_stream_is_another_message(
     assert counts(cli_json("reconcile", *flags[:4])) == (1, 1)
     cli("run", *flags, "--once")
     assert [each.data for each in new_client.messages("ORDERS")] == [b"b", b"a"]
+
+
+@pytest.mark.parametrize("loss", ["rollback", "hole"])
+def test_a_lost_message_comes_back_although_an_earlier_one_has_its_id(
+    tenants, flags, new_server, new_client, loss
+):
+    def send():
+        tenants.send("a", "first", message_id="order-1", created_at_ms=now_ms() - 7_200_000)
+        cli("run", *flags, "--once")
+        new_client.update_stream("ORDERS", duplicate_window=10**8)
+        tenants.send("a", "second", message_id="order-1")
+        until(is_all_sent)
+
+    def is_all_sent():
+        run = [*RELAY, "run", *flags, "--once"]
+        return subprocess.run(run, env=environment(), capture_output=True).returncode == 0
+
+    tenants.add("a", "before")
+    cli("run", *flags, "--once")
+    if loss == "rollback":
+        new_server.roll_back_after(send)
+        until(lambda: new_client.count("ORDERS") == 1)
+        cli("run", *flags, "--once", expect=1)
+        new_client.update_stream("ORDERS", duplicate_window=10**8)
+    else:
+        send()
+        new_client.api("STREAM.MSG.DELETE.ORDERS", {"seq": 3})
+        assert cli_json("reconcile", *flags[:4], "--yes")["resent"] == 1
+    until(is_all_sent)
+    assert [body for _, body in stored(new_client)] == ["before", "first", "second"]

@@ -16,6 +16,7 @@ import sqlalchemy
 
 import relay
 import relay.aio
+from relay.clock import now_ms
 from relay.schema import ddl, drift
 from relay.schema.schema import PARTS, add_part, format_version, parts_of
 from tests.release.installation import LAST_OF_FORMAT_1, RELEASES, dumps
@@ -23,6 +24,7 @@ from tests.schema.formats import contents, load
 from tests.support import outbox
 from tests.support.failing_disk import ERRORS, FailingDisk
 from tests.support.processes import RELAY, cli, cli_json, environment
+from tests.support.waiting import until
 
 # Capture makes numbered objects for each table.
 OBJECTS = """
@@ -75,6 +77,21 @@ def test_a_migrated_file_has_its_rows_and_the_schema_of_a_fresh_one(dump, path, 
         once = contents(old)
         relay.migrate(old)
         assert contents(old) == once
+
+
+def test_a_row_that_is_written_after_the_migration_is_no_repeat(old, path, new_server, new_client):
+    new_client.add_stream("ORDERS", ["orders.>"], retention="workqueue")
+    old.execute("DELETE FROM relay_outbox")
+    for id_ in "before", "after":
+        new_client.run(new_client.nc.jetstream().publish("orders.a", headers={"Nats-Msg-Id": id_}))
+    new_client.api("STREAM.PURGE.ORDERS")
+    outbox.insert(old, message_id="before")
+    relay.migrate(old)
+    migrated_at_ms = now_ms()
+    until(lambda: now_ms() > migrated_at_ms)
+    outbox.insert(old, message_id="after")
+    cli("run", "--once", "--db", path, "--nats", new_server.url, expect=1)
+    assert old.execute("SELECT status FROM relay_outbox").get == ["published", "pending"]
 
 
 def test_the_tables_of_unused_features_go(old, conn):

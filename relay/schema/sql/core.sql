@@ -6,6 +6,7 @@ CREATE TABLE IF NOT EXISTS relay_meta (
     format_2       INTEGER PRIMARY KEY CHECK (format_2 = 1),
     format_version INTEGER NOT NULL,
     -- Raised by every operator's change: the daemon then forgets what it remembers and reads again.
+    -- A migration sets it to the time, so no row that is newer was sent by an earlier release.
     epoch          INTEGER NOT NULL DEFAULT 0,
     paused         INTEGER NOT NULL DEFAULT 0
 );
