@@ -166,7 +166,12 @@ class Store:
         with closing(self.open()) as conn:
             require_format(conn)
             keep_temporary_files_beside(conn)
-            yield conn, self.sources(conn)
+            try:
+                yield conn, self.sources(conn)
+            except apsw.SQLError:
+                # Any drift is the likelier cause, and has a remedy.
+                require_sound(conn)
+                raise
 
     def sources(self, conn: apsw.Connection) -> list[Outbox]:
         """The relay's own table comes first."""

@@ -68,7 +68,8 @@ def test_if_a_client_goes_on_with_it_the_relay_stops_until_init_undoes_that(
         executions.create(conn, "mail")
     before = contents(conn)
     run_script(conn, (release / "schema.sql").read_text(), stops=False)
-    assert "SQL of format 1" in cli("pause", "--db", db, expect=78).stderr
+    for command in "pause", "status":
+        assert "SQL of format 1" in cli(command, "--db", db, expect=78).stderr
     cli("init", "--db", db)
     # A table that both formats define alike stays, and is empty.
     assert contents(conn).items() >= before.items()
