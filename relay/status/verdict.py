@@ -81,7 +81,8 @@ def judge_many(databases: Sequence[Database], health: Health | None) -> Verdict:
         for problem in problems:
             if key := _shared_key(problem):
                 sharing.setdefault(key, []).append((database.name, problem))
-    sharing = {k: v for k, v in sharing.items() if v[1:] or _is_never_its_own(v[0][1])}
+    of_process = list(_of_process(health))
+    sharing = {k: v for k, v in sharing.items() if v[1:] or _is_not_its_own(v[0][1], of_process)}
     cases = [
         Case(database, _gravest_first(_joined(own, health)))
         for database, problems in found
@@ -90,7 +91,7 @@ def judge_many(databases: Sequence[Database], health: Health | None) -> Verdict:
     cases.sort(key=_rank)
     is_flowing = any(database.status.live.is_flowing for database, _ in found)
     shared = (_for_all(each, is_flowing) for each in sharing.values())
-    overall = _joined([*_of_process(health), *shared], health)
+    overall = _joined([*of_process, *shared], health)
     overall += _of_flow([database for database, _ in found], health)
     if cases:
         overall.append(_in_trouble(cases, len(databases), is_all=not overall))
@@ -257,8 +258,11 @@ def _well(databases: Sequence[Database]) -> Problem:
     return state("Up to date", "everything that is due has been published", "good")
 
 
-def _is_never_its_own(problem: Problem) -> bool:
+def _is_not_its_own(problem: Problem, of_process: Sequence[Problem]) -> bool:
     """Mere news, or a broker that is away, puts no database in trouble, not even the last one."""
+    # Its steps must be put in order with theirs.
+    if any(p.code.name in problem.code.after and p.shared == problem.shared for p in of_process):
+        return True
     return problem.code.tone == "quiet" or problem.shared in (Reason.UNAVAILABLE, Reason.TIMEOUT)
 
 

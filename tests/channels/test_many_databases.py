@@ -259,3 +259,21 @@ def test_edit_and_remove_cover_every_customer(shop, broker):
     shop.order("last")
     until(lambda: shop.count("last", "published"))
     assert json.loads(shop.channel("list", "--json").stdout) == []
+
+
+def test_after_a_wiped_store_the_channel_comes_back_before_the_rows(shop, broker):
+    shop.add_billing()
+    shop.add("acme")
+    shop.add("idle")
+    shop.order("acme")
+    daemon = shop.start()
+    shop.reaches(acme={"17": "created"})
+    broker.remake_stream(STREAM, ["orders.>"])
+    until(lambda: daemon.metric("relay_stream_losses"))
+
+    def has_both_steps():
+        told = cli("status", "--databases", shop.pattern).stdout
+        return "relay channel add" in told and "relay reconcile" in told and told
+
+    told = until(has_both_steps)
+    assert told.index("relay channel add") < told.index("relay reconcile")
