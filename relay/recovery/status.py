@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import apsw
@@ -11,6 +11,7 @@ import apsw
 from relay.clock import now_ms
 from relay.figures import Column, Table
 from relay.outbox import eras, streams
+from relay.outbox.streams import Checkpoint
 from relay.outbox.subjects import family
 from relay.pipeline.feature import BrokerCheck, Report, Summary
 from relay.problems import Code, Command, Problem, Step
@@ -65,7 +66,11 @@ def summary(conn: apsw.Connection) -> Summary:
 def checks(conn: apsw.Connection) -> list[BrokerCheck]:
     """Before anything has been sent, any of the streams may be the one that is meant."""
     found = streams.checkpoints(conn).items()
-    whole = [_IsWhole(name, each.holes) for name, each in found if each.last_seq and not each.loss]
+    whole = [
+        _IsWhole(name, each.created, each.holes, each)
+        for name, each in found
+        if each.last_seq and not each.loss
+    ]
     return [*([_IsReadable(name) for name, _ in found] or [_IsReadable(None)]), *whole]
 
 
@@ -103,14 +108,22 @@ class _IsReadable:
 
 @dataclass(frozen=True)
 class _IsWhole:
-    """Finds the holes that no daemon has seen yet."""
+    """Finds the losses that no daemon has seen yet."""
 
     stream: str
+    created: str | None
     holes: int
+    #: That of the first database stands for all that have seen the same stream.
+    checkpoint: Checkpoint = field(compare=False)
 
     async def __call__(self, link: Link) -> AsyncIterator[Problem]:
         from relay.broker.catalog import Catalog
 
         await (catalog := Catalog(link)).refresh()
-        if (stream := catalog.streams.get(self.stream)) and stream.holes > self.holes:
+        if not (stream := catalog.streams.get(self.stream)):
+            if catalog.is_deleted(self.stream, self.created):
+                yield _of_loss(self.stream, "deleted")
+        elif stream.created != self.created and stream.state.last_seq < self.checkpoint.last_seq:
+            yield _of_loss(self.stream, "recreated")
+        elif stream.holes > self.holes:
             yield _of_loss(self.stream, "holes")

@@ -48,6 +48,20 @@ def test_stream_made_again(db, conn, server, client, relay_to_orders, reconcile)
     assert reconcile()["present"] == 500
 
 
+@pytest.mark.parametrize("is_made_again", [False, True])
+def test_doctor_finds_a_lost_stream_that_no_daemon_saw(
+    db, conn, server, client, once, is_made_again
+):
+    outbox.fill(conn, 10)
+    once()
+    client.delete_stream("ORDERS")
+    if is_made_again:
+        client.add_stream("ORDERS", ["orders.>"])
+    told = cli("doctor", "--db", db, "--nats", server.url, expect=1).stdout
+    assert "stream ORDERS was deleted" in told
+    assert "relay reconcile" in told
+
+
 def test_loss_that_no_daemon_saw_is_found_all_the_same(conn, server, client, once, reconcile):
     outbox.fill(conn, 10)
     once()
