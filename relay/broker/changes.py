@@ -98,7 +98,7 @@ class Advisor:
     def for_size(self, stream: Stream, row_bytes: int) -> Change | None:
         if not 0 < (limit := stream.config.max_msg_size) <= row_bytes < self.link.max_payload:
             return None
-        cause = f"{stream.name} refuses a message of over {limit:,} bytes"
+        cause = f"stream {stream.name} refuses a message of over {limit:,} bytes"
         flag = f"--max-msg-size={min(row_bytes * 2 + _RECORD_BYTES, self.link.max_payload)}"
         return Change(cause, "raise its limit, or shrink the row", self._edit(stream, flag))
 
@@ -110,7 +110,7 @@ class Advisor:
             flags.append(f"--max-msgs={2 * (state.messages + 1)}")
         if not flags or config.discard != "new":
             return None
-        cause = f"{stream.name} is full, and refuses new messages"
+        cause = f"stream {stream.name} is full, and refuses new messages"
         return Change(cause, "raise its limit, or remove messages", self._edit(stream, *flags))
 
     def for_settings(self, stream: Stream) -> Iterator[Change]:
@@ -156,7 +156,7 @@ class Advisor:
         # `nats` would split a subject at its comma.
         has_comma = any("," in subject for subject in every)
         flag = "--interactive" if has_comma else f"--subjects={','.join(every)}"
-        cause = f"{stream.name} does not take {', '.join(sorted(subjects))}"
+        cause = f"stream {stream.name} does not take {', '.join(sorted(subjects))}"
         return Change(cause, "add to its subjects", self._edit(stream, flag), stream.name)
 
     def _for_limits(self, stream: Stream, wanted: NewStream | None) -> Iterator[Change]:
@@ -169,11 +169,14 @@ class Advisor:
             flags.append(f"--max-bytes={_size(wanted.max_bytes)}")
         limits = config.max_age, config.max_bytes, config.max_msgs, config.max_msgs_per_subject
         if flags:
-            cause = f"{stream.name} has other limits than the relay's settings give"
+            cause = f"stream {stream.name} has other limits than the relay's settings give"
             remedy = "change the settings, or the stream, which then drops what is past them"
             yield Change(cause, remedy, self._edit(stream, *flags))
         elif config.retention == "limits" and max(limits) <= 0:
-            cause = f"{stream.name} has no limit of age or size, so it can fill the broker's disk"
+            cause = (
+                f"stream {stream.name} has no limit of age or size,"
+                " so it can fill the broker's disk"
+            )
             remedy = "choose a limit; the stream drops older messages, even unread ones"
             yield Change(cause, remedy, self._edit(stream, f"--max-age={_EXAMPLE_AGE}"))
 
@@ -181,13 +184,13 @@ class Advisor:
         config, catalog = stream.config, self.catalog
         if not config.allow_atomic and catalog.could_sync_batch_once(stream):
             cause = (
-                f"{stream.name} lacks allow_atomic, so with sync_interval: always the broker syncs"
-                " once for each message"
+                f"stream {stream.name} lacks allow_atomic, so with sync_interval: always"
+                " the broker syncs once for each message"
             )
             yield Change(cause, "allow atomic batches", self._edit(stream, "--allow-batch"))
         is_possible = catalog.version_of(stream) >= FIRST_WITH_BATCHES and config.suits_fast_batches
         if is_possible and not config.allow_batched:
-            cause = f"{stream.name} lacks allow_batched, so it gets no fast batches"
+            cause = f"stream {stream.name} lacks allow_batched, so it gets no fast batches"
             yield Change(cause, "allow fast batches", self._edit(stream, "--allow-fast"))
 
     def _edit(self, stream: Stream, *flags: str) -> str:
