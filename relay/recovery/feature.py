@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from relay.outbox.source import Source
 
 _WHILE_PROBING_S = 0.25
+#: Each check is a round trip. One at a time, they would fall far behind the probes of a start.
+_AT_ONCE = 16
 
 
 class RecoveryFeature(Feature):
@@ -88,16 +90,24 @@ class RecoveryFeature(Feature):
             state = catalog.names, {**catalog.breaks}, [s.holes for s in catalog.streams.values()]
             if state != seen:
                 seen, names = state, list(databases)
-            has_progressed = False
-            for name in names:
-                # The one database of --db has no name, and checks for itself.
-                database = databases.get(name) if name else None
-                if database and (known := Knowledge.kept(database.memory)):
-                    if await self._fails(broker, name, known):
-                        database.wake()
-                    has_progressed |= name not in self._unverified
+            # The one database of --db has no name, and checks for itself.
+            names, has_progressed = [name for name in names if name], False
+            for start in range(0, len(names), _AT_ONCE):
+                has_progressed |= any(
+                    await asyncio.gather(*map(verify, names[start : start + _AT_ONCE]))
+                )
             # At a start, more are being probed.
             return _WHILE_PROBING_S if has_progressed else None
+
+        async def verify(name: str) -> bool:
+            """Whether it has been done."""
+            if not (database := databases.get(name)) or not (
+                known := Knowledge.kept(database.memory)
+            ):
+                return False
+            if await self._fails(broker, name, known):
+                database.wake()
+            return name not in self._unverified
 
         await catalog.listed.since(0)
         await Job(check, after=catalog.listed).run()
@@ -117,7 +127,6 @@ class RecoveryFeature(Feature):
                     known.verified[name] = number
             except (ApiError, Unavailable):
                 self._unverified.add(database)
-            await asyncio.sleep(0)
         return known.is_suspect or bool(known.with_new_holes(broker.catalog))
 
 
