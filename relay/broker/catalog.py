@@ -136,9 +136,17 @@ class Catalog:
 
     def end_after(self, stream: str, at_s: float) -> int:
         """A sequence beyond all that had been sent to a listed stream by that `time.monotonic`."""
-        stored_by_s = max(at_s, self._connected_at_s) + self._link.timeout_s * _STORED_WITHIN
+        stored_by_s = self._stored_by_s(at_s)
         ends = (seq for seq, asked_s in self._ends[stream].items() if asked_s >= stored_by_s)
         return next(ends, self.last_seqs[stream])
+
+    async def refresh_after(self, at_s: float) -> None:
+        """Have a listing from after that time, and one that fixes `end_after` once it can."""
+        if self.asked_at_s < at_s or self.asked_at_s < self._stored_by_s(at_s) <= time.monotonic():
+            await self.refresh()
+
+    def _stored_by_s(self, sent_at_s: float) -> float:
+        return max(sent_at_s, self._connected_at_s) + self._link.timeout_s * _STORED_WITHIN
 
     def is_deleted(self, name: str, created: str | None) -> bool:
         """One that is away is still listed, and one that never was may be another account's."""

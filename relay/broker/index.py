@@ -46,7 +46,7 @@ SELECT message_id FROM stored INDEXED BY stored_by_id
 WHERE stream = ? AND message_id BETWEEN ? AND ? AND +seq > ?
 """
 _BY_SEQ = f"SELECT {_COLUMNS} FROM json_each(?) CROSS JOIN stored WHERE stream = ? AND seq = value"
-_TOTALS = "SELECT count(*), total(size) FROM stored WHERE stream = ? AND seq > ? AND seq <= ?"
+_BYTES = "SELECT total(size) FROM stored WHERE stream = ? AND seq > ? AND seq <= ?"
 
 
 class Sent(Protocol):
@@ -109,8 +109,8 @@ class StreamIndex:
 
     async def read(
         self, stream: Stream, after: int, through: int, advance: Callable[[int], None] | None = None
-    ) -> int:
-        """Read what it lacks of a range, and say how many messages that has.
+    ) -> None:
+        """Read what it lacks of a range.
 
         Call it again after any wait: the lookups know only what it has just read.
         """
@@ -127,7 +127,6 @@ class StreamIndex:
                     f"cannot keep the ids of stream {name} in a temporary file ({error});"
                     " free some space, or name a writable folder in SQLITE_TMPDIR"
                 ) from None
-            return int(self._open().execute(_TOTALS, (name, after, through)).get[0])
 
     def by_id(self, name: str, ids: Collection[bytes], after: int) -> dict[bytes, list[Stored]]:
         found = defaultdict(list)
@@ -188,7 +187,7 @@ class StreamIndex:
 
     async def _whole(self, stream: Stream, wanted: list[Stored]) -> dict[int, Stored]:
         seqs = sorted({each.seq for each in wanted})
-        _, all_bytes = self._open().execute(_TOTALS, (stream.name, seqs[0] - 1, seqs[-1])).get
+        all_bytes = self._open().execute(_BYTES, (stream.name, seqs[0] - 1, seqs[-1])).get
         is_dense = seqs[-1] - seqs[0] < 8 * len(seqs)
         if not is_dense or all_bytes > 2 * sum(each.size for each in wanted) + _SPARE_BYTES:
             with suppress(Denied):

@@ -137,6 +137,14 @@ def sent_id(conn: apsw.Connection) -> str:
     return "message_id" if is_plain(conn) else f"({_prefix(conn)} || message_id)"
 
 
+def prefixes(views: Sequence[str], conn: apsw.Connection) -> set[bytes]:
+    """The identities that the rows of those queries were sent with, or else would be."""
+    if is_plain(conn):
+        return {b""}
+    select = f"SELECT DISTINCT CAST({_prefix(conn)} AS BLOB) FROM"
+    return {prefix for view in views for (prefix,) in conn.execute(f"{select} ({view})")}
+
+
 def given_id(conn: apsw.Connection, sent: str) -> str | None:
     """The message id in an id that was sent behind one of this database's identities."""
     identity, colon, rest = sent.partition(":")

@@ -177,8 +177,7 @@ class Checker(Guarding):
         if not await self.database.read(self.read_back.has_candidates):
             known.unread = {n: at_s for n, at_s in known.unread.items() if at_s > doubted_at_s}
             return
-        if catalog.asked_at_s < doubted_at_s:
-            await catalog.refresh()
+        await catalog.refresh_after(doubted_at_s)
         if name == EVERY_STREAM and catalog.names is not None:
             known.unread |= dict.fromkeys(catalog.names, doubted_at_s)
         elif name in catalog.streams and name not in known.unverified(catalog):

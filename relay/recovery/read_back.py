@@ -121,13 +121,19 @@ async def mark_stored(
         since_ms -= _SLACK_MS if stream.ts else BLIND_SLACK_MS
         with suppress(Denied):
             after = await scan.last_before(broker.link, stream.name, since_ms, after, through)
-    unclaimed = stored = await broker.index.read(stream, after, through, checker.beat)
+    prefixes, index = await read(partial(eras.prefixes, parts)), broker.index
+    await index.read(stream, after, through, checker.beat)
+    # Mostly the range has other databases' messages alone.
+    has_own = any(not p or any(index.starting_with(stream.name, p, after)) for p in prefixes)
+    if not has_own or stream.name in index.denials:
+        return 0
+    unclaimed = at_most = through - max(after, stream.state.first_seq - 1)
     for guard, source in zip(checker.guards, checker.sources, strict=True):
         supervisor, last_id = guard.supervisor, START
         while unclaimed > 0 and (page := await read(partial(_page, source, statuses, last_id))):
             checker.beat()
-            await broker.index.read(stream, after, through)
-            found = broker.index.by_id(stream.name, [each[1] for each in page], after)
+            await index.read(stream, after, through)
+            found = index.by_id(stream.name, [each[1] for each in page], after)
             if found and await checker.interrupt("the stream has rows that are not marked"):
                 continue
             last_id, ids = page[-1][0], []
@@ -143,7 +149,7 @@ async def mark_stored(
                     break
                 del ids[: len(rows)]
                 rows = [row for row in rows if not row.problem]
-                seqs = await broker.index.match(stream, rows, found)
+                seqs = await index.match(stream, rows, found)
                 unclaimed -= await _mark(checker, supervisor, stream.name, rows, seqs)
                 taken = {
                     row.id: found[row.message_id][-1].seq
@@ -153,7 +159,7 @@ async def mark_stored(
                 if taken and isinstance(source, OwnTable):
                     await _renew(checker, broker, stream, taken)
         await supervisor.recorder.flush()
-    if marked := stored - unclaimed:
+    if marked := at_most - unclaimed:
         checker.database.counters.events["read_back"] += marked
         log.info("marked rows that the stream already had", stream=stream.name, rows=marked)
     return marked
