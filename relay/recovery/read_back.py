@@ -108,20 +108,20 @@ async def mark_stored(
 
     `marked_seq` is None if the database has no checkpoint there, as after its first crash.
     """
-    after = marked_seq or 0
-    if through <= after or stream.config.retention != "limits":
+    after, index = marked_seq or 0, broker.index
+    if through <= after or stream.config.retention != "limits" or stream.name in index.denials:
         return 0
     read, statuses = checker.database.read, checker.read_back.statuses
     parts = [p for source in checker.sources for each in statuses for p in source.with_status(each)]
     if marked_seq is None and not await read(partial(_has_rows_for, stream, parts)):
         return 0
-    if through - after > _SHORT_RANGE and stream.name not in broker.index.denials:
+    if through - after > _SHORT_RANGE:
         # No row is stored before it is due.
         since_ms = await read(partial(_oldest_due_ms, parts)) - stream.clock_offset_ms
         since_ms -= _SLACK_MS if stream.ts else BLIND_SLACK_MS
         with suppress(Denied):
             after = await scan.last_before(broker.link, stream.name, since_ms, after, through)
-    prefixes, index = await read(partial(eras.prefixes, parts)), broker.index
+    prefixes = await read(partial(eras.prefixes, parts))
     await index.read(stream, after, through, checker.beat)
     # Mostly the range has other databases' messages alone.
     has_own = any(not p or any(index.starting_with(stream.name, p, after)) for p in prefixes)
