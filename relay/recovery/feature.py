@@ -90,20 +90,17 @@ class RecoveryFeature(Feature):
             state = catalog.names, {**catalog.breaks}, [s.holes for s in catalog.streams.values()]
             if state != seen:
                 seen, names = state, list(databases)
-            # The one database of --db has no name, and checks for itself.
-            names, has_progressed = [name for name in names if name], False
+            done: list[bool] = []
             for start in range(0, len(names), _AT_ONCE):
-                has_progressed |= any(
-                    await asyncio.gather(*map(verify, names[start : start + _AT_ONCE]))
-                )
+                done += await asyncio.gather(*map(verify, names[start : start + _AT_ONCE]))
             # At a start, more are being probed.
-            return _WHILE_PROBING_S if has_progressed else None
+            return _WHILE_PROBING_S if any(done) else None
 
         async def verify(name: str) -> bool:
             """Whether it has been done."""
-            if not (database := databases.get(name)) or not (
-                known := Knowledge.kept(database.memory)
-            ):
+            # The one database of --db has no name, and checks for itself.
+            database = databases.get(name) if name else None
+            if not (database and (known := Knowledge.kept(database.memory))):
                 return False
             if await self._fails(broker, name, known):
                 database.wake()
