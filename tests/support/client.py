@@ -67,8 +67,12 @@ class Client:
                 reply = json.loads(self.run(self.nc.request(f"$JS.API.{operation}", body, 2)).data)
             except nats.errors.Error:
                 return None
-            electing = reply.get("error", {}).get("err_code") in (10005, 10008, 10118)
-            return None if electing else reply
+            error = reply.get("error", {})
+            is_electing = error.get("err_code") in (10005, 10008, 10118)
+            # The server removes an account's folder after it has answered the deletion of its
+            # last stream, which can be just as it makes the folder of the next.
+            lost_folder = error.get("description") == "error creating store for stream"
+            return None if is_electing or lost_folder else reply
 
         return until(answered)
 
