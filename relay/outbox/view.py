@@ -70,6 +70,9 @@ class View:
         indexed = {"pending": self.pending, "dead": [self.dead]}
         return indexed.get(status) or [f"SELECT * FROM ({self.rows}) WHERE status = '{status}'"]
 
+    def all_pending(self, columns: str) -> str:
+        return " UNION ALL ".join(f"SELECT {columns} FROM ({part})" for part in self.pending)
+
     def count(self, conn: apsw.Connection, status: str, where: str = "1", **values: int) -> int:
         counts = (f"SELECT count(*) FROM ({p}) WHERE {where}" for p in self.with_status(status))
         return sum(conn.execute(sql, values).get for sql in counts)
@@ -83,8 +86,7 @@ class View:
         self, conn: apsw.Connection, where: str = "1", **values: float
     ) -> tuple[int, float]:
         """How many pending rows are not due at `now_ms`, and when the first will be."""
-        columns = "id, status, created_at_ms, deliver_at_ms"
-        parts = " UNION ALL ".join(f"SELECT {columns} FROM ({p})" for p in self.pending)
+        parts = self.all_pending("id, status, created_at_ms, deliver_at_ms")
         sql = f"SELECT count(*), min(deliver_at_ms) FROM ({parts}) WHERE {where} AND NOT {IS_DUE}"
         count, first_at_ms = conn.execute(sql, values).get
         return count, first_at_ms or math.inf

@@ -91,6 +91,8 @@ class Pipeline:
             await asyncio.sleep(0)
         elif self.once and not schedule.queues.loaded and self.share.page():
             self.stop()
+        elif schedule.blocked.sort_some():
+            await asyncio.sleep(0)
         else:
             if self._had_backlog and not schedule.queues.loaded:
                 self._had_backlog = False
@@ -116,7 +118,7 @@ class Pipeline:
             reader.check()
             schedule.recall(partial(reader.fetch, max_bytes=max_bytes), limit, now_ms())
         if schedule.turned_away == reader.cursor:
-            schedule.admit_shelved(reader.skip_alike())
+            schedule.admit_shelved(*reader.skip_alike(), reader.cursor)
         elif (is_news or reader.has_more) and (rows := await reader.read(limit, max_bytes)):
             self._had_backlog |= len(rows) >= limit
             schedule.admit(rows, now_ms())

@@ -5,9 +5,8 @@ reader says so, and the pipeline starts again from the first pending row.
 """
 
 import math
-from contextlib import ExitStack, closing
-from itertools import chain, takewhile
-from operator import attrgetter, itemgetter
+from contextlib import closing
+from operator import attrgetter
 from typing import Any
 
 from relay.clock import now_ms
@@ -23,11 +22,12 @@ from relay.sqlite.transaction import snapshot
 # So many delayed rows take a few milliseconds to pass over.
 _MOST_PASSED_OVER = 16_384
 _SIZE = "coalesce(octet_length(body), 0) + coalesce(octet_length(headers), 0)"
-# The id is NULL for a row that is not alike.
-_ALIKE = f"""
-SELECT {KEY}, CASE WHEN deliver_at_ms IS NULL AND (subject, identity) IS (
-    SELECT subject, identity FROM ({{rows}}) WHERE id = :after) THEN id END
-FROM ({{pending}}) WHERE id > :after AND id <= :through ORDER BY id
+# A subject and an identity that are alike give one subject on the wire.
+_RUN = f"""
+SELECT count(*), max(id), count(key), CAST(group_concat({KEY}, char(0)) AS BLOB),
+    min(id) FILTER (WHERE deliver_at_ms IS NOT NULL OR (subject, identity) IS NOT (
+        SELECT subject, identity FROM ({{rows}}) WHERE id = :after))
+FROM ({{pending}}) WHERE id > :after AND id <= :through
 """
 
 _deliver_at = attrgetter("deliver_at_ms")
@@ -119,18 +119,23 @@ class Reader:
             await self._database.sync()
             self._synced_top = top
 
-    def skip_alike(self) -> list[tuple[bytes | None, int]]:
-        """Pass the next rows that have the subject of the last one. Returns their keys and ids."""
-        values = {"after": self.cursor, "through": min(self.top, self.cursor + _MOST_PASSED_OVER)}
-        queries = (_ALIKE.format(pending=part, rows=self._rows) for part in self._source.pending)
-        with snapshot(self._conn), ExitStack() as stack:
+    def skip_alike(self) -> tuple[int, list[bytes]]:
+        """Pass the next rows that have the subject of the last one. Gives their count and keys."""
+        pending = self._source.all_pending("id, subject, identity, key, deliver_at_ms")
+        sql = _RUN.format(pending=pending, rows=self._rows)
+        through, other = min(self.top, self.cursor + _MOST_PASSED_OVER), END
+        with snapshot(self._conn):
             self._check_head()
-            parts = [stack.enter_context(closing(self._conn.execute(q, values))) for q in queries]
-            found: list[Any] = list(takewhile(itemgetter(1), chain(*parts)))
-            if found:
-                self.cursor = found[-1][1]
-                self._anchor = self._token_at_cursor()
-        return found
+            while other is not None:
+                values = {"after": self.cursor, "through": min(through, other - 1)}
+                count, last, keyed, joined, other = self._conn.execute(sql, values).get
+            keys = (joined or b"").split(b"\0") if keyed else []
+            # A key can hold the separator too.
+            if not count or len(keys) != keyed:
+                return 0, []
+            self.cursor = last
+            self._anchor = self._token_at_cursor()
+        return count, keys
 
     def fetch(self, ids: list[int], max_bytes: int) -> list[Row]:
         """Pending rows, in the order given: all, or as many as the bytes allow."""

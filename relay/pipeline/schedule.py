@@ -18,7 +18,7 @@ from relay.pipeline.key_queues import Fetch, KeyQueues, Waiter
 from relay.pipeline.reader import Stale
 from relay.pipeline.retries import Retries
 
-MOST_WAITING = 16_384
+MOST_WAITING = 8192
 
 _after = attrgetter("after")
 
@@ -54,8 +54,8 @@ class Schedule:
         self._once = once
         self._most_waiting = most_waiting
         self.queues = KeyQueues()
-        self._blocked = BlockedKeys()
-        self._blocked.update(dead if policy.dead_holds_key else ())
+        self.blocked = BlockedKeys()
+        self.blocked.update(dead if policy.dead_holds_key else ())
         self._gates: dict[str, _Gate] = {}
         self._unprobed: set[str] = set()
         self._delayed: list[tuple[float, int]] = []
@@ -79,7 +79,7 @@ class Schedule:
 
     @property
     def held_keys(self) -> int:
-        return self.queues.blocked_keys + self._blocked.count
+        return self.queues.blocked_keys + self.blocked.count
 
     @property
     def delayed(self) -> int:
@@ -105,11 +105,12 @@ class Schedule:
                     self._resumed[row.id] = self._now_s + (row.retry_at_ms - now_ms) / 1000
         self._enqueue(rows, now_ms)
 
-    def admit_shelved(self, rows: list[tuple[bytes | None, int]]) -> None:
-        """Take the keys and ids of the next rows, which have the subject of `turned_away`."""
-        self.open += len(rows)
-        self._blocked.update(rows)
-        self.turned_away = rows[-1][1] if rows else None
+    def admit_shelved(self, count: int, keys: list[bytes], last_id: int) -> None:
+        """Take the keys of so many next rows, which have the subject of `turned_away`."""
+        assert self.turned_away is not None
+        self.open += count
+        self.blocked.add_all(dict.fromkeys(keys, self.turned_away))
+        self.turned_away = last_id if count else None
 
     def release_due(self, now_s: float, now_ms: int) -> float:
         """Want the rows whose time has come. Returns the seconds until the next one's."""
@@ -245,15 +246,15 @@ class Schedule:
 
     @property
     def _is_troubled(self) -> bool:
-        return bool(self._blocked.count or self._gates or self._resumed)
+        return bool(self.blocked or self._gates or self._resumed)
 
     def _is_held(self, row: Row) -> bool:
-        return row.subject in self._gates or row.id in self._resumed or self._blocked.holds(row)
+        return row.subject in self._gates or row.id in self._resumed or self.blocked.holds(row)
 
     def _passes(self, row: Row) -> bool:
         """Whether the row at the head of its line may go. If not, put it where it waits."""
         retry_at_s = self._resumed.pop(row.id, None)
-        if self._blocked.holds(row):
+        if self.blocked.holds(row):
             self._drop(row)
         elif retry_at_s is not None and self._has_room_for(row):
             self._retries.resume(row, self.queues.park(row), self._now_s, retry_at_s)
@@ -271,7 +272,7 @@ class Schedule:
         self.open -= 1
         self.failures.append(Failure(row, cause, now_ms, None))
         if self._policy.dead_holds_key:
-            self._blocked.update([(row.key, row.id)])
+            self.blocked.add(row.key, row.id)
 
     def _has_room_for(self, row: Row) -> bool:
         return len(self._streaks) < self._most_waiting or row.id in self._streaks
@@ -286,7 +287,7 @@ class Schedule:
         return max(0.0, self._reread_at_s - self._now_s)
 
     def _shelve(self, row: Row) -> None:
-        self._blocked.update([(row.key, row.id)])
+        self.blocked.add(row.key, row.id)
         self._drop(row)
 
     def _drop(self, row: Row) -> None:

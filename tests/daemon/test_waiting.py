@@ -55,3 +55,18 @@ def test_shelved_rows_go_in_order_once_mended(conn, new_client, start, trouble):
         new_client.add_stream("LATE", ["late"])
     until(lambda: not outbox.count(conn, "pending"), timeout=120)
     outbox.assert_once_and_in_order(new_client.messages("LATE"), 2 * keys, keys)
+
+
+@pytest.mark.parametrize("odd", ["", None, "a\0b", "鍵", b"\xff", 7])
+def test_any_key_among_shelved_rows_is_held_and_no_other(conn, new_client, start, odd):
+    with relay.transaction(conn):
+        outbox.fill(conn, 4 * MOST_WAITING, "late", keys=4 * MOST_WAITING)
+        outbox.insert(conn, "late", key=odd)
+        outbox.insert(conn, key="before")
+        outbox.insert(conn, "late", key="before")
+        for key in (odd, "a", "b"):
+            last = outbox.insert(conn, key=key)
+    start()
+    until(lambda: outbox.row(conn, last)["status"] == "published")
+    sent = conn.execute("SELECT key FROM relay_outbox WHERE status = 'published' ORDER BY id")
+    assert [key for (key,) in sent] == ["before", *([] if odd else [odd]), "a", "b"]
