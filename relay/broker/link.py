@@ -11,7 +11,7 @@ import re
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NoReturn
@@ -27,7 +27,6 @@ from relay.jobs import Signal, about
 TIMEOUT_S = 5.0
 
 _CONNECT_TIMEOUT_S = 2
-_LOOK_EVERY_S = 1.0
 _PING_EVERY_S = 5.0
 _NOT_FOUND = (10059, 10014, 10037)
 # The cluster has no leader, or the node of a stream or a consumer is down.
@@ -118,15 +117,13 @@ class Link:
 
     async def watch(self) -> NoReturn:
         """Raise `LinkLost` as soon as it is."""
-        ping_at_s = time.monotonic() + _PING_EVERY_S
         # nats-py calls no callback when closing itself fails, so look as well.
         while self.nc.is_connected and not self._lost.is_set():
-            with suppress(TimeoutError):
-                async with asyncio.timeout(about(_LOOK_EVERY_S)):
+            try:
+                async with asyncio.timeout(about(_PING_EVERY_S)):
                     await self._lost.wait()
-            if time.monotonic() >= ping_at_s:
+            except TimeoutError:
                 await self.round_trip()
-                ping_at_s = time.monotonic() + _PING_EVERY_S
         raise self.lost()
 
     async def wait_until_lost(self) -> NoReturn:

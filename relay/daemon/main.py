@@ -83,12 +83,14 @@ class Daemon:
             settings.listen,
             self.snapshot,
             self._activity,
+            shared.changed,
             settings.commands,
             [server.url for server in settings.broker.servers],
             shared.connector.stream_changes,
             settings.policy.dead_holds_key,
             shared.features,
             settings.on_listening,
+            lambda summary: systemd.notify(f"STATUS={summary}"),
         )
 
     async def run(self) -> None:
@@ -97,7 +99,7 @@ class Daemon:
             asyncio.get_running_loop().add_signal_handler(number, self.stop)
         with self._resources():
             monitor.bind_at_start(active=self._is_active)
-            jobs = [*monitor.jobs, *systemd.jobs(self._health), Job(self._tick, _TICK_S)]
+            jobs = [*monitor.jobs, *systemd.watchdog(self._health), Job(self._tick, _TICK_S)]
             beside = self._announce(), self._connect(), self._follow_broker()
             async with alongside(*beside, *(job.run() for job in jobs)), databases.running():
                 await databases.is_over.wait()
@@ -150,7 +152,7 @@ class Daemon:
         shared, health = self._shared, self._health()
         streams = shared.broker and shared.broker.catalog.names
         health = replace(health, quiet_s=health.healthy)
-        return shared.transitions, self._set.refused, streams, health
+        return shared.changed.count, self._set.refused, streams, health
 
     def _resources(self) -> ExitStack:
         store, stack = self._settings.store, ExitStack()
@@ -211,6 +213,7 @@ class Daemon:
         connector, before = self._shared.connector, None
         while True:
             broker, tries = self._shared.broker, connector.tried.count
+            self._shared.changed.fire()
             if broker is not before:
                 before = broker
                 for database in self._set.databases.values():

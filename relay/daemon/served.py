@@ -132,7 +132,7 @@ class ServedDatabase(ManagedDatabase):
 
     def _on(self, event: Event) -> None:
         super()._on(event)
-        self._shared.transitions += 1
+        self._shared.changed.fire()
         self.at_rest = self.shown if self.state is State.IDLE else None
 
     def _hint(self) -> None:
@@ -314,10 +314,11 @@ class ServedDatabase(ManagedDatabase):
         self._watcher = watcher = CommitWatcher(database, None if self.name else self._owner.rest)
         try:
             watcher.start(is_hinted=is_hinted)
-            yield [
-                Job(watcher.poll, poll_s, upkeep=has_events),
-                Job(database.check_files, files_s, database.commits, _FILES_GAP_S, upkeep=True),
-            ]
+            with database.commits.calling(self._shared.changed.fire):
+                yield [
+                    Job(watcher.poll, poll_s, upkeep=has_events),
+                    Job(database.check_files, files_s, database.commits, _FILES_GAP_S, upkeep=True),
+                ]
         finally:
             self._watcher = None
             watcher.close()

@@ -13,6 +13,7 @@ from relay.daemon.settings import Settings
 from relay.daemon.slots import Slots
 from relay.features import FEATURES, holds_of, in_use
 from relay.files.identity import Identity
+from relay.jobs import Signal
 from relay.pipeline.budget import Budget
 from relay.pipeline.feature import Feature
 from relay.sources.store import Stores
@@ -46,8 +47,8 @@ class Shared:
         #: Spreads over many turns of the loop the probes that nobody is waiting for.
         self.unhurried = asyncio.Lock()
         self.no_fast_path_until_s = -math.inf
-        #: How often any database has changed its state.
-        self.transitions = 0
+        #: Fires when a database changes its state, or an open one has a commit.
+        self.changed = Signal()
         #: The files that are open. One that is renamed must be closed under its old name first.
         self.open_files: dict[Identity, object] = {}
         #: By identity, the first database that was seen with it.

@@ -20,21 +20,14 @@ def notify(*assignments: str) -> None:
         sender.sendto(message.encode(), "\0" + address[1:] if address[0] == "@" else address)
 
 
-def jobs(health: Callable[[], Health]) -> list[Job]:
-    """Send STATUS when it changes, and feed the watchdog for as long as the work goes round."""
-    limit_s, reported = watchdog_s(), None
+def watchdog(health: Callable[[], Health]) -> list[Job]:
+    """Feed it, if there is one, for as long as the work goes round."""
 
-    async def report() -> None:
-        nonlocal reported
-        now = health()
-        if now.summary != reported:
-            reported = now.summary
-            notify(f"STATUS={reported}")
-        if limit_s and now.healthy:
+    async def feed() -> None:
+        if health().healthy:
             notify("WATCHDOG=1")
 
-    every_s = min(1.0, limit_s / 3) if limit_s else 1.0
-    return [Job(report, every_s)] if "NOTIFY_SOCKET" in os.environ else []
+    return [Job(feed, limit_s / 4)] if (limit_s := watchdog_s()) else []
 
 
 def watchdog_s() -> float | None:

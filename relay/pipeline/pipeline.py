@@ -5,6 +5,7 @@ decides what may go next. This file only moves rows between them, one round at a
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ from relay.pipeline.recorder import Recorder
 from relay.pipeline.schedule import Schedule
 
 _LONGEST_SLEEP_S = 1.0
+#: With nothing to wait for but a commit, it goes round only to show that it is not stuck.
+_IDLE_SLEEP_S = 5.0
 _PATIENCE_WHEN_STALE_S = 0.5
 
 
@@ -100,7 +103,9 @@ class Pipeline:
             self._is_asleep = True
             if not self.is_busy:
                 self.database.idle.fire()
-            await self._sleep(min(about(_LONGEST_SLEEP_S), wait_s, self.reader.wait_s))
+            wait_s = min(wait_s, self.reader.wait_s)
+            is_idle = self.is_drained and wait_s == math.inf
+            await self._sleep(min(wait_s, about(_IDLE_SLEEP_S if is_idle else _LONGEST_SLEEP_S)))
             self._is_asleep = False
 
     async def _read(self) -> bool:

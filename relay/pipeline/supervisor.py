@@ -13,7 +13,7 @@ from relay.broker.connection import Broker, Outage
 from relay.broker.link import Link
 from relay.broker.publisher import Guard
 from relay.clock import now_ms
-from relay.jobs import Job, Signal, alongside
+from relay.jobs import Job, Signal, about, alongside
 from relay.logs import Alarm, log
 from relay.outbox.control import is_paused
 from relay.outbox.envelope import Envelope
@@ -95,7 +95,7 @@ class Supervisor:
     @property
     def counting(self) -> Job:
         commits = self._database.commits
-        return Job(self._count, _COUNT_EVERY_S, commits, _COUNT_GAP_S, _COUNT_SHARE, upkeep=True)
+        return Job(self._count_and_rest, None, commits, _COUNT_GAP_S, _COUNT_SHARE, upkeep=True)
 
     async def send(self, broker: Broker, through: int | None = None) -> None:
         """Send until `stop`. With `through`, try each due row up to that id once."""
@@ -200,6 +200,12 @@ class Supervisor:
         share = Share(self._budget, schedule.queues, self.recorder, wake.set)
         parts = reader, schedule, publishers, self.recorder, share
         return Pipeline(database, *parts, before, wake, once)
+
+    async def _count_and_rest(self) -> float | None:
+        """Only a commit can change what is known of an empty backlog."""
+        await self._count()
+        is_empty = self._state == SourceState() and self._pipeline and self._pipeline.is_drained
+        return None if is_empty else about(_COUNT_EVERY_S)
 
     async def _count(self) -> None:
         """Count the backlog, and check that no row was changed by hand behind the cursor."""

@@ -11,7 +11,7 @@ from prometheus_client.core import Metric
 
 from relay.broker.changes import Change, Refused
 from relay.errors import ConfigError
-from relay.jobs import Job, about
+from relay.jobs import Job, Signal, about
 from relay.logs import log
 from relay.outbox.row import Reason
 from relay.pipeline.feature import Feature
@@ -30,7 +30,6 @@ DEFAULT_LISTEN = ("127.0.0.1", 8322)
 
 #: Of a core, for gathering the status of thousands of databases.
 _SHARE, _AT_LEAST_EVERY_S = 0.002, 5.0
-_AFTER_A_CHANGE_S = 0.5
 _USUAL_HEADER_BYTES = 1024
 _REACHED_AT = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -43,6 +42,8 @@ class Monitor:
     _snapshot: Callable[[], Snapshot]
     #: A value that changes whenever the snapshot may. It is far cheaper to get.
     _activity: Callable[[], object]
+    #: After this the snapshots are taken often, for a while.
+    _changed: Signal
     _commands: Commands
     _servers: list[str]
     _stream_changes: Callable[[Refused], list[Change]]
@@ -51,6 +52,8 @@ class Monitor:
     features: Sequence[Feature] = ()
     #: It is given the page's link, with the secret.
     on_listening: Callable[[str], None] = lambda _: None
+    #: It is given the health in a few words, whenever they change.
+    on_summary: Callable[[str], None] = lambda _: None
 
     def __post_init__(self) -> None:
         self.viewers, self._history = Viewers(), History()
@@ -62,7 +65,9 @@ class Monitor:
         self._published, self._moved_at_s = 0, time.monotonic()
         self._silent_s = 0
         self._basis: object = None
-        self.jobs = [Job(self._tick)]
+        self._summary = ""
+        self._changes, self._changed_at_s = 0, time.monotonic()
+        self.jobs = [Job(self._tick, after=self._changed, gap_s=SAMPLE_EVERY_S)]
 
     def collect(self) -> Iterator[Metric]:
         now = self._now()
@@ -152,12 +157,21 @@ class Monitor:
             self._basis, self._last = basis, (now := self._now())
             self._status = DaemonStatus.of(now, self._commands, self._dead_holds_key, self._url)
         self._sample(self._last)
-        status = self._status
-        wait_s, rest_s = SAMPLE_EVERY_S, (time.thread_time() - began_s) / _SHARE
+        status, rest_s = self._status, (time.thread_time() - began_s) / _SHARE
+        if self._summary != (summary := status.health.summary):
+            self._summary = summary
+            self.on_summary(summary)
         if status.health.active and not self._is_closed and self._files.is_due(status):
             await asyncio.to_thread(self._files.write, status)
-            wait_s = _AFTER_A_CHANGE_S
-        return about(min(_AT_LEAST_EVERY_S, max(wait_s, rest_s)))
+        return about(min(_AT_LEAST_EVERY_S, max(self._pause_s(), rest_s)))
+
+    def _pause_s(self) -> float:
+        """It is long once nothing has happened for a while, and nothing is waiting to."""
+        now, now_s = self._last, time.monotonic()
+        if self._changes != self._changed.count or now.has_due or self.viewers.is_watching:
+            self._changes, self._changed_at_s = self._changed.count, now_s
+        is_at_rest = now.health.ready and now_s > self._changed_at_s + _AT_LEAST_EVERY_S
+        return _AT_LEAST_EVERY_S if is_at_rest else SAMPLE_EVERY_S
 
     def _sample(self, now: Snapshot) -> None:
         now_s, published = time.monotonic(), now.counters.events["published"]

@@ -11,7 +11,7 @@ import apsw
 
 from relay.clock import now_ms
 from relay.features import FEATURES
-from relay.jobs import Job
+from relay.jobs import Job, about
 from relay.outbox.control import is_paused
 from relay.outbox.row import Ack
 from relay.outbox.source import Source
@@ -125,7 +125,7 @@ class StatusReader(OpenFeature):
     def jobs(self) -> list[Job]:
         commits = self._context.database.commits
         return [
-            Job(self._refresh, _EVERY_S, commits, _GAP_S, _SHARE, upkeep=True),
+            Job(self._refresh, None, commits, _GAP_S, _SHARE, upkeep=True),
             Job(self._search, after=commits, gap_s=2 * _GAP_S, upkeep=True),
         ]
 
@@ -133,12 +133,13 @@ class StatusReader(OpenFeature):
         self.published_at_ms = now_ms()
         self._viewers.count(self._context.name, acks)
 
-    async def _refresh(self) -> None:
+    async def _refresh(self) -> float | None:
         # A delayed row falls due with no commit, and may then be held.
         delayed = [each.state.delayed for each in self._supervisors]
         if (basis := (self._context.database.commits.count, delayed)) != self._basis:
             self._read = await self._read_status(exact=False)
             self._basis = basis
+        return about(_EVERY_S) if self._read.total.pending else None
 
     async def _search(self) -> float | None:
         """Look past the oldest rows for those that are stuck, where there is a sign of any."""

@@ -5,6 +5,7 @@ import os
 import resource
 import subprocess
 import sys
+import time
 import urllib.error
 import urllib.request
 from contextlib import contextmanager, suppress
@@ -149,5 +150,5 @@ class Daemon(Child):
         return int(status.split("VmHWM:")[1].split()[0]) / 1024
 
     def cpu_seconds(self):
-        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        """By the clock that clock_getcpuclockid(3) names. /proc counts only hundredths."""
+        return time.clock_gettime(~self.process.pid << 3 | 2)
