@@ -18,7 +18,7 @@ from relay.errors import BrokerError
 from relay.jobs import Signal, about
 from relay.outbox.row import Ack, Cause, Reason
 
-_LIST_EVERY_S = 3.0
+_LIST_EVERY_S = 5.0
 _WHILE_UNSURE_S = 1.0
 # Each row waits for a connection's first few listings. The rest between later ones is longer.
 _BETWEEN_LISTINGS = Backoff(first_s=0.001, cap_s=0.05)

@@ -42,7 +42,7 @@ T = TypeVar("T")
 _DESCRIPTORS_EACH = 9
 #: For the broker, HTTP and the scans.
 _DESCRIPTORS_SPARE = 64
-_TICK_S = 1.0
+_TICK_S = 5.0
 _YOUNG_OBJECTS = 10_000
 _ONCE_AT_A_TIME, _ONCE_PATIENCE_S, _ONCE_RETRY_AFTER_S = 8, 5.0, 0.05
 

@@ -166,12 +166,12 @@ class Monitor:
         return about(min(_AT_LEAST_EVERY_S, max(self._pause_s(), rest_s)))
 
     def _pause_s(self) -> float:
-        """It is long once nothing has happened for a while, and nothing is waiting to."""
+        """It grows while nothing happens, and nothing is waiting to."""
         now, now_s = self._last, time.monotonic()
-        if self._changes != self._changed.count or now.has_due or self.viewers.is_watching:
+        is_waiting = now.has_due or not now.health.ready or self.viewers.is_watching
+        if is_waiting or self._changes != self._changed.count:
             self._changes, self._changed_at_s = self._changed.count, now_s
-        is_at_rest = now.health.ready and now_s > self._changed_at_s + _AT_LEAST_EVERY_S
-        return _AT_LEAST_EVERY_S if is_at_rest else SAMPLE_EVERY_S
+        return max(SAMPLE_EVERY_S, 2 * (now_s - self._changed_at_s))
 
     def _sample(self, now: Snapshot) -> None:
         now_s, published = time.monotonic(), now.counters.events["published"]
