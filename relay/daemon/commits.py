@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from typing import Protocol
 
 import apsw
 
@@ -20,13 +20,21 @@ _NAP_S = 0.00005
 _NAPS_FOR_S = 0.002
 
 
+class Hints(Protocol):
+    def rest(self, seconds: float) -> None:
+        """Give none for so long."""
+
+    @property
+    def has_unread(self) -> bool: ...
+
+
 class CommitWatcher:
     """Fires the database's `commits` signal."""
 
-    def __init__(self, database: Database, rest: Callable[[float], None] | None) -> None:
-        """`rest` stops the hints for a time. Without it the loop is shared, and must not nap."""
+    def __init__(self, database: Database, hints: Hints | None) -> None:
+        """Without `hints` the loop and the events are shared, and it takes them as they come."""
         self._database = database
-        self._rest = rest
+        self._hints = hints
         self._versions: list[int] = []
         self._follow_up: asyncio.Handle | None = None
         self._is_listening = False
@@ -51,13 +59,15 @@ class CommitWatcher:
 
     def hint(self) -> None:
         """A WAL has been written."""
+        # While the relay itself is at work, the hint is most likely of its own write.
+        is_eager = self._is_listening and self._credit >= 1 and not self._database.is_busy
+        is_eager &= self._hints is not None
+        self._database.wal_sync.written(may_begin=is_eager)
         if not self._is_listening:
             return
         if self._follow_up is not None:
             self._follow_up.cancel()
-        # While the relay itself is at work, the hint is most likely of its own write.
-        may_nap = self._credit >= 1 and self._rest and not self._database.is_busy
-        if may_nap and time.monotonic() > self._naps_until_s + _NAPS_FOR_S:
+        if is_eager and time.monotonic() > self._naps_until_s + _NAPS_FOR_S:
             self._naps_until_s = time.monotonic() + _NAPS_FOR_S
         self._follow(0)
 
@@ -75,8 +85,8 @@ class CommitWatcher:
             self._follow_up = loop.call_soon(self._follow, 0)
         elif has_changed and not self._spend_credit():
             self._is_listening, rest_s = False, self._database.pause_s(*_REST_S)
-            if self._rest:
-                self._rest(rest_s)
+            if self._hints:
+                self._hints.rest(rest_s)
             self._follow_up = loop.call_later(rest_s, self._resume)
         else:
             self._look_later(step)
@@ -102,5 +112,7 @@ class CommitWatcher:
         if (versions := self._database.data_versions()) == self._versions:
             return False
         self._versions = versions
+        if self._hints and not self._hints.has_unread:
+            self._database.wal_sync.committed(versions)
         self._database.commits.fire()
         return True

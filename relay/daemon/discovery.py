@@ -151,6 +151,11 @@ class DatabaseSet(Generic[M]):
             self._stop_listening()
             self._resting = asyncio.get_running_loop().call_later(seconds, self._listen)
 
+    @property
+    def has_unread(self) -> bool:
+        """Whether a file may have changed since `read_events`."""
+        return self._watch is None or self._watch.wait(0)
+
     def read_events(self) -> None:
         for change, path in self._watch.read(ignored=_OUR_OWN) if self._watch else ():
             is_wal, database = path.endswith("-wal"), self._by_path.get(path.removesuffix("-wal"))

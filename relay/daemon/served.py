@@ -311,7 +311,7 @@ class ServedDatabase(ManagedDatabase):
             self._shared.settings.poll_interval_s, math.inf if has_events else BLIND_POLL_S
         )
         files_s = _FILES_EVERY_S if has_events else 1.0
-        self._watcher = watcher = CommitWatcher(database, None if self.name else self._owner.rest)
+        self._watcher = watcher = CommitWatcher(database, None if self.name else self._owner)
         try:
             watcher.start(is_hinted=is_hinted)
             with database.commits.calling(self._shared.changed.fire):

@@ -91,6 +91,12 @@ class FileWatch:
         for path in self._watches.keys() - paths:
             self._remove(path)
 
+    def wait(self, timeout_s: float) -> bool:
+        """Says whether there is a change to read."""
+        poll = select.poll()
+        poll.register(self.fd, select.POLLIN)
+        return bool(poll.poll(timeout_s * 1000))
+
     def read(self, ignored: tuple[str, ...] = ()) -> Iterator[tuple[Change, str]]:
         """Each change so far, with the path of its file or folder, unless that ends so."""
         for watch, mask, _, name in dict.fromkeys(self._inotify.read(timeout=0)):
@@ -132,10 +138,7 @@ class WalWatch:
             pause_s = max(0.0, min(pause_s, timeout_s))
         if self._watch is None:
             time.sleep(pause_s)
-            return
-        poll = select.poll()
-        poll.register(self._watch.fd, select.POLLIN)
-        if poll.poll(pause_s * 1000):
+        elif self._watch.wait(pause_s):
             os.read(self._watch.fd, 65536)
             self._follow_ups = iter(FOLLOW_UPS_S)
 

@@ -5,7 +5,6 @@ wait to get it back each time.
 """
 
 import asyncio
-import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -19,11 +18,11 @@ import apsw
 
 from relay.backoff import Backoff
 from relay.counters import Counters
-from relay.files.access import sync_files
 from relay.files.identity import DatabaseFile
 from relay.files.names import refuse_second_name
 from relay.jobs import Signal
 from relay.logs import Alarm
+from relay.pipeline.wal_sync import WalSync
 from relay.schema.drift import require_sound
 from relay.schema.watch import SchemaWatch
 from relay.sqlite.checkpoints import Checkpoints
@@ -73,7 +72,6 @@ class Database:
         #: From 0 to 1: the share of its recent writes that had to wait for the lock.
         self._contention = 0.0
         self._busy_since_s = 0.0
-        self._synced: list[int] | None = None
         self._busy_patience_s = _SHARED_BUSY_PATIENCE_S if pool else _BUSY_PATIENCE_S
         self._connect, self._is_shared = connect, pool is not None
         self._sound = sound
@@ -83,6 +81,7 @@ class Database:
             #: For reads on the loop that take a millisecond or so. End each before awaiting.
             self.conn = self._tuned(sound or self._connections.enter_context(closing(connect())))
             self.file = DatabaseFile(*files)
+            self.wal_sync = WalSync(self.file.wal)
             self.schema = SchemaWatch(self.conn)
             if not sound:
                 require_sound(self.conn)
@@ -135,13 +134,7 @@ class Database:
 
     async def sync(self) -> None:
         """Make every commit that has been read so far survive a power cut."""
-        # The checkpoint that emptied a WAL has synced its commits.
-        if (versions := self.data_versions()) != self._synced and os.stat(self.file.wal).st_size:
-            wal = Path(self.file.wal)
-            # A new WAL's name may not be on the disk yet either.
-            folder = [wal.parent] if self._synced is None else []
-            await asyncio.to_thread(sync_files, wal, *folder)
-            self._synced = versions
+        await self.wal_sync.through(self.data_versions())
 
     async def check_files(self) -> None:
         """Raise if a file has gone or gained a name, or the relay's tables have been altered."""
