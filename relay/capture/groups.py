@@ -35,7 +35,8 @@ EXISTS (SELECT 1 FROM relay_capture_groups
 # have one length, or the pipeline would mark the rows one by one, and hold the lock for longer.
 _INSERT = """
 INSERT INTO main.relay_outbox (subject, message_id, key, created_at_ms, body)
-SELECT :subject, printf('%s%04d', :token, key), :prefix || (value ->> 0), value ->> 1,
+SELECT :subject, printf('%s%04x%04d', :token, (value ->> 1) & 65535, key),
+       :prefix || (value ->> 0), value ->> 1,
        CAST(substr(:bodies, value ->> 2, value ->> 3) AS TEXT)
 FROM json_each(:index);
 INSERT INTO main.relay_capture_groups (last_id, token, first_id, subject, weight)
@@ -91,7 +92,7 @@ def writes(capture: Capture, events: Events, *, is_scan: bool) -> list[tuple[str
         "subject": capture.subject,
         # A key has a lower limit than a subject's and a row's name together.
         "prefix": capture.subject[:128],
-        "token": capture.salt + MARK + secrets.token_hex(7),
+        "token": capture.salt + MARK + secrets.token_hex(5),
         "bodies": b"".join(bodies),
         "index": json.encode(index).decode(),
         "count": len(sizes),

@@ -22,7 +22,8 @@ from relay.sqlite.handle import Connection, Handle
 _STEP_ROWS = 1000
 
 _INSERT = """
-INSERT INTO relay_outbox (message_id, subject, key, headers, body, waits_for) VALUES {} RETURNING id
+INSERT INTO relay_outbox (message_id, subject, key, headers, body, waits_for, created_at_ms)
+VALUES {} RETURNING id
 """
 
 _MARK_AS_EVENTS = """
@@ -112,10 +113,11 @@ def announce_all(
             # Those of earlier attempts are ahead already, as the events that ended them waited.
             waits_for = frames_key(row.id, row.frames_attempt)
         subject, key = f"executions.{row.namespace}.{row.lane}.{name}", f"execution:{row.id}"
-        messages += (new_id(), subject, key, headers, msgspec.json.encode(body).decode(), waits_for)
+        text = msgspec.json.encode(body).decode()
+        messages += (new_id(now_ms), subject, key, headers, text, waits_for, now_ms)
         marks += (None, row.id, row.namespace, row.lane)
     if count := len(marks) // 4:
-        inserted = db.execute(_INSERT.format(places(count, 6)), messages)
+        inserted = db.execute(_INSERT.format(places(count, 7)), messages)
         marks[::4] = sorted(outbox_id for (outbox_id,) in inserted)
         db.execute(_MARK_AS_EVENTS.format(places(count, 4)), marks)
 

@@ -31,6 +31,10 @@ def epoch(conn: apsw.Connection) -> int | None:
     return found
 
 
+def migrated_at_ms(conn: apsw.Connection) -> int:
+    return conn.execute("SELECT max(migrated_at_ms) FROM relay_meta").get or 0
+
+
 def set_paused(conn: apsw.Connection, paused: bool) -> None:
     announce_change(conn)
     conn.execute("UPDATE relay_meta SET paused = ?", (paused,))

@@ -7,7 +7,7 @@ from enum import Enum
 from functools import lru_cache
 from typing import TYPE_CHECKING, TypeAlias
 
-from relay.clock import to_ms
+from relay.clock import now_ms, to_ms
 from relay.errors import InvalidMessage
 from relay.outbox import wire
 from relay.outbox.ids import new_id
@@ -24,11 +24,11 @@ else:
 Key: TypeAlias = str | int | UUID | Enum
 MessageId: TypeAlias = str | UUID
 Headers = Mapping[str, str | int | float | bool | UUID | Enum | None]
-_Values = tuple[str, str, bytes | str, str | None, str | None, int | None]
+_Values = tuple[str, str, bytes | str, str | None, str | None, int | None, int]
 
 _INSERT = """
-INSERT INTO relay_outbox (message_id, subject, body, key, headers, deliver_at_ms)
-VALUES (?, ?, ?, ?, ?, ?)
+INSERT INTO relay_outbox (message_id, subject, body, key, headers, deliver_at_ms, created_at_ms)
+VALUES (?, ?, ?, ?, ?, ?, ?)
 """
 
 _DUAL_WRITE = (
@@ -124,13 +124,15 @@ def _values(
     sent_headers = with_trace_context({} if headers is None else wire.check_headers(headers))
     if type(key) is not str or not key.isascii() or len(key) > wire.MAX_KEY_BYTES:
         key = None if key is None else _key_text(key)
+    at_ms = now_ms()
     return (
-        new_id() if message_id is None else wire.check_message_id(message_id),
+        new_id(at_ms) if message_id is None else wire.check_message_id(message_id),
         _known_subject(subject) if isinstance(subject, str) else check_subject(subject),
         wire.encode_body(body),
         key,
         _headers_text(sent_headers) if sent_headers else None,
         None if deliver_at is None else to_ms(deliver_at, "deliver_at"),
+        at_ms,
     )
 
 

@@ -68,8 +68,8 @@ class Checker(Guarding):
         #: One of many needs no such note, as no other database has its ids.
         self._note = None if context.name else DoubtNote(context.lock)
         if self._note and not known.had_break:
-            epoch = control.epoch(self.database.conn) or 0
-            known.doubted_at_ms = self._note.doubted_at_ms(known.checkpoints, epoch)
+            migrated_at_ms = control.migrated_at_ms(self.database.conn)
+            known.doubted_at_ms = self._note.doubted_at_ms(known.checkpoints, migrated_at_ms)
         self._lock = asyncio.Lock()
         self._writes = 0
         #: By stream, why its last check failed.

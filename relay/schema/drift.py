@@ -20,7 +20,7 @@ from relay.sqlite.handle import Connection
 from relay.sqlite.transaction import snapshot
 
 #: Matches the id of every row, where a tool has taken the default of `message_id` for text.
-LITERAL_ID = "lower(hex(randomblob(*))"
+LITERAL_ID = "lower(*(*random*))"
 # Such rows outlast a default that is put right by hand. A backlog is too long to read at each
 # start, so this looks at its two ends.
 _END = """

@@ -74,7 +74,7 @@ def test_only_a_row_that_lost_its_id_to_another_message_is_dropped(table, new_cl
 
 def test_it_is_unknown_in_a_fast_batch(table):
     require((2, 14))
-    table.add(message_id := new_id(), "first")
+    table.add(message_id := new_id(0), "first")
     outbox.fill(table.conn, 199)
     table.send()
     table.add(message_id, "second")

@@ -6,10 +6,11 @@ import uuid
 import pytest
 
 import relay
-from relay import executions
+from relay import capture, executions
 from relay.broker.batching import SMALLEST_BATCH
 from relay.broker.fast_batch import FastBatch
-from relay.outbox.ids import are_generated
+from relay.clock import now_ms
+from relay.outbox.ids import are_made_for, new_id
 from tests.support import outbox
 from tests.support.nats_server import binaries, newest
 from tests.support.processes import cli
@@ -150,11 +151,19 @@ def test_batches_turned_off_under_a_running_relay(
     assert numbers(client) == list(range(COUNT))
 
 
-@pytest.mark.parametrize("digest", [hashlib.md5, hashlib.sha256])
-def test_a_digest_that_another_publisher_has_as_its_id_hides_no_row(
-    conn, client, add_stream, relay_to_orders, digest
+@pytest.mark.parametrize(
+    "make_id",
+    [
+        lambda n: hashlib.md5(b"%d" % n).hexdigest(),
+        lambda n: hashlib.sha256(b"%d" % n).hexdigest(),
+        lambda n: new_id(now_ms() - 1000),
+    ],
+    ids=["md5", "sha256", "passed on"],
+)
+def test_an_id_that_another_publisher_has_too_hides_no_row(
+    conn, client, add_stream, relay_to_orders, make_id
 ):
-    ids = [digest(b"%d" % number).hexdigest() for number in range(COUNT)]
+    ids = list(map(make_id, range(COUNT)))
     add_stream()
     relay_to_orders().ready()
     first = outbox.insert(conn)
@@ -168,11 +177,16 @@ def test_a_digest_that_another_publisher_has_as_its_id_hides_no_row(
     assert client.count("ORDERS") == COUNT + 1
 
 
-def test_only_the_ids_that_the_relay_makes_pass_for_unique(conn):
+def test_only_the_ids_that_the_relay_makes_pass_for_unique(conn, server):
     outbox.insert(conn)
     relay.enqueue(conn, "orders.a", "", standalone=True)
     executions.cancel(conn, executions.create(conn, "mail").id)
-    made = conn.execute("SELECT CAST(message_id AS BLOB) FROM relay_outbox").get
-    assert len(set(made)) == 4
-    assert are_generated(made)
-    assert not are_generated([*made, uuid.uuid4().hex.encode()])
+    conn.execute("CREATE TABLE t (id INTEGER PRIMARY KEY); INSERT INTO t VALUES (1)")
+    capture.add(conn, "t", backfill=True)
+    cli("run", "--once", "--db", conn.filename, "--nats", server.url, "--core")
+    rows = conn.execute("SELECT CAST(message_id AS BLOB), created_at_ms FROM relay_outbox").get
+    made, times = zip(*rows, strict=True)
+    assert len(set(made)) == 5
+    assert are_made_for(made, times)
+    assert not are_made_for([*made, made[0]], [*times, times[0] + 1])
+    assert not are_made_for([*made, uuid.uuid4().hex.encode()], [*times, 0])

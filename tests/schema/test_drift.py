@@ -17,8 +17,8 @@ from tests.support import outbox
 from tests.support.processes import cli, cli_json
 from tests.support.waiting import until
 
-NEW_ID = "lower(hex(randomblob(4)) || 804627 || hex(randomblob(9)))"
-RANDOM_ID, LITERAL_ID = f"DEFAULT ({NEW_ID})", f"DEFAULT '{NEW_ID}'"
+NEW_ID = re.search(r"DEFAULT \((lower.*?\))\),\n", schema_sql(), re.DOTALL)[1]
+RANDOM_ID, LITERAL_ID = f"DEFAULT ({NEW_ID})", "DEFAULT '{}'".format(NEW_ID.replace("'", "''"))
 OUTBOX_KEY = "id              INTEGER PRIMARY KEY AUTOINCREMENT"
 FIRST_INDEX = "CREATE INDEX IF NOT EXISTS relay_outbox_pending"
 STATUS_CHECK = re.search(r"CHECK \(status.*?\)", schema_sql(), re.DOTALL)[0]

@@ -63,7 +63,7 @@ _ADOPTED_SEQ = f"""(
 
 
 def core(tables: Rebuild) -> None:
-    tables.copy("relay_meta", format_2="1", format_version="2", epoch=str(now_ms()))
+    tables.copy("relay_meta", format_2="1", format_version="2", migrated_at_ms=str(now_ms()))
     tables.db.execute(
         "INSERT INTO main.relay_identities (number, prefix, name, subject_template, file)"
         " SELECT number, prefix, name, subject_template, file FROM main.relay_old_eras"

@@ -6,9 +6,10 @@ CREATE TABLE IF NOT EXISTS relay_meta (
     format_2       INTEGER PRIMARY KEY CHECK (format_2 = 1),
     format_version INTEGER NOT NULL,
     -- Raised by every operator's change: the daemon then forgets what it remembers and reads again.
-    -- A migration sets it to the time, so no row that is newer was sent by an earlier release.
     epoch          INTEGER NOT NULL DEFAULT 0,
-    paused         INTEGER NOT NULL DEFAULT 0
+    paused         INTEGER NOT NULL DEFAULT 0,
+    -- No row that is newer was sent by an earlier release.
+    migrated_at_ms INTEGER NOT NULL DEFAULT 0
 );
 
 INSERT OR IGNORE INTO relay_meta (format_2, format_version) VALUES (1, 2);
@@ -45,9 +46,12 @@ CREATE TABLE IF NOT EXISTS relay_outbox (
     waits_for       TEXT,
     -- The producer's columns come last, so that reading a row's state never walks a large body.
     deliver_at_ms   INTEGER,
-    -- The digits in the middle tell the relay that no other database has this id.
+    -- The fixed digits, and those of the time, tell the relay that no other row has this id.
     message_id      TEXT NOT NULL ON CONFLICT REPLACE
-                    DEFAULT (lower(hex(randomblob(4)) || 804627 || hex(randomblob(9)))),
+                    DEFAULT (lower(printf('%08x804627%010x%04x%04x',
+                        random() & 0xFFFFFFFF, random() & 0xFFFFFFFFFF,
+                        round((julianday('now') - 2440587.5) * 86400000) & 0xFFFF,
+                        random() & 0xFFFF))),
     subject         TEXT,
     key             TEXT,
     headers         TEXT,
