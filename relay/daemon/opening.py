@@ -148,15 +148,13 @@ class Opening:
         self.stamp = before = before or stamp(self.file.real_path)
         if before is None:
             raise Gone
-        # No other relay has written since the stamp, so it dates all the acks.
         at_ms = now_ms()
-        by_ms = at_ms if before.is_fresh else min(at_ms, before.written_ns / 1e6 + 1000)
         with self._naming_drift(), snapshot(conn):
             self.checked = self._checked()
             features = self.checked.features
             retention = Retention(shared.settings.retention_s, self.checked.holds)
             about = self._name, memory, conn, self.store.sources(conn), retention, shared.broker
-            self.last_probe = Probe(*about, at_ms, by_ms)
+            self.last_probe = Probe(*about, at_ms)
             return prober.read(self.last_probe, features)
 
     def is_settled(self) -> bool:

@@ -49,8 +49,6 @@ class Probe:
     retention: Retention
     broker: Broker | None
     now_ms: int
-    #: Nothing in the snapshot was written later.
-    written_by_ms: float
     awaits_broker: bool = False
 
     def when_connected(self) -> float:
