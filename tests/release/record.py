@@ -149,7 +149,8 @@ def _run_and_crash(site):
         SELECT (SELECT count(*) FROM relay_outbox WHERE status = 'pending' AND NOT attempts),
                (SELECT count(*) FROM relay_source_rows), (SELECT count(*) FROM relay_deliveries)
     """
-    with site.daemon("relay.toml"):
+    with site.daemon("relay.toml") as daemon:
+        daemon.ready()
         # The three rows that are never tried are the delayed one and the two that are held.
         until(lambda: site.rows(tried) == [(3, 3, 3)])
         until(lambda: site.rows("SELECT count(created) FROM relay_streams") == [(2,)])

@@ -15,6 +15,7 @@ import relay.cli
 
 MODULES = ("relay", "relay.executions", "relay.frames", "relay.inbox", "relay.cloudevents")
 MODULES += ("relay.aio", "relay.alembic", "relay.testing", "relay.testing.plugin")
+MODULES += ("relay.capture",)
 ROUTES = ("/", "/metrics", "/healthz", "/readyz")
 
 # The one kind of fact that a later version may drop, and may not add.

@@ -1,4 +1,4 @@
-"""Today's code finishes what a release left in mid-work, with no `init` and no `migrate`."""
+"""Today's code finishes what a release left in mid-work, once its files are migrated."""
 
 import asyncio
 import json
@@ -7,6 +7,7 @@ import pytest
 
 import relay
 from relay import executions, frames, inbox
+from tests.release.installation import RELEASES
 from tests.support.processes import cli, cli_json
 from tests.support.waiting import until
 
@@ -132,3 +133,38 @@ def test_todays_library_writes_to_the_released_file(site):
         relay.enqueue_many(conn, [relay.Message("orders.new", "two", message_id="new-2")])
         assert executions.create(conn, "new", "payload").created
     assert {"new-1", "new-2"} <= set(ids(site.send_what_can_go()))
+
+
+def since(version):
+    """For work that earlier releases did not leave."""
+    names = [release.name for release in RELEASES]
+    return pytest.mark.parametrize(
+        "release", RELEASES[names.index(version) :], indirect=True, ids=lambda folder: folder.name
+    )
+
+
+@since("1.0.0.post1")
+def test_captures_and_concurrency_keys_carry_on(site):
+    before = len(site.messages("SHOP"))
+    site.run_once("shop.toml")
+    sent = site.messages("SHOP")[before:]
+    changes = [json.loads(bytes.fromhex(m["body"])) for m in sent if m["subject"][:4] == "cdc."]
+    assert {"id": 1, "email": "ann@example.org"} in [change["after"] for change in changes]
+    assert {c["after"]["sku"] for c in changes if "sku" in (c["after"] or ())} == {"hat", "cap"}
+    assert [c["before"]["id"] for c in changes if c["op"] == "d"] == [2]
+    assert "secret" not in json.dumps(changes)
+    assert "mail-2" in ids(sent)
+    with site.connect("shop") as conn:
+        for payload in (b"first", b"second", b"third"):
+            lease = executions.claim(conn, "keyed", timeout=40)
+            assert (lease.payload, executions.claim(conn, "keyed")) == (payload, None)
+            executions.complete(conn, lease)
+
+
+@since("2.0.0")
+def test_steps_debounces_and_paused_lanes_carry_on(site):
+    with site.connect("shop") as conn:
+        lease = executions.claim(conn, "stepped", timeout=40)
+        assert lease.step("charge", lambda: "charged twice") == "charged once"
+        assert executions.create(conn, "paused", debounce_key="account").id == "debounced"
+        assert executions.claim(conn, "paused") is None

@@ -104,6 +104,14 @@ def leave_shop(site):
         frames.append(conn, lease, b"last words")
         executions.complete(conn, lease)
 
+        retry = executions.Retry.fixed(0.001)
+        executions.create(conn, "stepped", execution_id="stepped", retry=retry, events="none")
+        lease = executions.claim(conn, "stepped", worker="w")
+        lease.step("charge", lambda: "charged once")
+        executions.fail(conn, lease, "no receipt")
+        executions.create(conn, "paused", execution_id="debounced", debounce_key="account")
+        cli("lane", "pause", "paused", *db)
+
         # The highest id so far is gone, and must not come back.
         _send(conn, "withdrawn", "shop.other")
         conn.execute("DELETE FROM relay_outbox WHERE message_id = 'withdrawn'")

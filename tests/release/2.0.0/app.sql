@@ -1,0 +1,526 @@
+BEGIN TRANSACTION;
+CREATE TABLE audit (id INTEGER PRIMARY KEY AUTOINCREMENT, action);
+INSERT INTO "audit" VALUES(1,'sent');
+INSERT INTO "audit" VALUES(2,'new');
+CREATE TABLE jobs (id INTEGER PRIMARY KEY, topic, payload, account, state DEFAULT 'NEW');
+INSERT INTO "jobs" VALUES(1,'orders.job','sent','a','SENT');
+INSERT INTO "jobs" VALUES(2,'late.job','failing','b','NEW');
+INSERT INTO "jobs" VALUES(3,'orders.job','new','b','NEW');
+CREATE TABLE relay_channel_cursors (
+    stream         TEXT PRIMARY KEY,
+    events_created TEXT NOT NULL,
+    -- Every event up to here has been applied.
+    events_seq     INTEGER NOT NULL,
+    -- No event up to here is about a row that is still to be marked.
+    idle_seq       INTEGER NOT NULL DEFAULT 0,
+    -- The failures in a backlog have their deliveries up to this event.
+    adopted_seq    INTEGER NOT NULL DEFAULT 0,
+    -- When the deliveries' sequences were last known to hold, and in which run of the broker.
+    checked_ms     INTEGER NOT NULL DEFAULT 0,
+    broker_run     TEXT
+) WITHOUT ROWID;
+INSERT INTO "relay_channel_cursors" VALUES('ORDERS','{RELAY_EVENTS_ORDERS created}',1,0,0,1798783805829,'NCPN5JLEJZBRZLFHBFMNLYN7YA3KARXTEMA66OB7NX6Z53Q5QGUXY74X {ORDERS created}');
+CREATE TABLE relay_channels (
+    name         TEXT PRIMARY KEY,
+    stream       TEXT NOT NULL,
+    -- A JSON array of subject patterns.
+    patterns     TEXT NOT NULL,
+    max_deliver  INTEGER NOT NULL,
+    ack_wait_ms  INTEGER NOT NULL,
+    resends      INTEGER NOT NULL,
+    -- The name of this database, or of its --databases, among those that share the consumer.
+    member       TEXT NOT NULL,
+    -- Tells the consumer from a later one of the same name.
+    consumer     TEXT NOT NULL,
+    -- Tracking began at this sequence, at this time.
+    first_seq    INTEGER NOT NULL,
+    began_at_ms  INTEGER NOT NULL,
+    -- Up to here it may get messages that have no delivery. One that fails is given one.
+    backlog_seq  INTEGER NOT NULL DEFAULT 0,
+    -- Published rows from this id on may lack their deliveries, which the daemon then adds.
+    untracked_id INTEGER
+) WITHOUT ROWID;
+INSERT INTO "relay_channels" VALUES('billing','ORDERS','["orders.created"]',21,30000,1,'9bd5e41e8c4db978','038daf8b83c3568c',1,1798783803891,0,NULL);
+INSERT INTO "relay_channels" VALUES('shipping','ORDERS','["orders.paid"]',21,30000,1,'9bd5e41e8c4db978','01d7dabd430b97a0',1,1798783804556,0,NULL);
+CREATE TABLE relay_deliveries (
+    id            INTEGER PRIMARY KEY AUTOINCREMENT,
+    outbox_id     INTEGER NOT NULL,
+    message_id    TEXT NOT NULL,
+    channel       TEXT NOT NULL,
+    pattern       TEXT NOT NULL,
+    -- created, acked, error or closed.
+    status        TEXT NOT NULL DEFAULT 'created',
+    retry_times   INTEGER NOT NULL DEFAULT 0,
+    reason        TEXT,
+    execution_id  TEXT,
+    stream_seq    INTEGER,
+    -- The outbox row of its latest resend, and where that landed.
+    resend_id     INTEGER,
+    resend_seq    INTEGER,
+    event_at_ms   INTEGER,
+    created_at_ms INTEGER NOT NULL,
+    updated_at_ms INTEGER NOT NULL,
+    -- When the broker took its latest copy, if that is not created_at_ms.
+    resent_at_ms  INTEGER,
+    -- A sequence can be given out twice. An event is about this message only if it comes after that
+    -- one in the stream of events, and no later than that time by the broker's clock.
+    after_event   INTEGER NOT NULL DEFAULT 0,
+    until_ms      INTEGER
+);
+INSERT INTO "relay_deliveries" VALUES(1,1,'sent-1','billing','orders.created','created',0,NULL,NULL,1,NULL,NULL,1798783804659,1798783805539,1798783805539,NULL,0,NULL);
+INSERT INTO "relay_deliveries" VALUES(2,2,'sent-2','billing','orders.created','created',0,NULL,NULL,4,NULL,NULL,1798783804659,1798783805539,1798783805539,NULL,0,NULL);
+INSERT INTO "relay_deliveries" VALUES(3,3,'terminated','shipping','orders.paid','error',0,'the service terminated it',NULL,2,NULL,NULL,1798783804659,1798783805539,1798783805829,NULL,0,NULL);
+CREATE TABLE relay_execution_data (
+    seq       INTEGER PRIMARY KEY,
+    execution INTEGER NOT NULL,
+    kind      TEXT NOT NULL CHECK (kind = 'payload' OR kind = 'result' OR kind = 'traceback'
+                                   OR kind = 'step' OR kind = 'signal'),
+    -- A step's name, or a signal's id.
+    name      TEXT NOT NULL DEFAULT '',
+    attempt   INTEGER,
+    at_ms     INTEGER,
+    -- A step's function is a plain one that returned an awaitable, which only a call would show.
+    awaited   INTEGER,
+    -- These three are a signal's. It is used once it has ended a wait, and retired by a replay.
+    waitpoint TEXT,
+    source    TEXT,
+    state     TEXT CHECK (state = 'kept' OR state = 'used' OR state = 'retired'),
+    body      BLOB NOT NULL
+) STRICT;
+INSERT INTO "relay_execution_data" VALUES(1,1,'payload','',NULL,NULL,NULL,NULL,NULL,NULL,X'6669727374');
+INSERT INTO "relay_execution_data" VALUES(2,1,'result','',NULL,NULL,NULL,NULL,NULL,NULL,X'FF');
+INSERT INTO "relay_execution_data" VALUES(3,2,'payload','',NULL,NULL,NULL,NULL,NULL,NULL,X'7365636F6E64');
+INSERT INTO "relay_execution_data" VALUES(4,3,'payload','',NULL,NULL,NULL,NULL,NULL,NULL,X'7468697264');
+INSERT INTO "relay_execution_data" VALUES(5,4,'payload','',NULL,NULL,NULL,NULL,NULL,NULL,X'666F75727468');
+CREATE TABLE relay_execution_events (
+    outbox_id    INTEGER PRIMARY KEY,
+    -- Null for the newest event that has left the outbox. A reader behind it has missed one.
+    execution_id TEXT,
+    namespace    TEXT NOT NULL,
+    lane         TEXT NOT NULL
+) STRICT;
+INSERT INTO "relay_execution_events" VALUES(9,'done','default','mail');
+INSERT INTO "relay_execution_events" VALUES(10,'done','default','mail');
+INSERT INTO "relay_execution_events" VALUES(11,'done','default','mail');
+INSERT INTO "relay_execution_events" VALUES(12,'done','default','mail');
+INSERT INTO "relay_execution_events" VALUES(13,'suspended','default','mail');
+INSERT INTO "relay_execution_events" VALUES(14,'suspended','default','mail');
+INSERT INTO "relay_execution_events" VALUES(17,'suspended','default','mail');
+INSERT INTO "relay_execution_events" VALUES(18,'suspended','default','mail');
+INSERT INTO "relay_execution_events" VALUES(21,'waiting','default','mail');
+INSERT INTO "relay_execution_events" VALUES(22,'abandoned','default','print');
+INSERT INTO "relay_execution_events" VALUES(23,'abandoned','default','print');
+CREATE TABLE relay_executions (
+    seq             INTEGER PRIMARY KEY,
+    id              TEXT NOT NULL,
+    namespace       TEXT NOT NULL,
+    lane            TEXT NOT NULL,
+    state           TEXT NOT NULL DEFAULT 'waiting',
+    attempt         INTEGER NOT NULL DEFAULT 0,
+    priority        INTEGER NOT NULL,
+    -- Its capabilities in order, each followed by a space, for the index that a claim walks.
+    needs           TEXT NOT NULL CHECK (needs = '' OR needs GLOB '* '),
+    -- When a waiting one is due, a running one's lease lapses, or a suspended one times out.
+    timer_at_ms     INTEGER,
+    -- Where that timer is a duration, when it began. One in the future shows a clock set back.
+    timer_set_at_ms INTEGER,
+    deadline_at_ms  INTEGER,
+    lease_epoch     INTEGER NOT NULL DEFAULT 0,
+    -- The latest lease that was taken away, rather than given up by its holder.
+    revoked_epoch   INTEGER NOT NULL DEFAULT 0,
+    -- Random, because a rollback or a restore hands out the same epoch again.
+    lease_id        TEXT,
+    worker          TEXT,
+    -- Those with one key form a queue, in which all but the first are blocked.
+    concurrency_key TEXT,
+    place           INTEGER,
+    blocked         INTEGER NOT NULL DEFAULT 0,
+    -- A worker renews it until its handler has returned, which may be after the attempt has ended.
+    -- Until then, the first in the key's queue is blocked too.
+    held_until_ms   INTEGER,
+    debounce_key    TEXT,
+    events          TEXT NOT NULL DEFAULT 'all'
+                    CHECK (events = 'all' OR events = 'completion' OR events = 'none'),
+    retries         INTEGER NOT NULL,
+    retries_used    INTEGER NOT NULL DEFAULT 0,
+    retry_first_ms  INTEGER NOT NULL,
+    retry_cap_ms    INTEGER NOT NULL,
+    -- Where it waits or last waited, and the signal that ended the wait: none after a timeout.
+    waitpoint       TEXT,
+    resumed_by      TEXT,
+    -- The latest attempt with frames in the outbox, which the event that ends it must follow.
+    frames_attempt  INTEGER,
+    created_at_ms   INTEGER NOT NULL,
+    updated_at_ms   INTEGER NOT NULL,
+    started_at_ms   INTEGER,
+    finished_at_ms  INTEGER,
+    percent         REAL CHECK (percent BETWEEN 0 AND 100),
+    message         TEXT,
+    last_failure    TEXT,
+    tags            TEXT NOT NULL,
+    CHECK (id || namespace || lane NOT GLOB '*[ .*>]*' AND min(id, namespace, lane) <> ''),
+    CHECK (iif(finished_at_ms IS NULL,
+        state = 'waiting' OR state = 'suspended' OR state = 'running' AND timer_at_ms IS NOT NULL,
+        (state = 'completed' OR state = 'failed' OR state = 'cancelled' OR state = 'expired')
+        AND timer_at_ms IS NULL)),
+    CHECK (iif(concurrency_key IS NULL, blocked = 0, place IS NOT NULL)),
+    CHECK (min(attempt, lease_epoch, retries_used, retry_first_ms, retry_cap_ms) >= 0
+        AND max(attempt, lease_epoch, retries_used, retry_first_ms, retry_cap_ms) < 1e15)
+) STRICT;
+INSERT INTO "relay_executions" VALUES(1,'done','default','mail','completed',0,0,'',NULL,NULL,NULL,1,0,'7886e81fc235db3583282b7100000001','w',NULL,NULL,0,NULL,NULL,'all',3,0,1000,60000,NULL,NULL,NULL,1798783804660,1798783804677,1798783804674,1798783804677,NULL,NULL,NULL,'{"team":"shop"}');
+INSERT INTO "relay_executions" VALUES(2,'suspended','default','mail','suspended',0,0,'smtp ',NULL,NULL,NULL,1,0,'7c6483acf7a52fec7276518500000002','w',NULL,NULL,0,NULL,NULL,'all',3,0,1000,60000,'approval',NULL,0,1798783804678,1798783804679,1798783804678,NULL,50.0,'half',NULL,'{}');
+INSERT INTO "relay_executions" VALUES(3,'waiting','default','mail','waiting',0,0,'',NULL,NULL,NULL,0,0,NULL,NULL,NULL,NULL,0,NULL,NULL,'all',3,0,1000,60000,NULL,NULL,NULL,1798783805862,1798783805862,NULL,NULL,NULL,NULL,NULL,'{}');
+INSERT INTO "relay_executions" VALUES(4,'abandoned','default','print','running',0,0,'',1798783805865,1798783805864,NULL,1,0,'c51503726d14a5596b8f250f00000004','w',NULL,NULL,0,NULL,NULL,'all',3,0,1,1,NULL,NULL,NULL,1798783805863,1798783805864,1798783805864,NULL,NULL,NULL,NULL,'{}');
+CREATE TABLE relay_frames (
+    -- The daemon's cursor. With AUTOINCREMENT no trimming can bring a position back.
+    position            INTEGER PRIMARY KEY AUTOINCREMENT,
+    execution           INTEGER NOT NULL,
+    attempt             INTEGER NOT NULL,
+    ms                  INTEGER NOT NULL,
+    seq                 INTEGER NOT NULL,
+    mode                TEXT NOT NULL
+                        CHECK (mode = 'durable' OR mode = 'summary' OR mode = 'best_effort'),
+    -- The attempt's totals with this frame, so that an append reads only the one before it. Of the
+    -- best-effort frames that were `appended`, those above `trimmed` remain.
+    permanent           INTEGER NOT NULL,
+    appended            INTEGER NOT NULL,
+    trimmed             INTEGER NOT NULL,
+    appended_at_ms      INTEGER,
+    frames_per_second   REAL NOT NULL,
+    summary_version     INTEGER NOT NULL,
+    summary_first_at_ms INTEGER,
+    fields              TEXT,
+    payload             BLOB NOT NULL,
+    -- Only the attempt's latest summary frame has it.
+    document            TEXT
+) STRICT;
+INSERT INTO "relay_frames" VALUES(1,2,0,1798783804678,0,'durable',1,0,0,NULL,0.0,0,NULL,'{"Level":"info"}',X'6C696E652031',NULL);
+INSERT INTO "relay_frames" VALUES(2,2,0,1798783804679,0,'summary',2,0,0,NULL,0.0,1,1798783804679,NULL,X'7B227061676573223A317D','{"pages":1}');
+INSERT INTO "relay_frames" VALUES(3,2,0,1798783804679,1,'best_effort',2,1,0,1798783804679,0.0,1,1798783804679,NULL,X'FF',NULL);
+CREATE TABLE relay_identities (
+    number           INTEGER PRIMARY KEY,
+    -- As it is sent before each message id. Empty with a relay of its own.
+    prefix           TEXT NOT NULL,
+    name             TEXT,
+    subject_template TEXT,
+    -- Its inode and time of birth, which a rename keeps and a copy does not.
+    file             TEXT,
+    -- When the file was restored. A row that was due by then goes with an earlier identity.
+    restored_at_ms   INTEGER
+);
+CREATE TABLE relay_lanes (
+    lane             TEXT NOT NULL PRIMARY KEY,
+    paused           INTEGER NOT NULL DEFAULT 0,
+    -- When a worker last started an execution, plus the period of that worker's rate.
+    served_until_ms  INTEGER NOT NULL DEFAULT 0,
+    waiting          INTEGER NOT NULL DEFAULT 0,
+    running          INTEGER NOT NULL DEFAULT 0,
+    suspended        INTEGER NOT NULL DEFAULT 0,
+    completed        INTEGER NOT NULL DEFAULT 0,
+    failed           INTEGER NOT NULL DEFAULT 0,
+    expired          INTEGER NOT NULL DEFAULT 0,
+    cancelled        INTEGER NOT NULL DEFAULT 0
+) STRICT, WITHOUT ROWID;
+INSERT INTO "relay_lanes" VALUES('mail',0,1798783804678,1,0,1,1,0,0,0);
+INSERT INTO "relay_lanes" VALUES('print',0,1798783805864,0,1,0,0,0,0,0);
+CREATE TABLE relay_meta (
+    -- The key is named for the format, so that one format's SQL fails at once on another's file.
+    format_2       INTEGER PRIMARY KEY CHECK (format_2 = 1),
+    format_version INTEGER NOT NULL,
+    -- Raised by every operator's change: the daemon then forgets what it remembers and reads again.
+    epoch          INTEGER NOT NULL DEFAULT 0,
+    paused         INTEGER NOT NULL DEFAULT 0,
+    -- No row that is newer was sent by an earlier release.
+    migrated_at_ms INTEGER NOT NULL DEFAULT 0
+);
+INSERT INTO "relay_meta" VALUES(1,2,2,0,0);
+CREATE TABLE relay_outbox (
+    id              INTEGER PRIMARY KEY AUTOINCREMENT,
+    status          TEXT NOT NULL ON CONFLICT REPLACE DEFAULT 'pending'
+                    CHECK (status = 'pending' OR status = 'published'
+                           OR status = 'dead' OR status = 'discarded'),
+    attempts        INTEGER NOT NULL ON CONFLICT REPLACE DEFAULT 0,
+    refusals        INTEGER NOT NULL ON CONFLICT REPLACE DEFAULT 0,
+    error_code      TEXT,
+    last_error      TEXT,
+    retry_at_ms     INTEGER,
+    created_at_ms   INTEGER NOT NULL ON CONFLICT REPLACE
+                    DEFAULT (CAST(round((julianday('now') - 2440587.5) * 86400000) AS INTEGER)),
+    published_at_ms INTEGER,
+    failed_at_ms    INTEGER,
+    stream          TEXT,
+    stream_seq      INTEGER,
+    -- The broker acknowledges a batch as a whole, with the sequence at which it ended.
+    batch_seq       INTEGER,
+    -- The delivery that this row resends. Only such a row may use a subject under "_relay".
+    resend_of       INTEGER,
+    -- Whether the broker had its id already. NULL where the broker does not say.
+    duplicate       INTEGER,
+    -- What was sent before its message id. A pending row has one only if it is being resent.
+    identity        TEXT,
+    -- It shrinks as the row is marked. SQLite writes all of a row whose size changes.
+    padding         BLOB DEFAULT (zeroblob(56)),
+    -- Another key, whose earlier rows go first unless they are dead or have no stream.
+    waits_for       TEXT,
+    -- The producer's columns come last, so that reading a row's state never walks a large body.
+    deliver_at_ms   INTEGER,
+    -- The fixed digits, and those of the time, tell the relay that no other row has this id.
+    message_id      TEXT NOT NULL ON CONFLICT REPLACE
+                    DEFAULT (lower(printf('%08x804627%010x%04x%04x',
+                        random() & 0xFFFFFFFF, random() & 0xFFFFFFFFFF,
+                        round((julianday('now') - 2440587.5) * 86400000) & 0xFFFF,
+                        random() & 0xFFFF))),
+    subject         TEXT,
+    key             TEXT,
+    headers         TEXT,
+    body            BLOB
+);
+INSERT INTO "relay_outbox" VALUES(1,'published',0,0,NULL,NULL,NULL,1798783804659,1798783805532,NULL,'ORDERS',1,NULL,NULL,0,NULL,X'000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'sent-1','orders.created','a','{"Tenant":"shop"}','{}');
+INSERT INTO "relay_outbox" VALUES(2,'published',0,0,NULL,NULL,NULL,1798783804659,1798783805539,NULL,'ORDERS',4,NULL,NULL,0,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'sent-2','orders.created','a',NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(3,'published',0,0,NULL,NULL,NULL,1798783804659,1798783805532,NULL,'ORDERS',2,NULL,NULL,0,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'terminated','orders.paid',NULL,NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(4,'pending',1,1,'no_stream','no stream takes late.order; create one, or add the subject to a stream',1798783805843,1798783804659,NULL,1798783805546,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'failing','late.order','b',NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(5,'pending',0,0,NULL,NULL,NULL,1798783804659,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'behind-failing','orders.created','b',NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(6,'dead',1,0,'invalid','subject contains ''*''; use no spaces, control characters or wildcards',NULL,1798783804659,NULL,1798783805525,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'dead','orders.*','c',NULL,NULL);
+INSERT INTO "relay_outbox" VALUES(7,'pending',0,0,NULL,NULL,NULL,1798783804659,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'behind-dead','orders.created','c',NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(8,'pending',0,0,NULL,NULL,NULL,1798783804659,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,7258118400000,'delayed','orders.created',NULL,NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(9,'published',0,0,NULL,NULL,NULL,1798783804660,1798783805532,NULL,'WORK',1,NULL,NULL,0,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'6fe0e715804627519d57fce3a4f49e5e','executions.default.mail.lifecycle.created','execution:done',NULL,'{"execution_id":"done","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798783804660,"namespace":"default","lane":"mail","tags":{"team":"shop"},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
+INSERT INTO "relay_outbox" VALUES(10,'published',0,0,NULL,NULL,NULL,1798783804674,1798783805539,NULL,'WORK',4,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'c2027e6380462728c8ba6912a502d5bb','executions.default.mail.lease.acquired','execution:done',NULL,'{"execution_id":"done","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798783804674,"namespace":"default","lane":"mail","tags":{"team":"shop"},"lease_id":"7886e81fc235db3583282b7100000001","lease_epoch":1,"worker":"w","expires_at_ms":1798783834674}');
+INSERT INTO "relay_outbox" VALUES(11,'published',0,0,NULL,NULL,NULL,1798783804677,1798783805541,NULL,'WORK',7,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'577f6060804627c55620911aa5052521','executions.default.mail.lease.released','execution:done',NULL,'{"execution_id":"done","kind":"lease","type":"released","state":"completed","attempt":0,"occurred_at_ms":1798783804677,"namespace":"default","lane":"mail","tags":{"team":"shop"},"lease_id":"7886e81fc235db3583282b7100000001","lease_epoch":1,"worker":"w","expires_at_ms":1798783834674}');
+INSERT INTO "relay_outbox" VALUES(12,'published',0,0,NULL,NULL,NULL,1798783804677,1798783805545,NULL,'WORK',9,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'874dfea5804627fb9bd751f0a5050e26','executions.default.mail.completion.completed','execution:done',NULL,'{"execution_id":"done","kind":"completion","type":"completed","state":"completed","attempt":0,"occurred_at_ms":1798783804677,"namespace":"default","lane":"mail","tags":{"team":"shop"}}');
+INSERT INTO "relay_outbox" VALUES(13,'published',0,0,NULL,NULL,NULL,1798783804678,1798783805532,NULL,'WORK',2,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'4490de9880462741d73973c5a50662f8','executions.default.mail.lifecycle.created','execution:suspended',NULL,'{"execution_id":"suspended","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798783804678,"namespace":"default","lane":"mail","tags":{},"priority":0,"capabilities":["smtp"],"due_at_ms":null,"deadline_at_ms":null}');
+INSERT INTO "relay_outbox" VALUES(14,'published',0,0,NULL,NULL,NULL,1798783804678,1798783805539,NULL,'WORK',5,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'3e67f769804627d7ab246f4fa50671b8','executions.default.mail.lease.acquired','execution:suspended',NULL,'{"execution_id":"suspended","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798783804678,"namespace":"default","lane":"mail","tags":{},"lease_id":"7c6483acf7a52fec7276518500000002","lease_epoch":1,"worker":"w","expires_at_ms":1798783834678}');
+INSERT INTO "relay_outbox" VALUES(15,'published',0,0,NULL,NULL,NULL,1798783804679,1798783805532,NULL,'WORK',3,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'f680fab4804627ed9dd31801a507bbd5','frames.default.mail.suspended.0','frames:suspended:0','{"Relay-Frame-Id":"1798783804678-0","Relay-Frame-Mode":"durable","Level":"info"}',X'6C696E652031');
+INSERT INTO "relay_outbox" VALUES(16,'published',0,0,NULL,NULL,NULL,1798783804679,1798783805539,NULL,'WORK',6,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'a35615a48046273c7bff4b8aa5079b68','frames.default.mail.suspended.0','frames:suspended:0','{"Relay-Frame-Id":"1798783804679-0","Relay-Frame-Mode":"summary","Relay-Summary-Version":"1"}',X'7B227061676573223A317D');
+INSERT INTO "relay_outbox" VALUES(17,'published',0,0,NULL,NULL,NULL,1798783804679,1798783805541,NULL,'WORK',8,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000','frames:suspended:0',NULL,'590dfbda80462740b8616a63a507d1c9','executions.default.mail.lease.released','execution:suspended',NULL,'{"execution_id":"suspended","kind":"lease","type":"released","state":"suspended","attempt":0,"occurred_at_ms":1798783804679,"namespace":"default","lane":"mail","tags":{},"lease_id":"7c6483acf7a52fec7276518500000002","lease_epoch":1,"worker":"w","expires_at_ms":1798783834678}');
+INSERT INTO "relay_outbox" VALUES(18,'published',0,0,NULL,NULL,NULL,1798783804679,1798783805545,NULL,'WORK',10,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000','frames:suspended:0',NULL,'9a2db232804627d50c97086ea507677e','executions.default.mail.lifecycle.suspended','execution:suspended',NULL,'{"execution_id":"suspended","kind":"lifecycle","type":"suspended","state":"suspended","attempt":0,"occurred_at_ms":1798783804679,"namespace":"default","lane":"mail","tags":{},"waitpoint":"approval","timeout_at_ms":null,"signal_id":null}');
+INSERT INTO "relay_outbox" VALUES(19,'pending',0,0,NULL,NULL,NULL,1798783805861,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'pending','orders.created','a','{"Tenant":"shop"}',X'00FF');
+INSERT INTO "relay_outbox" VALUES(20,'pending',0,0,NULL,NULL,NULL,1798783805862,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,1577836800000,'due','orders.created',NULL,NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(21,'pending',0,0,NULL,NULL,NULL,1798783805862,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'57e4c55e8046271b6360cf41a9a619ac','executions.default.mail.lifecycle.created','execution:waiting',NULL,'{"execution_id":"waiting","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798783805862,"namespace":"default","lane":"mail","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
+INSERT INTO "relay_outbox" VALUES(22,'pending',0,0,NULL,NULL,NULL,1798783805863,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'291d7f3680462724c15e3203a9a71b5e','executions.default.print.lifecycle.created','execution:abandoned',NULL,'{"execution_id":"abandoned","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798783805863,"namespace":"default","lane":"print","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
+INSERT INTO "relay_outbox" VALUES(23,'pending',0,0,NULL,NULL,NULL,1798783805864,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'530b52b1804627592d685f0ca9a8d758','executions.default.print.lease.acquired','execution:abandoned',NULL,'{"execution_id":"abandoned","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798783805864,"namespace":"default","lane":"print","tags":{},"lease_id":"c51503726d14a5596b8f250f00000004","lease_epoch":1,"worker":"w","expires_at_ms":1798783805865}');
+CREATE TABLE relay_schedules (
+    lane       TEXT NOT NULL,
+    name       TEXT NOT NULL,
+    -- Its time zone and cron expression.
+    expression TEXT NOT NULL,
+    -- No tick is missing after the first, and up to the second.
+    since_ms   INTEGER NOT NULL,
+    reached_ms INTEGER NOT NULL,
+    -- A JSON list of such pairs that lie ahead, because the clock has been set back.
+    ahead      TEXT NOT NULL DEFAULT '[]',
+    PRIMARY KEY (lane, name, expression)
+) STRICT, WITHOUT ROWID;
+CREATE TABLE relay_source_gaps (
+    source   INTEGER NOT NULL,
+    last_id  INTEGER NOT NULL,
+    first_id INTEGER NOT NULL,
+    PRIMARY KEY (source, last_id)
+) WITHOUT ROWID;
+INSERT INTO "relay_source_gaps" VALUES(2,0,-9223372036854775807);
+CREATE TABLE relay_source_rows (
+    source          INTEGER NOT NULL,
+    id              INTEGER NOT NULL,
+    digest          TEXT NOT NULL,
+    -- How many earlier rows have had this id. It is part of a derived message id.
+    generation      INTEGER NOT NULL DEFAULT 0,
+    status          TEXT NOT NULL,
+    attempts        INTEGER NOT NULL DEFAULT 0,
+    refusals        INTEGER NOT NULL DEFAULT 0,
+    error_code      TEXT,
+    last_error      TEXT,
+    retry_at_ms     INTEGER,
+    failed_at_ms    INTEGER,
+    published_at_ms INTEGER,
+    stream          TEXT,
+    stream_seq      INTEGER,
+    batch_seq       INTEGER,
+    duplicate       INTEGER,
+    identity        TEXT,
+    -- Whether the rest holds a copy of the message, so that the application may delete its row.
+    saved           INTEGER NOT NULL DEFAULT 0,
+    created_at_ms   INTEGER,
+    deliver_at_ms   INTEGER,
+    message_id      TEXT,
+    subject         TEXT,
+    key             TEXT,
+    headers         TEXT,
+    body            BLOB,
+    PRIMARY KEY (source, id)
+) WITHOUT ROWID;
+INSERT INTO "relay_source_rows" VALUES(1,1,'09e753a96ec37ebe42e733683c83d226',0,'published',0,0,NULL,NULL,NULL,NULL,1798783805532,'ORDERS',3,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_source_rows" VALUES(1,2,'753fa1e8bf743028898ad6120d1a904f',0,'pending',1,1,'no_stream','no stream takes late.job; create one, or add the subject to a stream',1798783806029,1798783805547,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_source_rows" VALUES(2,1,'f132098a12a06bafc565b8a894838f20',0,'published',0,0,NULL,NULL,NULL,NULL,1798783805540,'ORDERS',5,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+CREATE TABLE relay_sources (
+    id         INTEGER PRIMARY KEY,
+    name       TEXT NOT NULL UNIQUE,
+    mapping    TEXT NOT NULL,
+    database   BLOB NOT NULL,
+    served     INTEGER NOT NULL DEFAULT 1,
+    -- A row's digest is made from the salt and from these columns, a JSON array.
+    salt       TEXT NOT NULL,
+    digested   TEXT NOT NULL,
+    -- For a table that is not marked: each row up to this id is finished, or has a state row.
+    cursor     INTEGER NOT NULL,
+    -- How often its ids have gone back. New state rows start from this.
+    generation INTEGER NOT NULL DEFAULT 0,
+    -- The table's columns, a JSON array, and its root page. They show a rename or a rebuild.
+    columns    TEXT NOT NULL DEFAULT '[]',
+    root_page  INTEGER NOT NULL DEFAULT 0,
+    -- BabelQueue rows up to this id go by their envelope's id. NULL stands for the table's last.
+    envelope_ids_through INTEGER DEFAULT 0
+);
+INSERT INTO "relay_sources" VALUES(1,'jobs','{"table":"jobs","name":"jobs","subject":"topic","body":"payload","key":"account","status":"state","pending":"NEW","published":"SENT"}',X'{folder in hex}2F6170702E6462',1,'96a113a47d66344c','["account", "id", "payload", "topic"]',-9223372036854775808,0,'["id", "topic", "payload", "account", "state"]',21,0);
+INSERT INTO "relay_sources" VALUES(2,'audit','{"table":"audit","name":"audit","subject":"orders.audit.{action}"}',X'{folder in hex}2F6170702E6462',1,'92bab0778f2d046b','["action", "id"]',1,0,'["id", "action"]',22,0);
+CREATE TABLE relay_streams (
+    name           TEXT PRIMARY KEY,
+    -- The broker's own text for the stream's creation time, and whether its version never shifts it.
+    created        TEXT,
+    keeps_created  INTEGER NOT NULL DEFAULT 0,
+    -- The last message that it acknowledged, with its id as it was sent.
+    last_seq       INTEGER NOT NULL DEFAULT 0,
+    message_id     BLOB,
+    acked_at_ms    INTEGER NOT NULL DEFAULT 0,
+    -- No row that is still pending is stored at or below this sequence.
+    marked_seq     INTEGER NOT NULL DEFAULT 0,
+    -- The highest sequence of a row that has been pruned, and so can never be sent again.
+    pruned_seq     INTEGER NOT NULL DEFAULT 0,
+    -- How many missing messages have been looked into.
+    holes          INTEGER NOT NULL DEFAULT 0,
+    -- A loss that waits for "relay reconcile".
+    loss           TEXT,
+    survived_seq   INTEGER,
+    noticed_at_ms  INTEGER,
+    -- The last rollback that the relay repaired. A mapped table waits for the copies of its rows.
+    repaired_at_ms INTEGER,
+    first_copy_id  INTEGER,
+    last_copy_id   INTEGER
+) WITHOUT ROWID;
+INSERT INTO "relay_streams" VALUES('ORDERS','{ORDERS created}',1,5,X'6631333230393861313261303662616663353635623861383934383338663230',1798783805540,3,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_streams" VALUES('WORK','{WORK created}',1,10,X'3961326462323332383034363237643530633937303836656135303736373765',1798783805545,0,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
+CREATE INDEX relay_outbox_pending ON relay_outbox (id) WHERE status = 'pending';
+CREATE INDEX relay_outbox_dead ON relay_outbox (id) WHERE status = 'dead';
+CREATE INDEX relay_outbox_delayed ON relay_outbox (deliver_at_ms)
+WHERE deliver_at_ms > created_at_ms AND deliver_at_ms < 1e18 AND status = 'pending';
+CREATE INDEX relay_outbox_delayed_id ON relay_outbox (message_id)
+WHERE deliver_at_ms > created_at_ms AND deliver_at_ms < 1e18 AND status = 'pending';
+CREATE UNIQUE INDEX relay_deliveries_row ON relay_deliveries (outbox_id, channel);
+CREATE INDEX relay_deliveries_open ON relay_deliveries (status, channel, stream_seq)
+    WHERE status = 'created' OR status = 'error' OR status = 'closed';
+CREATE INDEX relay_deliveries_resent ON relay_deliveries (status, channel, resend_seq)
+    WHERE resend_id IS NOT NULL AND status <> 'acked';
+CREATE INDEX relay_deliveries_execution ON relay_deliveries (execution_id)
+    WHERE execution_id IS NOT NULL;
+CREATE TRIGGER relay_deliveries_prune AFTER DELETE ON relay_outbox
+BEGIN
+    DELETE FROM relay_deliveries WHERE outbox_id = OLD.id;
+END;
+CREATE UNIQUE INDEX relay_executions_id ON relay_executions (id);
+CREATE INDEX relay_executions_ready
+    ON relay_executions (lane, needs, priority DESC, seq, deadline_at_ms)
+    WHERE state = 'waiting' AND timer_at_ms IS NULL AND blocked = 0;
+CREATE INDEX relay_executions_delayed ON relay_executions (lane, timer_at_ms)
+    WHERE state = 'waiting' AND timer_at_ms IS NOT NULL AND blocked = 0;
+CREATE INDEX relay_executions_timed ON relay_executions (timer_at_ms)
+    WHERE state <> 'waiting' AND timer_at_ms IS NOT NULL;
+CREATE INDEX relay_executions_timer_set ON relay_executions (timer_set_at_ms)
+    WHERE timer_set_at_ms IS NOT NULL;
+CREATE INDEX relay_executions_deadline ON relay_executions (deadline_at_ms)
+    WHERE deadline_at_ms IS NOT NULL AND finished_at_ms IS NULL;
+CREATE INDEX relay_executions_finished ON relay_executions (finished_at_ms)
+    WHERE finished_at_ms IS NOT NULL;
+CREATE INDEX relay_executions_queued ON relay_executions (concurrency_key, place)
+    WHERE concurrency_key IS NOT NULL AND finished_at_ms IS NULL;
+CREATE INDEX relay_executions_held ON relay_executions (held_until_ms)
+    WHERE held_until_ms IS NOT NULL AND state <> 'running';
+CREATE INDEX relay_executions_debounced ON relay_executions (lane, debounce_key)
+    WHERE debounce_key IS NOT NULL AND started_at_ms IS NULL AND finished_at_ms IS NULL;
+CREATE UNIQUE INDEX relay_execution_data_name
+    ON relay_execution_data (execution, kind, name);
+CREATE INDEX relay_execution_data_kept
+    ON relay_execution_data (execution, waitpoint) WHERE state = 'kept';
+CREATE INDEX relay_execution_events_execution
+    ON relay_execution_events (execution_id);
+CREATE UNIQUE INDEX relay_frames_id ON relay_frames (execution, attempt, ms, seq);
+CREATE INDEX relay_frames_best_effort ON relay_frames (execution, attempt, appended)
+    WHERE mode = 'best_effort';
+CREATE INDEX relay_frames_summary ON relay_frames (execution, attempt)
+    WHERE document IS NOT NULL;
+CREATE TRIGGER relay_executions_added AFTER INSERT ON relay_executions
+BEGIN
+    INSERT INTO relay_lanes (lane) VALUES (new.lane) ON CONFLICT DO NOTHING;
+    UPDATE relay_lanes SET
+        waiting = waiting + (new.state = 'waiting'), running = running + (new.state = 'running'),
+        suspended = suspended + (new.state = 'suspended'), failed = failed + (new.state = 'failed'),
+        completed = completed + (new.state = 'completed'),
+        cancelled = cancelled + (new.state = 'cancelled'),
+        expired = expired + (new.state = 'expired')
+    WHERE lane = new.lane;
+END;
+CREATE TRIGGER relay_executions_moved AFTER UPDATE OF lane, state ON relay_executions
+BEGIN
+    UPDATE relay_lanes SET
+        waiting = waiting - (old.state = 'waiting'), running = running - (old.state = 'running'),
+        suspended = suspended - (old.state = 'suspended'), failed = failed - (old.state = 'failed'),
+        completed = completed - (old.state = 'completed'),
+        cancelled = cancelled - (old.state = 'cancelled'),
+        expired = expired - (old.state = 'expired')
+    WHERE lane = old.lane;
+    INSERT INTO relay_lanes (lane) SELECT new.lane WHERE new.lane <> old.lane ON CONFLICT DO NOTHING;
+    UPDATE relay_lanes SET
+        waiting = waiting + (new.state = 'waiting'), running = running + (new.state = 'running'),
+        suspended = suspended + (new.state = 'suspended'), failed = failed + (new.state = 'failed'),
+        completed = completed + (new.state = 'completed'),
+        cancelled = cancelled + (new.state = 'cancelled'),
+        expired = expired + (new.state = 'expired')
+    WHERE lane = new.lane;
+END;
+CREATE TRIGGER relay_executions_key_passed
+AFTER UPDATE OF state, held_until_ms ON relay_executions
+WHEN new.concurrency_key IS NOT NULL AND new.state <> 'running'
+BEGIN
+    UPDATE relay_executions SET
+        blocked = EXISTS (
+            SELECT 1 FROM relay_executions WHERE held_until_ms > 0 AND state <> 'running'
+            AND +concurrency_key = new.concurrency_key
+        ),
+        updated_at_ms = iif(blocked, max(updated_at_ms, new.updated_at_ms), updated_at_ms)
+    WHERE state = 'waiting' AND seq = (
+        SELECT seq FROM relay_executions
+        WHERE concurrency_key = new.concurrency_key AND finished_at_ms IS NULL ORDER BY place LIMIT 1
+    );
+END;
+CREATE TRIGGER relay_executions_removed AFTER DELETE ON relay_executions
+BEGIN
+    UPDATE relay_lanes SET
+        waiting = waiting - (old.state = 'waiting'), running = running - (old.state = 'running'),
+        suspended = suspended - (old.state = 'suspended'), failed = failed - (old.state = 'failed'),
+        completed = completed - (old.state = 'completed'),
+        cancelled = cancelled - (old.state = 'cancelled'),
+        expired = expired - (old.state = 'expired')
+    WHERE lane = old.lane;
+    DELETE FROM relay_execution_data WHERE execution = old.seq;
+    DELETE FROM relay_frames WHERE execution = old.seq;
+    -- This has the trigger above look at the first in the key's queue.
+    UPDATE relay_executions SET held_until_ms = held_until_ms WHERE seq = (
+        SELECT seq FROM relay_executions
+        WHERE concurrency_key = old.concurrency_key AND finished_at_ms IS NULL ORDER BY place LIMIT 1
+    );
+END;
+CREATE TRIGGER relay_execution_event_removed AFTER DELETE ON relay_outbox
+WHEN old.id IN (SELECT outbox_id FROM relay_execution_events)
+BEGIN
+    UPDATE relay_execution_events SET execution_id = NULL WHERE outbox_id = old.id;
+    DELETE FROM relay_execution_events WHERE execution_id IS NULL AND outbox_id < (
+        SELECT max(outbox_id) FROM relay_execution_events WHERE execution_id IS NULL
+    );
+END;
+CREATE INDEX relay_source_rows_pending ON relay_source_rows (source, id)
+WHERE status = 'pending';
+CREATE INDEX relay_source_rows_dead ON relay_source_rows (source, id)
+WHERE status = 'dead' OR status = 'discarded';
+DELETE FROM "sqlite_sequence";
+INSERT INTO "sqlite_sequence" VALUES('audit',2);
+INSERT INTO "sqlite_sequence" VALUES('relay_outbox',23);
+INSERT INTO "sqlite_sequence" VALUES('relay_frames',3);
+INSERT INTO "sqlite_sequence" VALUES('relay_deliveries',3);
+COMMIT;
