@@ -83,6 +83,21 @@ def test_a_retry_repeats_no_write_whichever_comes_first(conn, create, start, lib
 
 
 @every_library
+def test_sql_that_starts_with_a_byte_order_mark_waits_for_the_completion(
+    conn, create, start, library
+):
+    create()
+    code = """
+        @worker.lane("lane")
+        def handle(lease, conn):
+            for sql in "INSERT INTO effects VALUES (1)", "COMMIT":
+                run(conn, chr(0xFEFF) + sql)
+            raise KeyError
+    """
+    assert (failures(start(library, code, "--until-idle")), effects(conn)) == (["KeyError"], [])
+
+
+@every_library
 def test_a_handlers_own_completion_commits_with_its_writes(conn, create, start, library):
     ids = [create(n) for n in range(6)]
     code = """

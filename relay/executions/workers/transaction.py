@@ -24,7 +24,8 @@ from relay.errors import InvalidArgument, LeaseLost
 from relay.sqlite.handle import Connection, ended_early, handle
 
 _COMMENT = r"--[^\n]*|/\*.*?(?:\*/|\Z)"
-_FIRST_WORD = re.compile(rf"(?:[\s;]|{_COMMENT})*+(\w*)", re.DOTALL)
+# SQLite takes a byte order mark for a space, and a script that is read from a file may have one.
+_FIRST_WORD = re.compile(rf"(?:[\s;\ufeff]|{_COMMENT})*+(\w*)", re.DOTALL)
 _TOKEN = re.compile(
     rf"""{_COMMENT}|('[^']*'|"[^"]*"|`[^`]*`|\[[^]]*]|replace\s*\(|\w+|=|\()""", re.S
 )
