@@ -11,7 +11,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 from django.tasks import Task, TaskContext, TaskResult, TaskResultStatus, signals, task_backends
 from django.tasks.backends.base import BaseTaskBackend
-from django.tasks.base import TaskError
+from django.tasks.base import TASK_MAX_PRIORITY, TASK_MIN_PRIORITY, TaskError
 from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist
 from django.utils import timezone
 from django.utils.json import normalize_json
@@ -110,7 +110,8 @@ class RelayBackend(BaseTaskBackend):  # type: ignore[misc]
             raise InvalidTask(f"{path} is no longer a task; put its @task back")
         after = json.loads(found.payload)["run_after"]
         return task.using(
-            priority=found.priority,
+            # An operator can give an execution a priority that Django would refuse.
+            priority=max(TASK_MIN_PRIORITY, min(found.priority, TASK_MAX_PRIORITY)),
             queue_name=found.lane,
             run_after=after and datetime.fromisoformat(after),
             backend=self.alias,

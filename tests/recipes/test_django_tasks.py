@@ -136,6 +136,23 @@ def test_tasks_commit_with_their_transaction_and_run_by_priority(python):
     )
 
 
+def test_a_task_that_is_moved_beyond_djangos_priorities_still_runs(python):
+    python("-m", "django", "migrate")
+    code = """
+    from django.db import connection
+    from relay import executions, testing
+    from relay.django import tasks
+
+    last, first = add.enqueue("last"), add.enqueue("first")
+    executions.change_priority(connection, last.id, -1000)
+    executions.change_priority(connection, first.id, 1000)
+    assert testing.run_jobs(connection, tasks.worker()) == 2
+    assert [each.name for each in Group.objects.order_by("id")] == ["first", "last"]
+    assert [add.get_result(each.id).task.priority for each in (first, last)] == [100, -100]
+    """
+    python("-c", _PRELUDE + dedent(code))
+
+
 def test_a_task_runs_inside_a_test_case(tmp_path, python):
     (tmp_path / "test_work.py").write_text(
         dedent("""
