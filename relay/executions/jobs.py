@@ -21,7 +21,7 @@ from relay.outbox.control import is_paused
 from relay.outbox.envelope import Envelope
 from relay.pipeline.feature import Context, OpenFeature
 from relay.sqlite.handle import handle
-from relay.sqlite.steps import Plan
+from relay.sqlite.steps import Plan, fitting
 
 #: How late a timer can be when it is set to less than this.
 _TIMERS_GAP_S = 0.05
@@ -134,12 +134,9 @@ def _raise_swallowed_cancellation() -> None:
 def page_after(conn: apsw.Connection, after: int, envelope: Envelope) -> LivePage:
     """A page bounded in rows and bytes. A position that a restore left too high comes down."""
     with reading(conn) as db:
-        newest = last = newest_position(conn)
-        size = 0
-        for last, frame_size in db.execute(_SIZES, (after,)):  # noqa: B007
-            size += frame_size
-            if size >= _PAGE_BYTES:
-                break
+        newest, found = newest_position(conn), db.execute(_SIZES, (after,))
+        taken = fitting((size for _, size in found), _PAGE_BYTES)
+        last = found[taken - 1][0] if taken else newest
         stored = db.execute(_FRAMES, (after, last)) if last > after else []
     return LivePage(
         [frame for each in stored if (frame := _live(each, envelope))], last, last < newest
