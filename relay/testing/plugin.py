@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
@@ -39,11 +39,8 @@ class LiveRelay:
 
     url: str
     stream: str
-    _environment: dict[str, str]
-    _log: Path
-
-    def __repr__(self) -> str:
-        return f"LiveRelay(url={self.url!r}, stream={self.stream!r})"
+    _environment: dict[str, str] = field(repr=False)
+    _log: Path = field(repr=False)
 
     def run(self, *arguments: str) -> str:
         """Run a `relay` command on this database and broker, and return what it prints."""
