@@ -97,6 +97,39 @@ def test_sql_that_starts_with_a_byte_order_mark_waits_for_the_completion(
     assert (failures(start(library, code, "--until-idle")), effects(conn)) == (["KeyError"], [])
 
 
+def test_apsws_blobs_and_pragmas_never_commit_alone(conn, create, start):
+    conn.execute("CREATE TABLE files (data); INSERT INTO files VALUES (x'00')")
+    for case in range(5):
+        create(case)
+    code = """
+        def overwrite(conn):
+            with conn.blob_open("main", "files", "data", 1, True) as blob:
+                blob.write(b"x")
+
+        def in_a_block(conn):
+            with relay.transaction(conn):
+                overwrite(conn)
+                conn.pragma("user_version", 7)
+
+        CASES = [
+            overwrite,
+            lambda conn: conn.pragma("user_version", 7),
+            in_a_block,
+            lambda conn: conn.pragma("optimize", 0x10002),
+            lambda conn: run(conn, "VACUUM"),
+        ]
+
+        @worker.lane("lane")
+        def handle(lease, conn):
+            CASES[int(lease.payload)](conn)
+            raise KeyError
+    """
+    causes = failures(start("apsw", code, "--until-idle"))
+    assert "commit apart" in causes[0]
+    assert causes[1:] == ["KeyError"] * 4
+    assert (conn.execute("SELECT data FROM files").get, conn.pragma("user_version")) == (b"\0", 0)
+
+
 @every_library
 def test_a_handlers_own_completion_commits_with_its_writes(conn, create, start, library):
     ids = [create(n) for n in range(6)]

@@ -30,6 +30,7 @@ _TOKEN = re.compile(
     rf"""{_COMMENT}|('[^']*'|"[^"]*"|`[^`]*`|\[[^]]*]|replace\s*\(|\w+|=|\()""", re.S
 )
 
+_QUOTES = "'\"`[]"
 _READS = {"", "select", "values", "explain", "attach", "detach", "vacuum"}
 _CHANGES = {"insert", "update", "delete", "replace"}
 _STORED_PRAGMAS = {"user_version", "application_id"}
@@ -46,6 +47,10 @@ def in_background(name: str, function: Callable[[], object]) -> None:
     threading.Thread(target=function, name=f"relay-{name}", daemon=True).start()
 
 
+def _first_word(sql: str) -> str:
+    return _FIRST_WORD.match(sql)[1].lower()  # type: ignore[index]
+
+
 def _tokens(sql: str) -> list[str]:
     return list(filter(None, _TOKEN.findall(sql.lower())))
 
@@ -54,7 +59,7 @@ def _writes(word: str, sql: str) -> bool:
     if word == "with":
         return not _CHANGES.isdisjoint(_tokens(sql))
     if word == "pragma":
-        return not _STORED_PRAGMAS.isdisjoint(_tokens(sql)[:-1])
+        return not _STORED_PRAGMAS.isdisjoint(each.strip(_QUOTES) for each in _tokens(sql)[:-1])
     return word not in _READS
 
 
@@ -76,7 +81,7 @@ class HandlerTransaction:
         self.writers: set[str | None] = set()
         #: The attempt failed, if it did, because another connection kept the write lock.
         self.was_locked_out = False
-        self._is_open = self._is_ours = self._is_over = False
+        self._is_open = self._is_ours = self._is_over = self._is_upkeep = False
         #: The handler's open savepoints, and whether the first has all that was written.
         self._savepoints: list[str] = []
         self._first_has_all = False
@@ -93,6 +98,7 @@ class HandlerTransaction:
         if isinstance(driver, apsw.Connection):
             self._hooks = driver.exec_trace, driver.authorizer
             driver.exec_trace, driver.authorizer = self._trace, self._authorize
+            driver.set_commit_hook(self._on_commit, id=self)
         self.conn = driver if isinstance(driver, apsw.Connection) else _Connection(driver, self)
         return self.conn
 
@@ -101,13 +107,12 @@ class HandlerTransaction:
         self._require_live()
         if self._is_open and not self._driver.in_transaction:
             raise ended_early()
-        word = _FIRST_WORD.match(sql)[1].lower()  # type: ignore[index]
-        if word == "begin":
+        if (word := _first_word(sql)) == "begin":
             self._begin_block(is_write=not {"immediate", "exclusive"}.isdisjoint(_tokens(sql)))
         elif word in ("commit", "end", "rollback") and "to" not in _tokens(sql):
             self._end_block(keep=word != "rollback")
         elif word in ("savepoint", "release", "rollback"):
-            self._follow_savepoint(word, _tokens(sql)[-1].strip("'\"`[]"))
+            self._follow_savepoint(word, _tokens(sql)[-1].strip(_QUOTES))
             return True
         else:
             if _writes(word, sql):
@@ -241,12 +246,22 @@ class HandlerTransaction:
             if self._is_ours:
                 return True
             self.admits(sql)
+            self._is_upkeep = _first_word(sql) in ("pragma", "vacuum")
         return self._hooks[0] is None or self._hooks[0](cursor, sql, values)
 
     def _authorize(self, action: int, *names: Any) -> int:
         if action == apsw.SQLITE_TRANSACTION:
             return apsw.SQLITE_OK if self._is_ours else apsw.SQLITE_IGNORE
         return self._hooks[1](action, *names) if self._hooks[1] else apsw.SQLITE_OK
+
+    def _on_commit(self) -> bool:
+        """apsw does not trace `blob_open`, so no transaction is begun for it."""
+        if not (self._is_ours or self._is_upkeep):
+            raise InvalidArgument(
+                "the handler's first write would commit apart from its completion;"
+                " put blob_open in `with relay.transaction(conn):`"
+            )
+        return False
 
     def _detach(self) -> None:
         driver = self._driver
@@ -260,6 +275,7 @@ class HandlerTransaction:
             # Only a new authorizer expires the statements that this one has emptied.
             driver.authorizer = self._authorize
             driver.exec_trace, driver.authorizer = self._hooks
+            driver.set_commit_hook(None, id=self)
 
     def _close(self) -> None:
         while True:
