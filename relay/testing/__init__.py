@@ -65,7 +65,7 @@ def deliver(conn: Connection, channel: str, handler: Handler, sent: Iterable[Enq
         with transaction(conn):
             if first_time(conn, channel, message.id):
                 with handle(conn).without_commits():
-                    _refuse_awaitable(handler(conn, message))
+                    _refuse_unfinished(handler(conn, message))
 
 
 async def deliver_async(
@@ -77,7 +77,11 @@ async def deliver_async(
             await apply(message)
 
 
-def _refuse_awaitable(result: object) -> None:
+def _refuse_unfinished(result: object) -> None:
+    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+        raise InvalidArgument(
+            "the handler is a generator, so a call runs nothing; remove its yield"
+        )
     if inspect.iscoroutine(result):
         result.close()
     if inspect.isawaitable(result):

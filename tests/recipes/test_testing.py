@@ -88,5 +88,7 @@ def test_a_handler_that_raises_is_rolled_back_and_can_be_tried_again(conn):
         testing.deliver(conn, "billing", rejecting, sent)
     with pytest.raises(relay.InvalidArgument, match="deliver_async"):
         testing.deliver(conn, "billing", forwarding, sent)
+    with pytest.raises(relay.InvalidArgument, match="generator"):
+        testing.deliver(conn, "billing", lambda *_: (yield), sent)
     asyncio.run(testing.deliver_async(conn, "billing", forwarding, sent * 2))
     assert [m.subject for m in testing.messages(conn)] == ["orders.created", "forwarded"]
