@@ -14,11 +14,11 @@ from relay.files.access import check_access, give_to_owner_of
 from relay.files.opened import open_by_its_one_name
 from relay.files.patience import busy_timeout_ms
 from relay.files.privacy import open_private
-from relay.problems import NEEDS_INIT, NOT_SERVED, Command, Problem
+from relay.problems import NEEDS_INIT, Command, Problem
 from relay.schema.drift import Drifted
 from relay.schema.schema import format_version, migrate, require_utf8
 from relay.sqlite.connect import connect
-from relay.sqlite.handle import handle
+from relay.sqlite.handle import damaged, handle
 
 BUSY_TIMEOUT_MS = 30_000
 
@@ -93,9 +93,7 @@ def open_in_any_mode(path: Path, *, writable: bool, immutable: bool = False) -> 
         # This is the first to read the file.
         require_utf8(handle(conn))
     except (apsw.NotADBError, apsw.CorruptError):
-        cause = f"{path} is not a SQLite database, or is damaged"
-        remedy = "restore it from a backup, or move it away if it never was one"
-        raise Problem(NOT_SERVED, cause, remedy).error(ConfigError) from None
+        raise damaged(path) from None
     except (apsw.CantOpenError, apsw.ReadOnlyError):
         raise ConfigError(
             f"cannot open {path} with its -wal and -shm files; check their permissions"

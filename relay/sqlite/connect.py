@@ -13,6 +13,7 @@ from relay.errors import ConfigError, InvalidArgument
 from relay.files import process_locks
 from relay.files.lock import is_being_moved
 from relay.files.opened import open_or_create
+from relay.sqlite.handle import damaged
 
 _SYNCHRONOUS = ("OFF", "NORMAL", "FULL", "EXTRA")
 #: SQLite counts the milliseconds in 32 bits, which is over 24 days.
@@ -49,12 +50,9 @@ def connect(
         # At no cost in writes, a page that is split keeps no copy of the bodies that it had.
         conn.pragma("secure_delete", "FAST")
         _check_each_commit(conn)
-    except apsw.NotADBError:
+    except (apsw.NotADBError, apsw.CorruptError):
         conn.close()
-        raise ConfigError(
-            f"{path} is not a SQLite database, or is damaged;"
-            " restore it from a backup, or move it away if it never was one"
-        ) from None
+        raise damaged(path) from None
     except BaseException:
         conn.close()
         raise

@@ -13,6 +13,7 @@ from operator import attrgetter
 from typing import Any
 
 from relay.errors import ConfigError, InvalidArgument, NotInTransaction
+from relay.problems import NOT_SERVED, Problem
 
 #: An apsw, sqlite3 or Django connection, or a SQLAlchemy connection or session.
 Connection = Any
@@ -186,6 +187,12 @@ def is_locked(error: Exception) -> bool:
 
 def is_damaged(error: Exception) -> bool:
     return "file is not a database" in str(error) or "malformed" in str(error)
+
+
+def damaged(path: object) -> ConfigError:
+    cause = f"{path} is not a SQLite database, or is damaged"
+    remedy = "restore it from a backup, or move it away if it never was one"
+    return Problem(NOT_SERVED, cause, remedy).error(ConfigError)
 
 
 class _ExplainMissingTable(AbstractContextManager[None]):

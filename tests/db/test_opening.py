@@ -1,0 +1,29 @@
+"""Files that cannot be opened as a database."""
+
+from contextlib import closing
+
+import apsw
+import pytest
+
+import relay
+from relay.schema.opening import open_outbox
+
+each_opening = pytest.mark.parametrize("open_", [relay.connect, open_outbox])
+
+
+def of_another_kind(path):
+    path.write_text("These are notes. " * 100)
+
+
+def with_a_broken_schema(path):
+    with closing(apsw.Connection(str(path))) as conn:
+        conn.execute("CREATE TABLE t (a); PRAGMA writable_schema = ON")
+        conn.execute("UPDATE sqlite_master SET sql = 'CREATE TABLE t ('")
+
+
+@each_opening
+@pytest.mark.parametrize("make", [of_another_kind, with_a_broken_schema])
+def test_a_damaged_file_is_refused_with_its_remedy(tmp_path, open_, make):
+    make(path := tmp_path / "bad.db")
+    with pytest.raises(relay.ConfigError, match="is damaged; restore it from a backup"):
+        open_(path)
