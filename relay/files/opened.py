@@ -6,6 +6,8 @@ connection may be looked into.
 
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
@@ -50,6 +52,16 @@ def open_by_its_one_name(path: Path, flags: int, query: str = "") -> apsw.Connec
 def open_or_create(path: str) -> OwnConnection:
     with _opening:
         return _remembered(OwnConnection(path))
+
+
+@contextmanager
+def closed_on_error(conn: apsw.Connection) -> Iterator[apsw.Connection]:
+    """An error's traceback would keep it open, for as long as anybody keeps the error."""
+    try:
+        yield conn
+    except BaseException:
+        conn.close()
+        raise
 
 
 def _is_in_use(file: Identity | None) -> bool:

@@ -11,12 +11,11 @@ import apsw
 
 from relay.errors import ConfigError
 from relay.files.access import check_access, give_to_owner_of
-from relay.files.opened import open_by_its_one_name
+from relay.files.opened import closed_on_error, open_by_its_one_name
 from relay.files.patience import busy_timeout_ms
 from relay.files.privacy import open_private
 from relay.problems import NEEDS_INIT, Command, Problem
-from relay.schema.drift import Drifted
-from relay.schema.schema import format_version, migrate, require_utf8
+from relay.schema.schema import Drifted, format_version, migrate, require_utf8
 from relay.sqlite.connect import connect
 from relay.sqlite.handle import damaged, handle
 
@@ -58,28 +57,23 @@ def keep_temporary_files_beside(conn: apsw.Connection) -> None:
 
 def open_database(path: Path, *, writable: bool = True) -> apsw.Connection:
     """Open an existing database in WAL mode, whether or not it has the relay's tables."""
-    conn = open_in_any_mode(path, writable=writable)
-    if conn.pragma("journal_mode") != "wal":
-        conn.close()
-        cause = f"{path} is not in WAL mode, so reading it would block the application"
-        remedy = "set PRAGMA journal_mode = WAL, or run"
-        raise Problem(NEEDS_INIT, cause, remedy, Command("init")).error(ConfigError, path)
-    # A mark that a power cut takes back only repeats a message, so it needs no fsync of its own.
-    # What a prune or a mark frees is overwritten, so that no body outlasts its row in the file.
-    conn.execute("PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON").fetchall()
+    with closed_on_error(open_in_any_mode(path, writable=writable)) as conn:
+        if conn.pragma("journal_mode") != "wal":
+            cause = f"{path} is not in WAL mode, so reading it would block the application"
+            remedy = "set PRAGMA journal_mode = WAL, or run"
+            raise Problem(NEEDS_INIT, cause, remedy, Command("init")).error(ConfigError, path)
+        # A mark that a power cut takes back only repeats a message, so it needs no fsync.
+        # What a prune or a mark frees is overwritten, so that no body outlasts its row in the file.
+        conn.execute("PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON").fetchall()
     return conn
 
 
 def open_outbox(path: Path) -> apsw.Connection:
     """Open an existing database that has the relay's tables in this version's format."""
-    conn = open_database(path)
-    try:
+    with closed_on_error(open_database(path)) as conn:
         if format_version(conn) is None:
             cause, remedy = f"{path} has no relay tables", "check the path, or run"
             raise Problem(NEEDS_INIT, cause, remedy, Command("init")).error(Drifted, path)
-    except BaseException:
-        conn.close()
-        raise
     return conn
 
 
@@ -88,10 +82,10 @@ def open_in_any_mode(path: Path, *, writable: bool, immutable: bool = False) -> 
     check_access(path, writable=writable)
     flags = apsw.SQLITE_OPEN_READWRITE if writable else apsw.SQLITE_OPEN_READONLY
     try:
-        conn = open_by_its_one_name(path, flags, "immutable=1" * immutable)
-        conn.set_busy_timeout(busy_timeout_ms(BUSY_TIMEOUT_MS))
-        # This is the first to read the file.
-        require_utf8(handle(conn))
+        with closed_on_error(open_by_its_one_name(path, flags, "immutable=1" * immutable)) as conn:
+            conn.set_busy_timeout(busy_timeout_ms(BUSY_TIMEOUT_MS))
+            # This is the first to read the file.
+            require_utf8(handle(conn))
     except (apsw.NotADBError, apsw.CorruptError):
         raise damaged(path) from None
     except (apsw.CantOpenError, apsw.ReadOnlyError):

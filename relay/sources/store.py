@@ -13,12 +13,13 @@ from relay.files.access import beside
 from relay.files.globs import Globs
 from relay.files.lock import ActiveLock
 from relay.files.names import OpenUnderAnotherName
+from relay.files.opened import closed_on_error
 from relay.files.patience import busy_timeout_ms
 from relay.files.presence import find_post
 from relay.files.privacy import restrict
 from relay.outbox.own import OwnTable
 from relay.outbox.source import Outbox
-from relay.schema.drift import Drifted, require_sound
+from relay.schema.drift import require_sound
 from relay.schema.opening import (
     BUSY_TIMEOUT_MS,
     initialise,
@@ -29,6 +30,7 @@ from relay.schema.opening import (
 from relay.schema.repair import add_missing
 from relay.schema.schema import (
     FORMAT_VERSION,
+    Drifted,
     OldFormat,
     add_part,
     format_version,
@@ -249,11 +251,8 @@ class Stores:
                 raise
             store = self.at(path)
             return store.open(), store
-        try:
+        with closed_on_error(conn):
             return conn, self.opened(path, conn)
-        except BaseException:
-            conn.close()
-            raise
 
     def opened(self, path: Path, conn: apsw.Connection) -> Store:
         """Makes the connection, to a file that has the relay's tables, fit for the sources."""

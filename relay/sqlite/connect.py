@@ -12,7 +12,7 @@ import apsw
 from relay.errors import ConfigError, InvalidArgument
 from relay.files import process_locks
 from relay.files.lock import is_being_moved
-from relay.files.opened import open_or_create
+from relay.files.opened import closed_on_error, open_or_create
 from relay.sqlite.handle import damaged
 
 _SYNCHRONOUS = ("OFF", "NORMAL", "FULL", "EXTRA")
@@ -38,24 +38,19 @@ def connect(
     busy_timeout = min(busy_timeout, _LONGEST_BUSY_TIMEOUT_S)
     _refuse_beside_another_library(os.path.realpath(path))
     try:
-        conn = open_or_create(os.fspath(path))
+        with closed_on_error(open_or_create(os.fspath(path))) as conn:
+            conn.set_busy_timeout(round(busy_timeout * 1000))
+            _turn_on_wal(conn, busy_timeout)
+            conn.execute(f"PRAGMA synchronous = {synchronous}")
+            # At no cost in writes, a page that is split keeps no copy of the bodies that it had.
+            conn.pragma("secure_delete", "FAST")
+            _check_each_commit(conn)
     except apsw.CantOpenError:
         raise ConfigError(
             f"cannot open {path}; check that its folder exists and that you may write there"
         ) from None
-    try:
-        conn.set_busy_timeout(round(busy_timeout * 1000))
-        _turn_on_wal(conn, busy_timeout)
-        conn.execute(f"PRAGMA synchronous = {synchronous}")
-        # At no cost in writes, a page that is split keeps no copy of the bodies that it had.
-        conn.pragma("secure_delete", "FAST")
-        _check_each_commit(conn)
     except (apsw.NotADBError, apsw.CorruptError):
-        conn.close()
         raise damaged(path) from None
-    except BaseException:
-        conn.close()
-        raise
     return conn
 
 
