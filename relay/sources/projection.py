@@ -133,8 +133,7 @@ class Projection:
     @property
     def looks_like_business(self) -> bool:
         """Whether its rows seem to be things, which change, rather than a record of events."""
-        excluded = {name.lower() for name in self.mapping.exclude}
-        names = [c.name for c in self.table.columns if c.name.lower() not in excluded]
+        names = [column.name for column in self.table.columns if column not in self._excluded]
         has_events = any(map(_COLUMN_OF_AN_EVENT.fullmatch, names))
         is_updated = any(map(_COLUMN_OF_A_THING.fullmatch, names))
         is_named_so = _SPEAKS_OF_EVENTS.search(self.table.name) and not is_updated

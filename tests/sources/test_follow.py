@@ -276,3 +276,11 @@ def test_gaps_between_sparse_ids_go_with_their_rows(conn, tmp_path, log, config,
     assert numbers(stream)[99:] == [2000, 15]
     state = relay.connect(tmp_path / "state.db")
     assert state.execute("SELECT count(*) FROM relay_source_gaps").get == 2
+
+
+@pytest.mark.parametrize("exclude", ["updated_at", ["updated_at"]], ids=["name", "list"])
+def test_an_excluded_column_does_not_make_a_log_look_like_a_business_table(conn, config, exclude):
+    conn.execute("CREATE TABLE events (id INTEGER PRIMARY KEY, topic, updated_at)")
+    source = {"table": "events", "subject": "topic", "mode": "follow", "exclude": exclude}
+    said = cli("status", *config(source)).stdout
+    assert ("may delete" in said, "relay capture add" in said) == (True, False)
