@@ -129,7 +129,7 @@ class WalWatch:
         self._has_hints = False
         with suppress(OSError):
             self._watch = FileWatch()
-            self._has_hints = self._watch.add(f"{real_path(Path(database))}-wal", is_file=True)
+            self._has_hints = self._watch.add(f"{real_path(database)}-wal", is_file=True)
 
     def wait(self, timeout_s: float | None = None) -> None:
         """Return when it is worth looking again, or after the timeout."""

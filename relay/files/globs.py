@@ -11,12 +11,13 @@ import re
 import stat
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
 
 from relay.errors import ConfigError, InvalidArgument
 from relay.files import stranded
+from relay.files.lock import LOCK_SUFFIX
 
 MOST_DATABASES = 20_000
 #: Percent-encoded, it still leaves room in a subject.
@@ -26,7 +27,7 @@ _COMPANIONS = (
     "-wal",
     "-shm",
     "-journal",
-    "-relay.lock",
+    LOCK_SUFFIX,
     "-relay.status",
     "-relay.secret",
     "-relay.followed",
@@ -152,13 +153,13 @@ class Found:
     #: Where a new match would show. For a root that is missing, the nearest folder above it.
     folders: set[str]
     #: Why each of these folders or files could not be looked at. They may hide databases.
-    unreadable: Mapping[str, str] = field(default_factory=dict)
+    unreadable: Mapping[str, str]
     #: How many of the refused are only past the limit.
-    excess: int = 0
+    excess: int
     #: What is wrong with each of these, which a moved or deleted database has left behind.
-    leftovers: Mapping[str, str] = field(default_factory=dict)
+    leftovers: Mapping[str, str]
     #: The names of those that are symbolic links.
-    links: Set[str] = frozenset()
+    links: Set[str]
 
     def faults(self, leftovers: Iterable[str] | None = None) -> list[Refusal]:
         """All that is wrong: with every leftover, or with those given."""

@@ -36,7 +36,7 @@ class ActiveLock:
 
     def acquire(self) -> bool:
         """Take the lock, or keep it, unless another relay holds it."""
-        if self._fd is not None and _is_at(self._fd, self.path):
+        if self._fd is not None and is_at(self._fd, self.path):
             return True
         self.close()
         try:
@@ -49,7 +49,7 @@ class ActiveLock:
             ) from None
         # `is_held` takes the lock for an instant, which must not pass for another relay.
         for _ in range(3):
-            if _try_lock(fd, fcntl.LOCK_EX) and _is_at(fd, self.path):
+            if try_lock(fd, fcntl.LOCK_EX) and is_at(fd, self.path):
                 self._fd = fd
                 return True
             time.sleep(0.002)
@@ -88,7 +88,7 @@ class ActiveLock:
     def remove(self) -> None:
         """Delete the lock file of a database that is gone, unless a relay holds it."""
         with suppress(OSError), open(self.path, "rb") as file:
-            if _try_lock(file.fileno(), fcntl.LOCK_EX) and _is_at(file.fileno(), self.path):
+            if try_lock(file.fileno(), fcntl.LOCK_EX) and is_at(file.fileno(), self.path):
                 self.path.unlink()
 
     def is_held(self) -> bool:
@@ -98,7 +98,7 @@ class ActiveLock:
         except FileNotFoundError:
             return False
         try:
-            return not _try_lock(fd, fcntl.LOCK_SH)
+            return not try_lock(fd, fcntl.LOCK_SH)
         finally:
             os.close(fd)
 
@@ -155,12 +155,12 @@ def _offset(info: os.stat_result) -> int:
     return info.st_ino % 2**62
 
 
-def _is_at(fd: int, path: Path) -> bool:
+def is_at(fd: int, path: Path) -> bool:
     """A lock on a file that has been removed keeps nobody out."""
     return identity(fd) == identity(path)
 
 
-def _try_lock(fd: int, kind: int) -> bool:
+def try_lock(fd: int, kind: int) -> bool:
     try:
         fcntl.flock(fd, kind | fcntl.LOCK_NB)
     except BlockingIOError:

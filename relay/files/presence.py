@@ -19,7 +19,7 @@ from pathlib import Path
 from relay.errors import InvalidArgument
 from relay.files.access import give_to_owner_of
 from relay.files.globs import Globs
-from relay.files.identity import identity
+from relay.files.lock import is_at, try_lock
 
 #: One for each daemon whose patterns start in the folder.
 _SLOTS = [f".daemon{number}-relay.status" for number in range(16)]
@@ -33,29 +33,29 @@ class Presence:
         start = os.path.join(glob.escape(str(root)), "")
         below = [each.removeprefix(start) for each in globs.patterns if each.startswith(start)]
         self._first_line = json.dumps(below).encode() + b"\n"
-        self._held: tuple[Path, int] | None = None
+        self._held: tuple[int, Path] | None = None
 
     def post(self, content: bytes, reserved_bytes: int) -> None:
         """Space is taken once and then overwritten, so that it can still tell of a full disk."""
         try:
-            if self._held and not _is_at(*self._held):
+            if self._held and not is_at(*self._held):
                 self.close()
             is_new = self._held is None
             if held := self._held or self._take():
                 self._held = held
-                os.pwrite(held[1], (self._first_line + content).ljust(reserved_bytes * is_new), 0)
+                os.pwrite(held[0], (self._first_line + content).ljust(reserved_bytes * is_new), 0)
         except OSError:
             self.close()
 
     def close(self) -> None:
         if self._held:
-            (path, fd), self._held = self._held, None
+            (fd, path), self._held = self._held, None
             with suppress(OSError):
-                if _is_at(path, fd):
+                if is_at(fd, path):
                     path.unlink()
             os.close(fd)
 
-    def _take(self) -> tuple[Path, int] | None:
+    def _take(self) -> tuple[int, Path] | None:
         # It names databases, so it is no more readable than their folder.
         mode = self._root.stat().st_mode & 0o644
         for path in (self._root / slot for slot in _SLOTS):
@@ -73,12 +73,8 @@ class Presence:
             except OSError:
                 os.close(fd)
             else:
-                return path, fd
+                return fd, path
         return None
-
-
-def _is_at(path: Path, fd: int) -> bool:
-    return identity(path) == identity(fd)
 
 
 @dataclass(frozen=True)
@@ -107,11 +103,8 @@ def find_post(database: Path) -> Post | None:
 def _first_line_if_held(path: str, database: Path) -> bytes | None:
     flags = os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW
     with suppress(OSError), open(os.open(path, flags), "rb") as file:
-        if os.fstat(file.fileno()).st_uid not in (0, database.stat().st_uid):
-            return None
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
+        is_trusted = os.fstat(file.fileno()).st_uid in (0, database.stat().st_uid)
+        if is_trusted and not try_lock(file.fileno(), fcntl.LOCK_SH):
             return file.readline()
     return None
 
