@@ -59,17 +59,17 @@ class Rebuild:
         self.db = db
         self._columns, self._ours = columns, ours
         self._progress = progress or (lambda *_: nullcontext(lambda _: None))
-        found = users_objects(db, ())
-        self._sql = {o.table: o.sql for o in found if o.kind == "table" and o.table in columns}
-        self._attached = [o for o in found if o.kind != "table" and o.table in columns]
+        found = [each for each in users_objects(db, ()) if each.table in columns]
+        self._clauses = {o.table: ddl.clauses(o.sql) for o in found if o.kind == "table"}
+        self._attached = [o for o in found if o.kind != "table"]
         self._filled: set[str] = set()
 
     def has_rows(self, table: str) -> bool:
-        return table in self._sql and bool(self.db.execute(f"SELECT 1 FROM main.{table} LIMIT 1"))
+        sql = f"SELECT 1 FROM main.{table} LIMIT 1"
+        return table in self._clauses and bool(self.db.execute(sql))
 
     def users_columns(self, table: str) -> list[str]:
-        clauses = ddl.clauses(self._sql[table]) if table in self._sql else []
-        names = filter(None, map(ddl.column_of, clauses))
+        names = filter(None, map(ddl.column_of, self._clauses.get(table, ())))
         return [name for name in names if name not in self._columns[table]]
 
     @contextmanager
@@ -80,31 +80,28 @@ class Rebuild:
         old tables go, and only then do the new ones get their indexes and triggers.
         """
         with pragma(self.db, "secure_delete", 1):
-            yield from self._replace(kept, new)
-
-    def _replace(self, kept: Sequence[str], new: Sequence[str]) -> Iterator[None]:
-        self._check_references()
-        users = users_objects(self.db, self._ours)
-        were_broken = self._broken(users)
-        self._set_aside(kept)
-        for table in new:
-            self._create(table)
-        yield
-        for table in kept:
-            if table not in new and (lost := self.users_columns(table)):
-                raise _refusal(f"your column {lost[0]} is in {table}, which goes")
-            if table in new and table not in self._filled:
-                self.copy(table)
-            self.db.execute(f"DROP TABLE main.{old(table)}")
-        for part in PARTS:
-            if set(new).intersection(tables_of(part)):
-                add_objects(self.db, part)
-        for each in users:
-            if each in self._attached and (error := self._error_of(each.sql)):
-                raise _refusal(f"your {each.kind} {each.name} cannot be kept ({error})")
-        for each, error in self._broken(users).items():
-            if each not in were_broken:
-                raise _refusal(f"your {each.kind} {each.name} would no longer work ({error})")
+            self._check_references()
+            users = users_objects(self.db, self._ours)
+            were_broken = self._broken(users)
+            self._set_aside(kept)
+            for table in new:
+                self._create(table)
+            yield
+            for table in kept:
+                if table not in new and (lost := self.users_columns(table)):
+                    raise _refusal(f"your column {lost[0]} is in {table}, which goes")
+                if table in new and table not in self._filled:
+                    self.copy(table)
+                self.db.execute(f"DROP TABLE main.{old(table)}")
+            for part in PARTS:
+                if set(new).intersection(tables_of(part)):
+                    add_objects(self.db, part)
+            for each in users:
+                if each in self._attached and (error := self._error_of(each.sql)):
+                    raise _refusal(f"your {each.kind} {each.name} cannot be kept ({error})")
+            for each, error in self._broken(users).items():
+                if each not in were_broken:
+                    raise _refusal(f"your {each.kind} {each.name} would no longer work ({error})")
 
     def copy(self, table: str, where: str = "1", /, **values: str) -> None:
         """Fill a new table from the old one of its name.
@@ -162,7 +159,7 @@ class Rebuild:
             for table, columns in self._columns.items():
                 if table not in kept:
                     self.db.execute(f"DROP TABLE IF EXISTS main.{table}")
-                elif table in self._sql:
+                elif table in self._clauses:
                     self.db.execute(f"ALTER TABLE main.{table} RENAME TO {old(table)}")
                 else:
                     self.db.execute(f"CREATE TABLE main.{old(table)} ({', '.join(columns)})")
@@ -177,7 +174,7 @@ class Rebuild:
         gone = set(self._columns.get(table, ())) - names
         added = [
             clause
-            for clause in (ddl.clauses(self._sql[table]) if table in self._sql else [])
+            for clause in self._clauses.get(table, ())
             if ddl.column_of(clause) in users or _is_users_constraint(clause, ours, gone)
         ]
         if added:

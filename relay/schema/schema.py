@@ -235,14 +235,13 @@ def require_format(conn: Connection) -> None:
     db = handle(conn)
     if (found := format_version(db)) == FORMAT_VERSION:
         return
-    path = db.execute("PRAGMA database_list")[0][2]
     kind: type[Drifted] = OldFormat
     cause = f"the database has relay format {found}, and needs format {FORMAT_VERSION}"
     remedy = "call relay.migrate(conn), or run"
     if found is None:
         kind, cause = Drifted, "the database has no relay tables"
         remedy = f"check its path, or {remedy}"
-    raise Problem(NEEDS_INIT, cause, remedy, Command("init")).error(kind, path)
+    raise Problem(NEEDS_INIT, cause, remedy, Command("init")).error(kind, db.file)
 
 
 def require_utf8(db: Handle) -> None:

@@ -83,7 +83,7 @@ class Index(NamedTuple):
     is_unique: bool
     terms: tuple[Term, ...]
     #: The tokens of a partial index's condition.
-    where: tuple[str, ...] = ()
+    where: tuple[str, ...]
 
 
 class Table:
