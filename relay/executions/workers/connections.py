@@ -25,7 +25,7 @@ from relay.schema import schema
 from relay.schema.opening import BUSY_TIMEOUT_MS
 from relay.sqlite import frameworks
 from relay.sqlite.awaiting import is_async
-from relay.sqlite.handle import Connection, Driver, handle, is_damaged, is_locked
+from relay.sqlite.handle import Connection, Driver, damaged, handle, is_damaged, is_locked
 from relay.sqlite.transaction import before_writes
 
 _T = TypeVar("_T")
@@ -69,9 +69,9 @@ class Connections:
             except Exception as error:
                 if isinstance(error, RelayError) or is_locked(error):
                     raise
-                remedy = "check the Worker's connect" if self._plan.connect else "check the path"
                 if is_damaged(error):
-                    remedy = "restore it from a backup, or move it away if it never was a database"
+                    raise damaged(path) from None
+                remedy = "check the Worker's connect" if self._plan.connect else "check the path"
                 raise ConfigError(f"cannot open {path}: {error}; {remedy}") from None
             stack.callback(self._close_idle, lambda: [e for e in self._idle if e[0] is path])
             yield db
