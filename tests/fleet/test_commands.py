@@ -60,6 +60,27 @@ def test_status_adds_up_and_puts_the_worst_first(tenants, every):
     assert "The counts leave out 1 database that could not be read." in text
 
 
+def test_status_adds_up_the_errors_of_each_service(tenants, every, new_server, new_client):
+    new_client.add_stream("ORDERS", ["orders.>"])
+    errors = {"a": {"billing": 1, "mail": 1}, "b": {"billing": 2}}
+    for name in errors:
+        tenants.add(name)
+    where = (*every, "--nats", new_server.url, "--stream", "ORDERS", "--filter", "orders.>")
+    for channel in ("billing", "mail"):
+        cli("channel", "add", channel, *where, "--no-resend")
+    for name, counts in errors.items():
+        with tenants.open(name) as conn:
+            conn.executemany(
+                """INSERT INTO relay_deliveries
+                   (outbox_id, message_id, channel, pattern, status, created_at_ms, updated_at_ms)
+                   VALUES (?1, ?1, ?2, 'orders.>', 'error', 1, 1)""",
+                [(id_, channel) for channel, count in counts.items() for id_ in range(count)],
+            )
+    told = cli("status", *every).stdout
+    assert "billing: 3 in error altogether. This is so in 2 databases: a, b." in told
+    assert "a: Some deliveries have failed. mail: 1 in error." in told
+
+
 def test_status_does_not_take_unreadable_files_for_none(tenants, every):
     add_junk(tenants)
     assert "No databases" not in cli("status", *every, expect=1).stdout
