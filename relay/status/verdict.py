@@ -311,11 +311,9 @@ def _joined(problems: list[Problem], health: Health | None) -> list[Problem]:
 def _in_trouble(cases: Sequence[Case], count: int, *, is_all: bool) -> Problem:
     tone = _gravest_first(case.problems[0] for case in cases)[0].code.tone
     title = f"{len(cases):,} of {counted(count, 'database')} in trouble"
-    cause = (
-        "the others are not held up"
-        if is_all and len(cases) < count
-        else f"{'each' if cases[1:] else 'it'} has a cause of its own"
-    )
+    cause = "the worst are listed with their causes" if cases[1:] else "it has a cause of its own"
+    if is_all and len(cases) < count:
+        cause = "the others are not held up"
     paused = sum(case.database.status.total.paused for case in cases)
     more = [Step(f"Send again from {paused:,} databases:", Command("resume"))] * (paused > 1)
     return Problem(Code(None, title, tone, public=True), cause, more=more)

@@ -81,6 +81,13 @@ def test_status_adds_up_the_errors_of_each_service(tenants, every, new_server, n
     assert "a: Some deliveries have failed. mail: 1 in error." in told
 
 
+def test_status_does_not_claim_separate_causes_for_files_that_have_one(tenants, every):
+    for name in "ab":
+        add_junk(tenants, name)
+    told = cli("status", *every, expect=1).stdout
+    assert "2 of 2 databases in trouble. The worst are listed with their causes." in told
+
+
 def test_status_does_not_take_unreadable_files_for_none(tenants, every):
     add_junk(tenants)
     assert "No databases" not in cli("status", *every, expect=1).stdout
