@@ -114,6 +114,7 @@ class Problem:
 
 
 NOT_SERVED = Code("database_failed", "It is not served", "bad")
+BLOCKED = Code("database_blocked", "The database cannot be written", "bad")
 NEEDS_INIT = Code("database_failed", "It waits for `relay init`", "bad", public=True)
 ALTERED = Code(
     "tables_altered", "The relay's tables were altered", "bad", public=True, area="schema"

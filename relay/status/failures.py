@@ -5,7 +5,7 @@ from dataclasses import replace
 import apsw
 
 from relay.errors import ConfigError, RelayError
-from relay.problems import ALTERED, NOT_SERVED, Problem
+from relay.problems import ALTERED, BLOCKED, NOT_SERVED, Problem
 
 #: Those that a file, a setting or a broker can cause.
 FAILURES = (RelayError, apsw.Error, OSError)
@@ -19,8 +19,8 @@ def problem_of(error: BaseException) -> Problem:
             is_refused = isinstance(error, ConfigError) and problem.code != ALTERED
             return replace(problem, voids_counts=is_refused)
         case apsw.BusyError():
-            cause = "the database stayed locked"
             remedy = "end the transaction or the process that is holding it"
+            return Problem(BLOCKED, "the database stayed locked", remedy)
         case apsw.SQLError():
             cause = f"a table is not as it was: {error}"
             remedy = "run `relay doctor` with the same settings"

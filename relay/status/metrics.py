@@ -10,7 +10,7 @@ from relay.counters import LATENCY_BUCKETS_S
 from relay.features import FEATURES
 from relay.figures import Cell, Column, Table
 from relay.outbox.row import Reason
-from relay.problems import CODE_NAMES
+from relay.problems import BLOCKED, CODE_NAMES
 from relay.status.http import counter, gauge, histogram
 from relay.status.model import Snapshot, Standing
 from relay.status.verdict import Case, Verdict
@@ -23,10 +23,9 @@ _MOST_LABELLED = 10
 
 def metrics(snapshot: Snapshot, verdict: Verdict, *, are_many: bool) -> Iterator[Metric]:
     """No label holds text of a row: only names of lanes, channels, tables and databases."""
-    health, counters, statuses = snapshot.health, snapshot.counters, snapshot.statuses
+    health, counters = snapshot.health, snapshot.counters
     events, total, counts = counters.events, snapshot.total, verdict.counts
-    is_blocked = any(each.live.cannot_write for each in statuses)
-    is_blocked |= bool(health.unserved)
+    is_blocked = bool(counts[BLOCKED.name] or health.unserved)
     for name, meaning, event in (
         ("messages_published", "Rows acknowledged and marked.", "published"),
         ("duplicate_messages", "Rows whose id the stream already had.", "duplicates"),

@@ -12,7 +12,7 @@ from relay.figures import add_up
 from relay.outbox.row import Reason
 from relay.outbox.subjects import RESEND_PREFIX, is_subject
 from relay.pipeline.state import SourceState
-from relay.problems import NO_STREAM, NOT_SERVED, Code, Command, Problem, Step, Tone
+from relay.problems import BLOCKED, NO_STREAM, NOT_SERVED, Code, Command, Problem, Step, Tone
 from relay.status.model import IDLE, Database, DatabaseStatus, Health, Standing
 from relay.status.stuck import Stuck
 from relay.text import counted, sentence, shell, some, span
@@ -20,7 +20,6 @@ from relay.text import counted, sentence, shell, some, span
 STALLED = Code("stalled", "The relay is stalled", "bad", public=True, area="relay")
 UNREACHABLE = Code("broker_unreachable", "The broker is unreachable", "bad", public=True)
 NOT_CREATED = Code("stream_not_created", "The stream cannot be created", "bad", public=True)
-BLOCKED = Code("database_blocked", "The database cannot be written", "bad")
 SOURCE_STOPPED = Code("source_stopped", "A source is stopped", "bad", area="rows")
 PAUSED = Code("paused", "Sending is paused", public=True, area="relay")
 DEAD_ROWS = Code("dead_rows", "Some messages are stuck", public=True, area="rows")
@@ -106,8 +105,8 @@ def problems_of(database: Database, health: Health | None) -> list[Problem]:
     """All but those of the process, and of a backlog that has no cause in the database."""
     status, at_ms = database.status, now_ms()
     found = [database.problem] if database.problem else []
-    if database.name:
-        # One alert covers each of many that is not served, whatever the cause.
+    if database.name and database.problem and database.problem.code != BLOCKED:
+        # A lock has its own alert. One covers each of many that is not served for any other cause.
         found = [replace(each, code=replace(each.code, name=NOT_SERVED.name)) for each in found]
     if cause := status.live.cannot_write:
         space = shell("df", "-h", database.path.parent.absolute())

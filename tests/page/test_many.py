@@ -124,6 +124,24 @@ def test_the_rows_of_a_new_database_that_is_locked_are_counted(tenants, serve):
         assert daemon.metric("relay_pending_messages") == 1
 
 
+def test_a_lock_on_a_database_that_has_never_published_shows_as_a_lock(tenants, serve):
+    tenants.add("acme", "1")
+
+    def told():
+        [report] = cli_json("status", "--databases", tenants.pattern)["databases"]
+        return [each["kind"] for each in report["verdict"]]
+
+    with tenants.open("acme") as conn:
+        conn.execute("BEGIN IMMEDIATE")
+        daemon = serve()
+        until(lambda: daemon.metric("relay_databases_in_trouble"))
+        assert kinds(daemon, "database_blocked", "database_failed") == [1, 0]
+        assert daemon.metric("relay_database_blocked") == 1
+        until(lambda: told() == ["database_blocked"])
+    until(lambda: daemon.metric("relay_messages_published_total"))
+    until(lambda: not daemon.metric("relay_database_blocked"))
+
+
 def test_a_cause_that_two_share_does_not_deny_that_others_flow(tenants, serve):
     for name in "ab":
         tenants.add(name)
