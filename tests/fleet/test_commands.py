@@ -312,6 +312,21 @@ def test_status_advises_reconciling_all_for_the_loss_of_one(tenants, every):
     assert command[1:3] == ["--databases", tenants.pattern]
 
 
+@pytest.mark.parametrize("command", ["status", "doctor"])
+@pytest.mark.parametrize("by_flag", [True, False])
+def test_with_no_relay_the_advice_names_the_given_broker_without_its_login(
+    tenants, every, new_server, command, by_flag
+):
+    tenants.add("a")
+    with tenants.open("a") as conn:
+        conn.execute("INSERT INTO relay_streams (name) VALUES ('ORDERS')")
+        streams.record_loss(conn, streams.Loss("ORDERS", "deleted", 0, 1))
+    url = new_server.url.replace("://", "://ann:secret@")
+    flags, env = (("--nats", url), {}) if by_flag else ((), {"RELAY_NATS": url})
+    told = cli(command, *every, *flags, env=env, expect=int(command == "doctor")).stdout
+    assert printed(told, "reconcile")[3:] == ["--nats", new_server.url]
+
+
 def test_pause_and_resume_reach_the_daemon(tenants, every, serve, new_client):
     for name in "ab":
         tenants.add(name)

@@ -8,9 +8,9 @@ import click
 
 from relay.cli.command import command, emit, is_set
 from relay.cli.databases import Databases, print_worst
-from relay.cli.given import commands_for
+from relay.cli.given import commands_for, is_given
 from relay.cli.output import print_fields, print_table, say
-from relay.cli.settings import with_stores
+from relay.cli.settings import settings, with_stores
 from relay.outbox.view import STATUSES
 from relay.problems import Problem, Step
 from relay.sources.store import Store, Stores
@@ -35,16 +35,17 @@ class _Read(NamedTuple):
     "status --db app.db", "status --db app.db --json --quick", "status --databases 'tenants/*.db'"
 )
 @with_stores
+@settings("nats", help="The broker to name in the commands that it prints, if no relay runs.")
 @click.option(
     "--exact/--quick",
     default=None,
     help="Read every row, or give bounds on a large table. Only --json is exact by default.",
 )
-def status(store: Store | Stores, exact: bool | None) -> None:
+def status(store: Store | Stores, nats: str, exact: bool | None) -> None:
     """Count the rows, and say what is not moving."""
     # A program that does not know of `bounds` would take a bound for a count.
     reads_all = is_set("--json") if exact is None else exact
-    databases, commands = Databases(store), commands_for(store)
+    databases, commands = Databases(store), commands_for(store, _given_urls(nats))
 
     def read(name: str, one: Store) -> _Read:
         with one.connect() as (conn, sources), snapshot(conn):
@@ -56,6 +57,15 @@ def status(store: Store | Stores, exact: bool | None) -> None:
         _report_many(databases, results, commands)
     else:
         emit(results[""].report, lambda _: _print(*results[""]))
+
+
+def _given_urls(nats: str) -> list[str]:
+    """The default is only a guess at the relay's broker."""
+    if not is_given("nats"):
+        return []
+    from relay.broker.options import parse_servers
+
+    return [server.url for server in parse_servers(nats)]
 
 
 def _report_many(databases: Databases, results: dict[str, _Read], commands: Commands) -> None:
