@@ -34,6 +34,11 @@ def number(help: str, most: int | None = None, **more: Any) -> dict[str, Any]:
     return setting(help, click.IntRange(1, most), metavar="N", **more)
 
 
+def patterns(help: str) -> dict[str, Any]:
+    help += " Repeat it, or use commas."
+    return setting(help, PATTERNS, multiple=True, callback=lambda _, __, given: sum(given, ()))
+
+
 def _switch(help: str, default: bool = False) -> dict[str, Any]:
     return {"help": help, "type": click.BOOL, "is_flag": True, "default": default}
 
@@ -78,12 +83,7 @@ BROKER = {
 
 DAEMON = {
     "stream": setting("Create this stream if it is missing. None is ever altered.", STREAM_NAME),
-    "subjects": setting(
-        "The new stream's subjects. Repeat it, or use commas.",
-        PATTERNS,
-        multiple=True,
-        callback=lambda _ctx, _param, given: sum(given, ()),
-    ),
+    "subjects": patterns("The new stream's subjects."),
     "replicas": setting("The new stream's replicas.", click.IntRange(1, 5), default=1),
     "stream_max_age": setting(
         "The new stream drops messages older than this. By default, never.",
@@ -233,11 +233,6 @@ config_option = click.option(
     help="A TOML file of settings. Its paths are relative to it.",
 )
 
-#: On a command for one database, so that it can refuse the setting by name.
-_hidden_databases = click.option(
-    "--databases", cls=_Setting, envvar="RELAY_DATABASES", hidden=True, type=GLOB, multiple=True
-)
-
 
 def _naming_files(
     argument: str, make: Callable[..., object], *names: str, takes_many: bool = False
@@ -255,7 +250,8 @@ def _naming_files(
                 given["databases"] = databases
             return command(**{argument: make(**given)}, **others)
 
-        databases = settings("databases") if takes_many else _hidden_databases
+        # A command for one database has it too, so that it can refuse the setting by name.
+        databases = settings("databases", hidden=not takes_many)
         return stacked([settings(*names), databases, config_option], gathered)
 
     return add
@@ -331,12 +327,12 @@ def _mappings(
     return tuple(map(parse_mapping, entries))
 
 
-def state_file_named_by() -> str | None:
-    """For a command that takes no --state: where the relay's settings give one all the same."""
-    if os.environ.get("RELAY_STATE"):
-        return "RELAY_STATE"
-    configured = click.get_current_context().meta.get("relay.config", {})
-    return "the config file" if "state" in configured else None
+def refuse_state_file(why: str) -> None:
+    """For a command that takes no --state, where the relay's settings give one all the same."""
+    is_set = os.environ.get("RELAY_STATE")
+    if is_set or "state" in click.get_current_context().meta.get("relay.config", {}):
+        where = "RELAY_STATE" if is_set else "the config file"
+        raise ConfigError(f"{where} names a state file, and a relay that has one {why}")
 
 
 def open_store(store: Store, *, to_write: bool = False) -> tuple[apsw.Connection, list[Outbox]]:

@@ -15,9 +15,9 @@ from relay.capture.registry import Phase
 from relay.capture.status import TableState
 from relay.cli.command import command, emit, group
 from relay.cli.output import hint, print_table, progress, say
-from relay.cli.settings import open_store, state_file_named_by, with_conn, with_db
+from relay.cli.settings import open_store, refuse_state_file, with_conn, with_db
 from relay.cli.values import Parsed
-from relay.errors import ConfigError, IllegalTransition
+from relay.errors import IllegalTransition
 from relay.outbox.subjects import check_subject
 from relay.schema.opening import initialise, open_in_any_mode
 from relay.sources.store import Store
@@ -69,11 +69,7 @@ def add(tables: tuple[str, ...], db: Path, backfill: bool, **given: Any) -> None
     choice = Choice(**given)
     if choice.columns and choice.exclude:
         raise click.UsageError("--columns and --exclude both choose the columns; give one")
-    if where := state_file_named_by():
-        raise ConfigError(
-            f"{where} names a state file, and a relay that has one captures nothing;"
-            " relay this database without a state file"
-        )
+    refuse_state_file("captures nothing; relay this database without a state file")
     with closing(open_in_any_mode(db, writable=True)) as conn:
         choice = manage.validate(handle(conn), tables, choice)
     initialise(db)

@@ -19,14 +19,15 @@ from relay.cli.databases import Databases
 from relay.cli.output import hint, print_table, say
 from relay.cli.settings import (
     number,
+    patterns,
+    refuse_state_file,
     setting,
     settings,
-    state_file_named_by,
     with_broker,
     with_files,
 )
-from relay.cli.values import PATTERNS, Parsed, duration
-from relay.errors import BrokerError, ConfigError, IllegalTransition
+from relay.cli.values import Parsed, duration
+from relay.errors import BrokerError, IllegalTransition
 from relay.outbox.subjects import check_channel_name
 from relay.sources.store import Store, Stores
 from relay.sqlite.steps import run_steps
@@ -35,12 +36,7 @@ T = TypeVar("T")
 
 _MAX_DELIVER = "Deliveries of a message, the first included, before it is an error."
 _EVENTS_MIB = "The size of the stream that captures acks, if that is made now."
-_FILTER = setting(
-    "The subjects that it gets. Repeat it, or use commas.",
-    PATTERNS,
-    multiple=True,
-    callback=lambda _ctx, _param, given: sum(given, ()),
-)
+_FILTER = patterns("The subjects that it gets.")
 _ACK_WAIT = setting(
     "How long the service may take before the broker delivers again.",
     duration(least_s=0.1, most_s=365 * 86400),
@@ -79,11 +75,10 @@ def add(
     covers the files that come later too.
     """
     # A relay with a state file reads its channels there, and would never see this one.
-    if where := state_file_named_by():
-        raise ConfigError(
-            f"{where} names a state file, and a relay that has one tracks no deliveries; give the"
-            " service an ordinary JetStream consumer, or relay this database without a state file"
-        )
+    refuse_state_file(
+        "tracks no deliveries; give the service an ordinary JetStream consumer, or relay this"
+        " database without a state file"
+    )
     databases = Databases(store, may_be_none=True)
     # It finds any fault of the file, before that is asked for its inode.
     _in_each(databases, registry.channels)
