@@ -8,8 +8,6 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Self
 
-from relay.stderr import stderr
-
 
 @dataclass(frozen=True)
 class Histogram:
@@ -74,8 +72,6 @@ class Counters:
     latency: Histogram = field(default_factory=lambda: Histogram.of(*_LATENCY_S))
     write_lock: Histogram = field(default_factory=lambda: Histogram.of(*_WRITE_LOCK_S))
     longest_write_lock_s: float = 0.0
-    #: As of `copy`.
-    dropped_log_lines: int = 0
     heartbeat_s: float = field(default_factory=time.monotonic)
 
     def beat(self) -> None:
@@ -87,5 +83,4 @@ class Counters:
         self.longest_write_lock_s = max(self.longest_write_lock_s, seconds)
 
     def copy(self) -> Self:
-        events, failures = self.events.copy(), self.failures.copy()
-        return replace(self, events=events, failures=failures, dropped_log_lines=stderr.dropped)
+        return replace(self, events=self.events.copy(), failures=self.failures.copy())

@@ -14,6 +14,7 @@ from relay.problems import BLOCKED, CODE_NAMES
 from relay.status.http import counter, gauge, histogram
 from relay.status.model import Snapshot, Standing
 from relay.status.verdict import Case, Verdict
+from relay.stderr import stderr
 from relay.text import printable
 from relay.version import __version__
 
@@ -34,8 +35,7 @@ def metrics(snapshot: Snapshot, verdict: Verdict, *, are_many: bool) -> Iterator
         ("broker_connects", "Connections made to the broker.", "connects"),
     ):
         yield counter(name, meaning, events[event])
-    dropped = counters.dropped_log_lines
-    yield counter("log_lines_dropped", "Lines that stderr did not take.", dropped)
+    yield counter("log_lines_dropped", "Lines that stderr did not take.", stderr.dropped)
     for name, meaning, value in (
         ("pending_messages", "Rows that wait to be published.", total.pending),
         ("dead_messages", "Rows that wait for an operator.", total.dead),
