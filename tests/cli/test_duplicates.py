@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+import relay
 from relay.clock import now_ms
-from relay.outbox.ids import new_id
 from tests.support import outbox
 from tests.support.nats_server import require
 from tests.support.processes import cli, cli_json
@@ -74,7 +74,7 @@ def test_only_a_row_that_lost_its_id_to_another_message_is_dropped(table, new_cl
 
 def test_it_is_unknown_in_a_fast_batch(table):
     require((2, 14))
-    table.add(message_id := new_id(0), "first")
+    message_id = relay.enqueue(table.conn, "orders.created", "first", standalone=True)
     outbox.fill(table.conn, 199)
     table.send()
     table.add(message_id, "second")
