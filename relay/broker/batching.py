@@ -25,7 +25,7 @@ SMALLEST_SYNCED_BATCH = 20
 _RECORD_BYTES = 512
 
 _WAYS: tuple[type[Batch], ...] = (FastBatch, AtomicBatch)
-_subject = attrgetter("subject")
+_subject, _has_unique_id = attrgetter("subject"), attrgetter("has_unique_id")
 
 
 class BatchPublisher(Publisher):
@@ -99,7 +99,7 @@ class BatchPublisher(Publisher):
                 taker = stream_for(subject)
                 if not taker or taker.name != stream.name or not subject_fits(subject):
                     return False
-            is_safe = way is AtomicBatch or self._guard.has_unique_ids(rows)
+            is_safe = way is AtomicBatch or all(map(_has_unique_id, rows))
             return is_safe and largest_size(rows) <= most_bytes
 
         if (limit := min(room, limit)) >= least and (rows := queue.take_batch(fits, least, limit)):
@@ -151,7 +151,7 @@ class BatchPublisher(Publisher):
     def _way(self, stream: Stream, is_atomic: bool, first: Row) -> type[Batch] | None:
         is_fast = stream.config.keeps_batches_in_order and stream.name not in self._sequenced
         # A fast batch skips an id that another row has been given too, and goes on with its key.
-        is_fast &= self._guard.has_unique_ids([first])
+        is_fast &= first.has_unique_id
         if is_atomic and (not is_fast or self._speeds[stream.name].is_slow):
             return AtomicBatch
         return FastBatch if is_fast else None

@@ -59,8 +59,6 @@ class Guard(Protocol):
 
     def objection(self, subject: str) -> Cause | None: ...
 
-    def has_unique_ids(self, rows: list[Row]) -> bool: ...
-
     def sending(self, rows: list[Row]) -> None:
         """Each leaves now. The first row of a batch stands for all."""
 

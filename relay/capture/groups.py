@@ -16,7 +16,7 @@ from msgspec import json
 
 from relay.capture.events import Events
 from relay.capture.registry import Capture
-from relay.outbox.ids import MARK
+from relay.outbox.ids import MARK, STAMP
 from relay.sqlite.handle import Connection, handle
 
 #: A scan's event counts once, and once more for each so many bytes.
@@ -34,9 +34,8 @@ EXISTS (SELECT 1 FROM relay_capture_groups
 # One statement, since the writer's thread waits for the interpreter after each. Message ids
 # have one length, or the pipeline would mark the rows one by one, and hold the lock for longer.
 _INSERT = """
-INSERT INTO main.relay_outbox (subject, message_id, key, created_at_ms, body)
-SELECT :subject, printf('%s%04x%04d', :token, (value ->> 1) & 65535, key),
-       :prefix || (value ->> 0), value ->> 1,
+INSERT INTO main.relay_outbox (subject, message_id, id_stamp, key, created_at_ms, body)
+SELECT :subject, printf('%s%04d', :token, key), :stamp, :prefix || (value ->> 0), value ->> 1,
        CAST(substr(:bodies, value ->> 2, value ->> 3) AS TEXT)
 FROM json_each(:index);
 INSERT INTO main.relay_capture_groups (last_id, token, first_id, subject, weight)
@@ -92,7 +91,8 @@ def writes(capture: Capture, events: Events, *, is_scan: bool) -> list[tuple[str
         "subject": capture.subject,
         # A key has a lower limit than a subject's and a row's name together.
         "prefix": capture.subject[:128],
-        "token": capture.salt + MARK + secrets.token_hex(5),
+        "token": (token := capture.salt + MARK + secrets.token_hex(7)),
+        "stamp": token[STAMP],
         "bodies": b"".join(bodies),
         "index": json.encode(index).decode(),
         "count": len(sizes),

@@ -13,7 +13,7 @@ from relay.executions import checks
 from relay.executions.access import chances, reading
 from relay.executions.model import State
 from relay.executions.rows import PART, Row, places
-from relay.outbox.ids import new_id
+from relay.outbox.ids import STAMP, new_id
 from relay.outbox.tracing import with_trace_context
 from relay.outbox.wire import to_json
 from relay.schema.schema import has_part
@@ -22,7 +22,8 @@ from relay.sqlite.handle import Connection, Handle
 _STEP_ROWS = 1000
 
 _INSERT = """
-INSERT INTO relay_outbox (message_id, subject, key, headers, body, waits_for, created_at_ms)
+INSERT INTO relay_outbox
+    (message_id, id_stamp, subject, key, headers, body, waits_for, created_at_ms)
 VALUES {} RETURNING id
 """
 
@@ -113,11 +114,11 @@ def announce_all(
             # Those of earlier attempts are ahead already, as the events that ended them waited.
             waits_for = frames_key(row.id, row.frames_attempt)
         subject, key = f"executions.{row.namespace}.{row.lane}.{name}", f"execution:{row.id}"
-        text = msgspec.json.encode(body).decode()
-        messages += (new_id(now_ms), subject, key, headers, text, waits_for, now_ms)
+        id_, text = new_id(), msgspec.json.encode(body).decode()
+        messages += (id_, id_[STAMP], subject, key, headers, text, waits_for, now_ms)
         marks += (None, row.id, row.namespace, row.lane)
     if count := len(marks) // 4:
-        inserted = db.execute(_INSERT.format(places(count, 7)), messages)
+        inserted = db.execute(_INSERT.format(places(count, 8)), messages)
         marks[::4] = sorted(outbox_id for (outbox_id,) in inserted)
         db.execute(_MARK_AS_EVENTS.format(places(count, 4)), marks)
 

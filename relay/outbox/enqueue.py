@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, TypeAlias
 from relay.clock import now_ms, to_ms
 from relay.errors import InvalidMessage
 from relay.outbox import wire
-from relay.outbox.ids import new_id
+from relay.outbox.ids import STAMP, new_id
 from relay.outbox.subjects import check_subject
 from relay.outbox.tracing import with_trace_context
-from relay.sqlite.handle import Connection, explain_missing_table
+from relay.sqlite.handle import Connection, Driver, explain_missing_table
 from relay.sqlite.transaction import joined, own_or_nested, part_of_transaction
 
 if TYPE_CHECKING:
@@ -24,12 +24,12 @@ else:
 Key: TypeAlias = str | int | UUID | Enum
 MessageId: TypeAlias = str | UUID
 Headers = Mapping[str, str | int | float | bool | UUID | Enum | None]
-_Values = tuple[str, str, bytes | str, str | None, str | None, int | None, int]
+_Values = tuple[str, str, bytes | str, str | None, str | None, int | None, int, str | None]
 
-_INSERT = """
-INSERT INTO relay_outbox (message_id, subject, body, key, headers, deliver_at_ms, created_at_ms)
-VALUES (?, ?, ?, ?, ?, ?, ?)
-"""
+_COLUMNS = "message_id, subject, body, key, headers, deliver_at_ms, created_at_ms"
+_INSERT = f"INSERT INTO relay_outbox ({_COLUMNS}, id_stamp) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+#: It works on every format.
+_INSERT_UNSTAMPED = f"INSERT INTO relay_outbox ({_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?)"
 
 _DUAL_WRITE = (
     "no transaction is open, so the message would commit apart from the change that it announces;"
@@ -73,12 +73,11 @@ def enqueue(
     if standalone:
         _insert_all(conn, [values], standalone)
         return values[0]
+    driver = joined(conn, _DUAL_WRITE)
     try:
-        joined(conn, _DUAL_WRITE).write(_INSERT, values)
-    except Exception:
-        # Not around the insert, where it would cost every message two calls.
-        with explain_missing_table:
-            raise
+        driver.write(_INSERT, values)
+    except Exception as error:
+        _insert_or_raise(driver, [values], error)
     return values[0]
 
 
@@ -110,7 +109,18 @@ def _insert_all(conn: Connection, rows: list[_Values], standalone: bool) -> None
         joined(conn, _DUAL_WRITE)
     block = own_or_nested if standalone else part_of_transaction
     with explain_missing_table, block(conn) as db:
-        db.executemany(_INSERT, rows)
+        try:
+            db.executemany(_INSERT, rows)
+        except Exception as error:
+            _insert_or_raise(db, rows, error)
+
+
+def _insert_or_raise(db: Driver, rows: list[_Values], error: Exception) -> None:
+    """A file that awaits its migration takes rows too."""
+    with explain_missing_table:
+        if "has no column named id_stamp" not in str(error):
+            raise error
+        db.executemany(_INSERT_UNSTAMPED, [row[:-1] for row in rows])
 
 
 def _values(
@@ -124,15 +134,16 @@ def _values(
     sent_headers = with_trace_context({} if headers is None else wire.check_headers(headers))
     if type(key) is not str or not key.isascii() or len(key) > wire.MAX_KEY_BYTES:
         key = None if key is None else _key_text(key)
-    at_ms = now_ms()
+    id_ = new_id() if message_id is None else wire.check_message_id(message_id)
     return (
-        new_id(at_ms) if message_id is None else wire.check_message_id(message_id),
+        id_,
         _known_subject(subject) if isinstance(subject, str) else check_subject(subject),
         wire.encode_body(body),
         key,
         _headers_text(sent_headers) if sent_headers else None,
         None if deliver_at is None else to_ms(deliver_at, "deliver_at"),
-        at_ms,
+        now_ms(),
+        id_[STAMP] if message_id is None else None,
     )
 
 

@@ -12,6 +12,7 @@ import apsw
 
 from relay.clock import now_ms
 from relay.outbox.delayed import IS_DELAYED
+from relay.outbox.ids import IS_STAMPED
 from relay.outbox.outcomes import PADDING_BYTES, acks_json, failures_json, layers, padding_left
 from relay.outbox.row import HUGE_BYTES, MESSAGE_ID, Ack, Failure
 from relay.outbox.source import Expiry, Outbox, Write, next_autoincrement
@@ -124,7 +125,10 @@ _id, _token, _identity = attrgetter("id"), attrgetter("token"), attrgetter("iden
 class OwnTable(Outbox):
     name = TABLE
     only_appends = True
-    rows = "SELECT *, NULL AS token, id AS state_id FROM main.relay_outbox"
+    rows = (
+        f"SELECT *, NULL AS token, id AS state_id, {IS_STAMPED} AS has_unique_id"
+        " FROM main.relay_outbox"
+    )
     pending = (f"{rows} WHERE status = 'pending'",)
     dead = f"{rows} WHERE status = 'dead'"
     top = "SELECT max(id) FROM main.relay_outbox"

@@ -40,6 +40,8 @@ class Row(Struct, gc=False):
     size: int
     #: When it was created, or its `deliver_at_ms` if that is later. 0 where the table cannot tell.
     due_at_ms: float
+    #: Whether no other row, of any database, can have its message id.
+    has_unique_id: bool = False
     deliver_at_ms: float | None = None
     refusals: int = 0
     #: When its backoff ends, if it has been refused.
@@ -182,7 +184,7 @@ def stored_columns(computed: Collection[str] = ()) -> str:
         read[name] = f"(SELECT {read[name]} FROM (SELECT {name} AS {name}))"
     return f"""
         id, token, {", ".join(read.values())},
-        CAST(created_at_ms AS INTEGER), resend_of IS NOT NULL,
+        CAST(created_at_ms AS INTEGER), resend_of IS NOT NULL, has_unique_id,
         CASE WHEN refusals OR waits_for IS NOT NULL OR identity IS NOT NULL THEN json_array(
             CAST(refusals AS INTEGER), iif(refusals, CAST(retry_at_ms AS INTEGER), NULL),
             hex(waits_for), iif(identity IS NULL, NULL, hex(identity))) END
@@ -207,9 +209,8 @@ def decode_page(stored_rows: Iterable[Any], max_payload: int, max_bytes: int) ->
 
 def _decode_plain(page: list[Any], max_payload: int) -> list[Row] | None:
     """The checks of `decode` a column at a time, which is much faster. None if any row fails."""
-    ids, tokens, message_ids, subjects, keys, extras, bodies, at, due_at, resends, states = zip(
-        *page, strict=True
-    )
+    ids, tokens, message_ids, subjects, keys, extras, bodies, *rest = zip(*page, strict=True)
+    at, due_at, resends, unique, states = rest
     count = len(page)
     if (
         {*map(type, message_ids), *map(type, bodies)} != {bytes}
@@ -234,6 +235,7 @@ def _decode_plain(page: list[Any], max_payload: int) -> list[Row] | None:
             bodies,
             sizes,
             [time or 0 for time in due_at],
+            map(bool, unique),
         )
     )
     if not extras.count(None) == at.count(None) == states.count(None) == count:
@@ -249,11 +251,12 @@ def _or(first: bytes | None, second: bytes) -> bytes:
 
 def decode(stored: tuple[Any, ...], max_payload: int) -> Row:
     """Turn any values that SQLite can hold into a row to send, or one that says its problem."""
-    id_, token, message_id, subject, key, extra, body, deliver_at, due_at, resend, state = stored
+    id_, token, message_id, subject, key, extra, body, *rest = stored
+    deliver_at, due_at, resend, is_unique, state = rest
     if token is None:
         token = message_id if type(message_id) is bytes else b"%d" % message_id
     size = body if type(body) is int else len(body or b"")
-    row = Row(id_, token, None, "", b"", b"", b"", size, due_at or 0)
+    row = Row(id_, token, None, "", b"", b"", b"", size, due_at or 0, bool(is_unique))
     if state:
         refusals, row.retry_at_ms, after, identity = json.decode(state)
         row.refusals, row.after = refusals or 0, bytes.fromhex(after) or None

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 import apsw
 
-from relay.outbox.ids import are_made_for
-from relay.outbox.row import Ack, Failure, Row
+from relay.outbox.row import Ack, Failure
 from relay.outbox.view import View
 from relay.sqlite.steps import Plan
 
@@ -42,11 +41,6 @@ class Source(View, ABC):
     @abstractmethod
     def next_id(self, conn: apsw.Connection) -> int | None:
         """The least id that a new row can get, where AUTOINCREMENT keeps count."""
-
-    def has_unique_ids(self, rows: list[Row]) -> bool:
-        """Whether no other row, of any database, can have the id that one of these goes with."""
-        ids = [row.message_id[len(row.identity or "") :] for row in rows]
-        return are_made_for(ids, [row.created_at_ms or row.due_at_ms for row in rows])
 
     def refit(self, conn: apsw.Connection) -> object:
         """Make its SQL fit the table's present definition. Returns a value that any DDL changes."""

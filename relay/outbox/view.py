@@ -1,7 +1,7 @@
 """Reading an outbox table.
 
-Each table presents its rows as SELECTs with the columns of `relay_outbox`, plus a `token` and a
-`state_id`, so reading and every operator's query are written once.
+Each table presents its rows as SELECTs with the columns of `relay_outbox`, plus `token`,
+`state_id` and `has_unique_id`, so reading and every operator's query are written once.
 """
 
 import json

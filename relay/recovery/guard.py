@@ -55,9 +55,6 @@ class SourceGuard:
         cause = self._checker.objection(subject, waits_for_copies=not is_own)
         return Cause(Reason.UNAVAILABLE, cause) if cause else None
 
-    def has_unique_ids(self, rows: list[Row]) -> bool:
-        return self.supervisor.source.has_unique_ids(rows)
-
     def sending(self, rows: list[Row]) -> None:
         self._checker.sending()
         ends = self._checker.catalog.last_seqs
@@ -101,9 +98,7 @@ class SourceGuard:
         checker, since_ms = self._checker, self._known.doubted_at_ms
         # One that is waiting out another's id must go on waiting after a crash.
         rows = [r for r in rows if (r.due_at_ms > since_ms or r.refusals) and not r.identity]
-        # Even an id that a relay has made can have been passed on by a service.
-        is_own = isinstance(self.supervisor.source, OwnTable)
-        rows = [row for row in rows if is_own or not self.has_unique_ids([row])]
+        rows = [row for row in rows if not row.has_unique_id]
         # The second of its own rows with an id is meant to be dropped.
         twice = partial(shared_ids.used, checker.sources, [row.message_id for row in rows], 2)
         repeats = await checker.database.read(twice) if rows else set()

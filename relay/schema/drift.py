@@ -125,12 +125,12 @@ def _samples(default: str | None) -> list[Any]:
 
 def acts_alike(ours: str | None, theirs: str | None) -> bool:
     """Whether two defaults are both random, both the time, or the same value."""
-    if ours == theirs:
+    if ddl.words(ours or "") == ddl.words(theirs or ""):
         return True
     wanted, got = _samples(ours), _samples(theirs)
     if len(set(wanted)) == _SAMPLES:
         return len(set(got) - {None}) == _SAMPLES
-    if "'now'" in ddl.words(ours or ""):
+    if "'now'" in ddl.words(ours or "") and isinstance(wanted[0], int):
         return isinstance(got[0], int | float) and abs(got[0] - wanted[0]) < _CLOCKS_AGREE_MS
     return str(wanted[0]) == str(got[0]).removesuffix(".0") or wanted[0] == got[0]
 
@@ -170,7 +170,8 @@ def _compare_columns(
             continue
         if not acts_alike(wanted.default, got.default):
             what = f"has {got.default or 'NULL'} as the default of {name}"
-            yield Drift(table, what, harmful=wanted.default is not None and name != "padding")
+            is_for_speed = name in ("padding", "id_stamp")
+            yield Drift(table, what, harmful=wanted.default is not None and not is_for_speed)
         if (got.affinity, got.collation) != (wanted.affinity, wanted.collation):
             yield Drift(table, f"has another type or collation for {name}")
         if got.not_null != wanted.not_null and not wanted.place_in_key:

@@ -72,7 +72,6 @@ class AdaptiveSource(Outbox):
     """It hands each call to a source that was made for the table's present definition."""
 
     with_status = _handed_on("with_status")
-    has_unique_ids = _handed_on("has_unique_ids")
     next_id = _handed_on("next_id")
     retry = _handed_on("retry")
     discard = _handed_on("discard")

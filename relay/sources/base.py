@@ -180,6 +180,8 @@ class ForeignSource(Outbox):
             "token": token if given else f"iif(n.id IS NULL, NULL, {token})",
             "resend_of": "NULL",
             "waits_for": "NULL",
+            # A derived id has the source's salt.
+            "has_unique_id": str(not given),
             **message,
             "message_id": derived,
             **state,
@@ -195,13 +197,10 @@ class ForeignSource(Outbox):
             **message,
             "id": self._projection.id,
             "status": "'pending'",
+            "has_unique_id": str(not is_given),
             "token": f"CAST({derived_id} AS BLOB)" if is_given else "NULL",
             "message_id": f"coalesce({message['message_id']}, {derived_id})",
         }
-
-    def has_unique_ids(self, rows: list[Row]) -> bool:
-        """A derived id has the source's salt."""
-        return self._projection.message["message_id"] == "NULL" or super().has_unique_ids(rows)
 
     def _digests(self, rows: list[Row]) -> list[str]:
         """As they were when the rows were read."""

@@ -1,7 +1,6 @@
 """Refusals at the start, middle and end of a backlog, with batches and without."""
 
 import hashlib
-import uuid
 
 import pytest
 
@@ -9,8 +8,8 @@ import relay
 from relay import capture, executions
 from relay.broker.batching import SMALLEST_BATCH
 from relay.broker.fast_batch import FastBatch
-from relay.clock import now_ms
-from relay.outbox.ids import are_made_for, new_id
+from relay.outbox.ids import new_id
+from relay.outbox.own import OwnTable
 from tests.support import outbox
 from tests.support.nats_server import binaries, newest
 from tests.support.processes import cli
@@ -156,7 +155,7 @@ def test_batches_turned_off_under_a_running_relay(
     [
         lambda n: hashlib.md5(b"%d" % n).hexdigest(),
         lambda n: hashlib.sha256(b"%d" % n).hexdigest(),
-        lambda n: new_id(now_ms() - 1000),
+        lambda n: new_id(),
     ],
     ids=["md5", "sha256", "passed on"],
 )
@@ -184,9 +183,8 @@ def test_only_the_ids_that_the_relay_makes_pass_for_unique(conn, server):
     conn.execute("CREATE TABLE t (id INTEGER PRIMARY KEY); INSERT INTO t VALUES (1)")
     capture.add(conn, "t", backfill=True)
     cli("run", "--once", "--db", conn.filename, "--nats", server.url, "--core")
-    rows = conn.execute("SELECT CAST(message_id AS BLOB), created_at_ms FROM relay_outbox").get
-    made, times = zip(*rows, strict=True)
-    assert len(set(made)) == 5
-    assert are_made_for(made, times)
-    assert not are_made_for([*made, made[0]], [*times, times[0] + 1])
-    assert not are_made_for([*made, uuid.uuid4().hex.encode()], [*times, 0])
+    for made in conn.execute("SELECT message_id, created_at_ms FROM relay_outbox").fetchall():
+        outbox.insert(conn, message_id=made[0], created_at_ms=made[1])
+        relay.enqueue(conn, "orders.a", "", message_id=made[0], standalone=True)
+    unique = conn.execute(f"SELECT has_unique_id FROM ({OwnTable.rows}) ORDER BY id").get
+    assert list(map(bool, unique)) == [True] * 5 + [False] * 10

@@ -56,6 +56,7 @@ class Relay:
         problem = "bad" if row.kind == "invalid" else None
         timing = (
             row.due_at_ms,
+            True,
             row.due_at_ms if row.kind == "delayed" else None,
             row.refusals,
             row.retry_at_ms,

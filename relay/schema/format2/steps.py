@@ -72,6 +72,7 @@ def core(tables: Rebuild) -> None:
         "relay_outbox",
         duplicate=_DUPLICATE.format(source="''"),
         identity=f"coalesce({_RESENT_IDENTITY}, {_IDENTITY})",
+        id_stamp="NULL",
         padding="zeroblob(iif(old.status = 'published', 0, 56))",
         waits_for="(SELECT key FROM main.relay_old_outbox_waits WHERE id = old.id)",
     )

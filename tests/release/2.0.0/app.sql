@@ -19,7 +19,7 @@ CREATE TABLE relay_channel_cursors (
     checked_ms     INTEGER NOT NULL DEFAULT 0,
     broker_run     TEXT
 ) WITHOUT ROWID;
-INSERT INTO "relay_channel_cursors" VALUES('ORDERS','{RELAY_EVENTS_ORDERS created}',1,0,0,1798783805829,'NCPN5JLEJZBRZLFHBFMNLYN7YA3KARXTEMA66OB7NX6Z53Q5QGUXY74X {ORDERS created}');
+INSERT INTO "relay_channel_cursors" VALUES('ORDERS','{RELAY_EVENTS_ORDERS created}',1,0,0,1798784991499,'NARFJGINDDPN3C3HDWVV3GGVF2GZBXIKZKOYZ62SHD65LXFOPM5YHE6O {ORDERS created}');
 CREATE TABLE relay_channels (
     name         TEXT PRIMARY KEY,
     stream       TEXT NOT NULL,
@@ -40,8 +40,8 @@ CREATE TABLE relay_channels (
     -- Published rows from this id on may lack their deliveries, which the daemon then adds.
     untracked_id INTEGER
 ) WITHOUT ROWID;
-INSERT INTO "relay_channels" VALUES('billing','ORDERS','["orders.created"]',21,30000,1,'9bd5e41e8c4db978','038daf8b83c3568c',1,1798783803891,0,NULL);
-INSERT INTO "relay_channels" VALUES('shipping','ORDERS','["orders.paid"]',21,30000,1,'9bd5e41e8c4db978','01d7dabd430b97a0',1,1798783804556,0,NULL);
+INSERT INTO "relay_channels" VALUES('billing','ORDERS','["orders.created"]',21,30000,1,'0d2e4f78b29c040f','f165cc5950cd84ae',1,1798784990312,0,NULL);
+INSERT INTO "relay_channels" VALUES('shipping','ORDERS','["orders.paid"]',21,30000,1,'0d2e4f78b29c040f','67faf6ca1fc87b4d',1,1798784990690,0,NULL);
 CREATE TABLE relay_deliveries (
     id            INTEGER PRIMARY KEY AUTOINCREMENT,
     outbox_id     INTEGER NOT NULL,
@@ -67,9 +67,9 @@ CREATE TABLE relay_deliveries (
     after_event   INTEGER NOT NULL DEFAULT 0,
     until_ms      INTEGER
 );
-INSERT INTO "relay_deliveries" VALUES(1,1,'sent-1','billing','orders.created','created',0,NULL,NULL,1,NULL,NULL,1798783804659,1798783805539,1798783805539,NULL,0,NULL);
-INSERT INTO "relay_deliveries" VALUES(2,2,'sent-2','billing','orders.created','created',0,NULL,NULL,4,NULL,NULL,1798783804659,1798783805539,1798783805539,NULL,0,NULL);
-INSERT INTO "relay_deliveries" VALUES(3,3,'terminated','shipping','orders.paid','error',0,'the service terminated it',NULL,2,NULL,NULL,1798783804659,1798783805539,1798783805829,NULL,0,NULL);
+INSERT INTO "relay_deliveries" VALUES(1,1,'sent-1','billing','orders.created','created',0,NULL,NULL,1,NULL,NULL,1798784990741,1798784991209,1798784991209,NULL,0,NULL);
+INSERT INTO "relay_deliveries" VALUES(2,2,'sent-2','billing','orders.created','created',0,NULL,NULL,4,NULL,NULL,1798784990741,1798784991209,1798784991209,NULL,0,NULL);
+INSERT INTO "relay_deliveries" VALUES(3,3,'terminated','shipping','orders.paid','error',0,'the service terminated it',NULL,2,NULL,NULL,1798784990741,1798784991209,1798784991499,NULL,0,NULL);
 CREATE TABLE relay_execution_data (
     seq       INTEGER PRIMARY KEY,
     execution INTEGER NOT NULL,
@@ -167,10 +167,10 @@ CREATE TABLE relay_executions (
     CHECK (min(attempt, lease_epoch, retries_used, retry_first_ms, retry_cap_ms) >= 0
         AND max(attempt, lease_epoch, retries_used, retry_first_ms, retry_cap_ms) < 1e15)
 ) STRICT;
-INSERT INTO "relay_executions" VALUES(1,'done','default','mail','completed',0,0,'',NULL,NULL,NULL,1,0,'7886e81fc235db3583282b7100000001','w',NULL,NULL,0,NULL,NULL,'all',3,0,1000,60000,NULL,NULL,NULL,1798783804660,1798783804677,1798783804674,1798783804677,NULL,NULL,NULL,'{"team":"shop"}');
-INSERT INTO "relay_executions" VALUES(2,'suspended','default','mail','suspended',0,0,'smtp ',NULL,NULL,NULL,1,0,'7c6483acf7a52fec7276518500000002','w',NULL,NULL,0,NULL,NULL,'all',3,0,1000,60000,'approval',NULL,0,1798783804678,1798783804679,1798783804678,NULL,50.0,'half',NULL,'{}');
-INSERT INTO "relay_executions" VALUES(3,'waiting','default','mail','waiting',0,0,'',NULL,NULL,NULL,0,0,NULL,NULL,NULL,NULL,0,NULL,NULL,'all',3,0,1000,60000,NULL,NULL,NULL,1798783805862,1798783805862,NULL,NULL,NULL,NULL,NULL,'{}');
-INSERT INTO "relay_executions" VALUES(4,'abandoned','default','print','running',0,0,'',1798783805865,1798783805864,NULL,1,0,'c51503726d14a5596b8f250f00000004','w',NULL,NULL,0,NULL,NULL,'all',3,0,1,1,NULL,NULL,NULL,1798783805863,1798783805864,1798783805864,NULL,NULL,NULL,NULL,'{}');
+INSERT INTO "relay_executions" VALUES(1,'done','default','mail','completed',0,0,'',NULL,NULL,NULL,1,0,'1efd901c7120b31e7c51d63d00000001','w',NULL,NULL,0,NULL,NULL,'all',3,0,1000,60000,NULL,NULL,NULL,1798784990742,1798784990750,1798784990749,1798784990750,NULL,NULL,NULL,'{"team":"shop"}');
+INSERT INTO "relay_executions" VALUES(2,'suspended','default','mail','suspended',0,0,'smtp ',NULL,NULL,NULL,1,0,'0379908a6d5628a86e9967bd00000002','w',NULL,NULL,0,NULL,NULL,'all',3,0,1000,60000,'approval',NULL,0,1798784990751,1798784990753,1798784990751,NULL,50.0,'half',NULL,'{}');
+INSERT INTO "relay_executions" VALUES(3,'waiting','default','mail','waiting',0,0,'',NULL,NULL,NULL,0,0,NULL,NULL,NULL,NULL,0,NULL,NULL,'all',3,0,1000,60000,NULL,NULL,NULL,1798784991522,1798784991522,NULL,NULL,NULL,NULL,NULL,'{}');
+INSERT INTO "relay_executions" VALUES(4,'abandoned','default','print','running',0,0,'',1798784991524,1798784991523,NULL,1,0,'020d9089b5f226c3f9dc0a2400000004','w',NULL,NULL,0,NULL,NULL,'all',3,0,1,1,NULL,NULL,NULL,1798784991523,1798784991523,1798784991523,NULL,NULL,NULL,NULL,'{}');
 CREATE TABLE relay_frames (
     -- The daemon's cursor. With AUTOINCREMENT no trimming can bring a position back.
     position            INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -194,9 +194,9 @@ CREATE TABLE relay_frames (
     -- Only the attempt's latest summary frame has it.
     document            TEXT
 ) STRICT;
-INSERT INTO "relay_frames" VALUES(1,2,0,1798783804678,0,'durable',1,0,0,NULL,0.0,0,NULL,'{"Level":"info"}',X'6C696E652031',NULL);
-INSERT INTO "relay_frames" VALUES(2,2,0,1798783804679,0,'summary',2,0,0,NULL,0.0,1,1798783804679,NULL,X'7B227061676573223A317D','{"pages":1}');
-INSERT INTO "relay_frames" VALUES(3,2,0,1798783804679,1,'best_effort',2,1,0,1798783804679,0.0,1,1798783804679,NULL,X'FF',NULL);
+INSERT INTO "relay_frames" VALUES(1,2,0,1798784990752,0,'durable',1,0,0,NULL,0.0,0,NULL,'{"Level":"info"}',X'6C696E652031',NULL);
+INSERT INTO "relay_frames" VALUES(2,2,0,1798784990752,1,'summary',2,0,0,NULL,0.0,1,1798784990752,NULL,X'7B227061676573223A317D','{"pages":1}');
+INSERT INTO "relay_frames" VALUES(3,2,0,1798784990752,2,'best_effort',2,1,0,1798784990752,0.0,1,1798784990752,NULL,X'FF',NULL);
 CREATE TABLE relay_identities (
     number           INTEGER PRIMARY KEY,
     -- As it is sent before each message id. Empty with a relay of its own.
@@ -221,8 +221,8 @@ CREATE TABLE relay_lanes (
     expired          INTEGER NOT NULL DEFAULT 0,
     cancelled        INTEGER NOT NULL DEFAULT 0
 ) STRICT, WITHOUT ROWID;
-INSERT INTO "relay_lanes" VALUES('mail',0,1798783804678,1,0,1,1,0,0,0);
-INSERT INTO "relay_lanes" VALUES('print',0,1798783805864,0,1,0,0,0,0,0);
+INSERT INTO "relay_lanes" VALUES('mail',0,1798784990751,1,0,1,1,0,0,0);
+INSERT INTO "relay_lanes" VALUES('print',0,1798784991523,0,1,0,0,0,0,0);
 CREATE TABLE relay_meta (
     -- The key is named for the format, so that one format's SQL fails at once on another's file.
     format_2       INTEGER PRIMARY KEY CHECK (format_2 = 1),
@@ -262,42 +262,43 @@ CREATE TABLE relay_outbox (
     padding         BLOB DEFAULT (zeroblob(56)),
     -- Another key, whose earlier rows go first unless they are dead or have no stream.
     waits_for       TEXT,
+    -- It equals digits 15 to 22 of `message_id` if the id was made for this row, and so is unique.
+    id_stamp        TEXT DEFAULT (printf('%08x',
+                        round((julianday('now') - 2440587.5) * 86400000) & 0xFFFFFFFF)),
     -- The producer's columns come last, so that reading a row's state never walks a large body.
     deliver_at_ms   INTEGER,
-    -- The fixed digits, and those of the time, tell the relay that no other row has this id.
     message_id      TEXT NOT NULL ON CONFLICT REPLACE
-                    DEFAULT (lower(printf('%08x804627%010x%04x%04x',
-                        random() & 0xFFFFFFFF, random() & 0xFFFFFFFFFF,
-                        round((julianday('now') - 2440587.5) * 86400000) & 0xFFFF,
-                        random() & 0xFFFF))),
+                    DEFAULT (lower(printf('%08x804627%08x%010x', random() & 0xFFFFFFFF,
+                        round((julianday('now') - 2440587.5) * 86400000) & 0xFFFFFFFF,
+                        random() & 0xFFFFFFFFFF))),
     subject         TEXT,
     key             TEXT,
     headers         TEXT,
     body            BLOB
 );
-INSERT INTO "relay_outbox" VALUES(1,'published',0,0,NULL,NULL,NULL,1798783804659,1798783805532,NULL,'ORDERS',1,NULL,NULL,0,NULL,X'000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'sent-1','orders.created','a','{"Tenant":"shop"}','{}');
-INSERT INTO "relay_outbox" VALUES(2,'published',0,0,NULL,NULL,NULL,1798783804659,1798783805539,NULL,'ORDERS',4,NULL,NULL,0,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'sent-2','orders.created','a',NULL,'{}');
-INSERT INTO "relay_outbox" VALUES(3,'published',0,0,NULL,NULL,NULL,1798783804659,1798783805532,NULL,'ORDERS',2,NULL,NULL,0,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'terminated','orders.paid',NULL,NULL,'{}');
-INSERT INTO "relay_outbox" VALUES(4,'pending',1,1,'no_stream','no stream takes late.order; create one, or add the subject to a stream',1798783805843,1798783804659,NULL,1798783805546,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'failing','late.order','b',NULL,'{}');
-INSERT INTO "relay_outbox" VALUES(5,'pending',0,0,NULL,NULL,NULL,1798783804659,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'behind-failing','orders.created','b',NULL,'{}');
-INSERT INTO "relay_outbox" VALUES(6,'dead',1,0,'invalid','subject contains ''*''; use no spaces, control characters or wildcards',NULL,1798783804659,NULL,1798783805525,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'dead','orders.*','c',NULL,NULL);
-INSERT INTO "relay_outbox" VALUES(7,'pending',0,0,NULL,NULL,NULL,1798783804659,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'behind-dead','orders.created','c',NULL,'{}');
-INSERT INTO "relay_outbox" VALUES(8,'pending',0,0,NULL,NULL,NULL,1798783804659,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,7258118400000,'delayed','orders.created',NULL,NULL,'{}');
-INSERT INTO "relay_outbox" VALUES(9,'published',0,0,NULL,NULL,NULL,1798783804660,1798783805532,NULL,'WORK',1,NULL,NULL,0,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'6fe0e715804627519d57fce3a4f49e5e','executions.default.mail.lifecycle.created','execution:done',NULL,'{"execution_id":"done","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798783804660,"namespace":"default","lane":"mail","tags":{"team":"shop"},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
-INSERT INTO "relay_outbox" VALUES(10,'published',0,0,NULL,NULL,NULL,1798783804674,1798783805539,NULL,'WORK',4,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'c2027e6380462728c8ba6912a502d5bb','executions.default.mail.lease.acquired','execution:done',NULL,'{"execution_id":"done","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798783804674,"namespace":"default","lane":"mail","tags":{"team":"shop"},"lease_id":"7886e81fc235db3583282b7100000001","lease_epoch":1,"worker":"w","expires_at_ms":1798783834674}');
-INSERT INTO "relay_outbox" VALUES(11,'published',0,0,NULL,NULL,NULL,1798783804677,1798783805541,NULL,'WORK',7,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'577f6060804627c55620911aa5052521','executions.default.mail.lease.released','execution:done',NULL,'{"execution_id":"done","kind":"lease","type":"released","state":"completed","attempt":0,"occurred_at_ms":1798783804677,"namespace":"default","lane":"mail","tags":{"team":"shop"},"lease_id":"7886e81fc235db3583282b7100000001","lease_epoch":1,"worker":"w","expires_at_ms":1798783834674}');
-INSERT INTO "relay_outbox" VALUES(12,'published',0,0,NULL,NULL,NULL,1798783804677,1798783805545,NULL,'WORK',9,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'874dfea5804627fb9bd751f0a5050e26','executions.default.mail.completion.completed','execution:done',NULL,'{"execution_id":"done","kind":"completion","type":"completed","state":"completed","attempt":0,"occurred_at_ms":1798783804677,"namespace":"default","lane":"mail","tags":{"team":"shop"}}');
-INSERT INTO "relay_outbox" VALUES(13,'published',0,0,NULL,NULL,NULL,1798783804678,1798783805532,NULL,'WORK',2,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'4490de9880462741d73973c5a50662f8','executions.default.mail.lifecycle.created','execution:suspended',NULL,'{"execution_id":"suspended","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798783804678,"namespace":"default","lane":"mail","tags":{},"priority":0,"capabilities":["smtp"],"due_at_ms":null,"deadline_at_ms":null}');
-INSERT INTO "relay_outbox" VALUES(14,'published',0,0,NULL,NULL,NULL,1798783804678,1798783805539,NULL,'WORK',5,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'3e67f769804627d7ab246f4fa50671b8','executions.default.mail.lease.acquired','execution:suspended',NULL,'{"execution_id":"suspended","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798783804678,"namespace":"default","lane":"mail","tags":{},"lease_id":"7c6483acf7a52fec7276518500000002","lease_epoch":1,"worker":"w","expires_at_ms":1798783834678}');
-INSERT INTO "relay_outbox" VALUES(15,'published',0,0,NULL,NULL,NULL,1798783804679,1798783805532,NULL,'WORK',3,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'f680fab4804627ed9dd31801a507bbd5','frames.default.mail.suspended.0','frames:suspended:0','{"Relay-Frame-Id":"1798783804678-0","Relay-Frame-Mode":"durable","Level":"info"}',X'6C696E652031');
-INSERT INTO "relay_outbox" VALUES(16,'published',0,0,NULL,NULL,NULL,1798783804679,1798783805539,NULL,'WORK',6,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'a35615a48046273c7bff4b8aa5079b68','frames.default.mail.suspended.0','frames:suspended:0','{"Relay-Frame-Id":"1798783804679-0","Relay-Frame-Mode":"summary","Relay-Summary-Version":"1"}',X'7B227061676573223A317D');
-INSERT INTO "relay_outbox" VALUES(17,'published',0,0,NULL,NULL,NULL,1798783804679,1798783805541,NULL,'WORK',8,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000','frames:suspended:0',NULL,'590dfbda80462740b8616a63a507d1c9','executions.default.mail.lease.released','execution:suspended',NULL,'{"execution_id":"suspended","kind":"lease","type":"released","state":"suspended","attempt":0,"occurred_at_ms":1798783804679,"namespace":"default","lane":"mail","tags":{},"lease_id":"7c6483acf7a52fec7276518500000002","lease_epoch":1,"worker":"w","expires_at_ms":1798783834678}');
-INSERT INTO "relay_outbox" VALUES(18,'published',0,0,NULL,NULL,NULL,1798783804679,1798783805545,NULL,'WORK',10,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000','frames:suspended:0',NULL,'9a2db232804627d50c97086ea507677e','executions.default.mail.lifecycle.suspended','execution:suspended',NULL,'{"execution_id":"suspended","kind":"lifecycle","type":"suspended","state":"suspended","attempt":0,"occurred_at_ms":1798783804679,"namespace":"default","lane":"mail","tags":{},"waitpoint":"approval","timeout_at_ms":null,"signal_id":null}');
-INSERT INTO "relay_outbox" VALUES(19,'pending',0,0,NULL,NULL,NULL,1798783805861,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'pending','orders.created','a','{"Tenant":"shop"}',X'00FF');
-INSERT INTO "relay_outbox" VALUES(20,'pending',0,0,NULL,NULL,NULL,1798783805862,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,1577836800000,'due','orders.created',NULL,NULL,'{}');
-INSERT INTO "relay_outbox" VALUES(21,'pending',0,0,NULL,NULL,NULL,1798783805862,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'57e4c55e8046271b6360cf41a9a619ac','executions.default.mail.lifecycle.created','execution:waiting',NULL,'{"execution_id":"waiting","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798783805862,"namespace":"default","lane":"mail","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
-INSERT INTO "relay_outbox" VALUES(22,'pending',0,0,NULL,NULL,NULL,1798783805863,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'291d7f3680462724c15e3203a9a71b5e','executions.default.print.lifecycle.created','execution:abandoned',NULL,'{"execution_id":"abandoned","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798783805863,"namespace":"default","lane":"print","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
-INSERT INTO "relay_outbox" VALUES(23,'pending',0,0,NULL,NULL,NULL,1798783805864,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'530b52b1804627592d685f0ca9a8d758','executions.default.print.lease.acquired','execution:abandoned',NULL,'{"execution_id":"abandoned","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798783805864,"namespace":"default","lane":"print","tags":{},"lease_id":"c51503726d14a5596b8f250f00000004","lease_epoch":1,"worker":"w","expires_at_ms":1798783805865}');
+INSERT INTO "relay_outbox" VALUES(1,'published',0,0,NULL,NULL,NULL,1798784990741,1798784991204,NULL,'ORDERS',1,NULL,NULL,0,NULL,X'000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'sent-1','orders.created','a','{"Tenant":"shop"}','{}');
+INSERT INTO "relay_outbox" VALUES(2,'published',0,0,NULL,NULL,NULL,1798784990741,1798784991209,NULL,'ORDERS',4,NULL,NULL,0,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'sent-2','orders.created','a',NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(3,'published',0,0,NULL,NULL,NULL,1798784990741,1798784991204,NULL,'ORDERS',2,NULL,NULL,0,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'terminated','orders.paid',NULL,NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(4,'pending',1,1,'no_stream','no stream takes late.order; create one, or add the subject to a stream',1798784991591,1798784990741,NULL,1798784991213,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'failing','late.order','b',NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(5,'pending',0,0,NULL,NULL,NULL,1798784990741,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'behind-failing','orders.created','b',NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(6,'dead',1,0,'invalid','subject contains ''*''; use no spaces, control characters or wildcards',NULL,1798784990741,NULL,1798784991199,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'cff0be15',NULL,'dead','orders.*','c',NULL,NULL);
+INSERT INTO "relay_outbox" VALUES(7,'pending',0,0,NULL,NULL,NULL,1798784990741,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'behind-dead','orders.created','c',NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(8,'pending',0,0,NULL,NULL,NULL,1798784990742,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,7258118400000,'delayed','orders.created',NULL,NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(9,'published',0,0,NULL,NULL,NULL,1798784990742,1798784991204,NULL,'WORK',1,NULL,NULL,0,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'bfc0b4a2',NULL,'9bac439a804627bfc0b4a24322b50dd0','executions.default.mail.lifecycle.created','execution:done',NULL,'{"execution_id":"done","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798784990742,"namespace":"default","lane":"mail","tags":{"team":"shop"},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
+INSERT INTO "relay_outbox" VALUES(10,'published',0,0,NULL,NULL,NULL,1798784990749,1798784991209,NULL,'WORK',4,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'9a6c8150',NULL,'bcda5ce88046279a6c81501b771c93fe','executions.default.mail.lease.acquired','execution:done',NULL,'{"execution_id":"done","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798784990749,"namespace":"default","lane":"mail","tags":{"team":"shop"},"lease_id":"1efd901c7120b31e7c51d63d00000001","lease_epoch":1,"worker":"w","expires_at_ms":1798785020749}');
+INSERT INTO "relay_outbox" VALUES(11,'published',0,0,NULL,NULL,NULL,1798784990750,1798784991212,NULL,'WORK',7,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'db636e09',NULL,'db964ef5804627db636e0951c6e7524c','executions.default.mail.lease.released','execution:done',NULL,'{"execution_id":"done","kind":"lease","type":"released","state":"completed","attempt":0,"occurred_at_ms":1798784990750,"namespace":"default","lane":"mail","tags":{"team":"shop"},"lease_id":"1efd901c7120b31e7c51d63d00000001","lease_epoch":1,"worker":"w","expires_at_ms":1798785020749}');
+INSERT INTO "relay_outbox" VALUES(12,'published',0,0,NULL,NULL,NULL,1798784990750,1798784991213,NULL,'WORK',9,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'e7131f5d',NULL,'c89a73af804627e7131f5de8e4b0e8b9','executions.default.mail.completion.completed','execution:done',NULL,'{"execution_id":"done","kind":"completion","type":"completed","state":"completed","attempt":0,"occurred_at_ms":1798784990750,"namespace":"default","lane":"mail","tags":{"team":"shop"}}');
+INSERT INTO "relay_outbox" VALUES(13,'published',0,0,NULL,NULL,NULL,1798784990751,1798784991204,NULL,'WORK',2,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'25a44211',NULL,'d5fee83480462725a442114810e7abb4','executions.default.mail.lifecycle.created','execution:suspended',NULL,'{"execution_id":"suspended","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798784990751,"namespace":"default","lane":"mail","tags":{},"priority":0,"capabilities":["smtp"],"due_at_ms":null,"deadline_at_ms":null}');
+INSERT INTO "relay_outbox" VALUES(14,'published',0,0,NULL,NULL,NULL,1798784990751,1798784991209,NULL,'WORK',5,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'8a52bc82',NULL,'f51226c98046278a52bc82afb0b17ffa','executions.default.mail.lease.acquired','execution:suspended',NULL,'{"execution_id":"suspended","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798784990751,"namespace":"default","lane":"mail","tags":{},"lease_id":"0379908a6d5628a86e9967bd00000002","lease_epoch":1,"worker":"w","expires_at_ms":1798785020751}');
+INSERT INTO "relay_outbox" VALUES(15,'published',0,0,NULL,NULL,NULL,1798784990752,1798784991204,NULL,'WORK',3,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'354ff318',NULL,'6554882e804627354ff318eca1f7583c','frames.default.mail.suspended.0','frames:suspended:0','{"Relay-Frame-Id":"1798784990752-0","Relay-Frame-Mode":"durable","Level":"info"}',X'6C696E652031');
+INSERT INTO "relay_outbox" VALUES(16,'published',0,0,NULL,NULL,NULL,1798784990752,1798784991209,NULL,'WORK',6,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'ecd0bcf7',NULL,'ba049642804627ecd0bcf7cce1b2e62d','frames.default.mail.suspended.0','frames:suspended:0','{"Relay-Frame-Id":"1798784990752-1","Relay-Frame-Mode":"summary","Relay-Summary-Version":"1"}',X'7B227061676573223A317D');
+INSERT INTO "relay_outbox" VALUES(17,'published',0,0,NULL,NULL,NULL,1798784990753,1798784991212,NULL,'WORK',8,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000','frames:suspended:0','4c8d86ae',NULL,'9402ca628046274c8d86ae4551d0b54c','executions.default.mail.lease.released','execution:suspended',NULL,'{"execution_id":"suspended","kind":"lease","type":"released","state":"suspended","attempt":0,"occurred_at_ms":1798784990753,"namespace":"default","lane":"mail","tags":{},"lease_id":"0379908a6d5628a86e9967bd00000002","lease_epoch":1,"worker":"w","expires_at_ms":1798785020751}');
+INSERT INTO "relay_outbox" VALUES(18,'published',0,0,NULL,NULL,NULL,1798784990753,1798784991213,NULL,'WORK',10,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000','frames:suspended:0','7d603578',NULL,'54320a5e8046277d603578d44b08fcd5','executions.default.mail.lifecycle.suspended','execution:suspended',NULL,'{"execution_id":"suspended","kind":"lifecycle","type":"suspended","state":"suspended","attempt":0,"occurred_at_ms":1798784990753,"namespace":"default","lane":"mail","tags":{},"waitpoint":"approval","timeout_at_ms":null,"signal_id":null}');
+INSERT INTO "relay_outbox" VALUES(19,'pending',0,0,NULL,NULL,NULL,1798784991521,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'pending','orders.created','a','{"Tenant":"shop"}',X'00FF');
+INSERT INTO "relay_outbox" VALUES(20,'pending',0,0,NULL,NULL,NULL,1798784991522,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,1577836800000,'due','orders.created',NULL,NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(21,'pending',0,0,NULL,NULL,NULL,1798784991522,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'6c792a49',NULL,'b43bd4fb8046276c792a49c3af8c16eb','executions.default.mail.lifecycle.created','execution:waiting',NULL,'{"execution_id":"waiting","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798784991522,"namespace":"default","lane":"mail","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
+INSERT INTO "relay_outbox" VALUES(22,'pending',0,0,NULL,NULL,NULL,1798784991523,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'581d1f76',NULL,'2a443881804627581d1f76b9fa16ecfd','executions.default.print.lifecycle.created','execution:abandoned',NULL,'{"execution_id":"abandoned","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798784991523,"namespace":"default","lane":"print","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
+INSERT INTO "relay_outbox" VALUES(23,'pending',0,0,NULL,NULL,NULL,1798784991523,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'2bb20894',NULL,'896538528046272bb208949f40d21abc','executions.default.print.lease.acquired','execution:abandoned',NULL,'{"execution_id":"abandoned","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798784991523,"namespace":"default","lane":"print","tags":{},"lease_id":"020d9089b5f226c3f9dc0a2400000004","lease_epoch":1,"worker":"w","expires_at_ms":1798784991524}');
 CREATE TABLE relay_schedules (
     lane       TEXT NOT NULL,
     name       TEXT NOT NULL,
@@ -347,9 +348,9 @@ CREATE TABLE relay_source_rows (
     body            BLOB,
     PRIMARY KEY (source, id)
 ) WITHOUT ROWID;
-INSERT INTO "relay_source_rows" VALUES(1,1,'09e753a96ec37ebe42e733683c83d226',0,'published',0,0,NULL,NULL,NULL,NULL,1798783805532,'ORDERS',3,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "relay_source_rows" VALUES(1,2,'753fa1e8bf743028898ad6120d1a904f',0,'pending',1,1,'no_stream','no stream takes late.job; create one, or add the subject to a stream',1798783806029,1798783805547,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "relay_source_rows" VALUES(2,1,'f132098a12a06bafc565b8a894838f20',0,'published',0,0,NULL,NULL,NULL,NULL,1798783805540,'ORDERS',5,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_source_rows" VALUES(1,1,'fa8ae6d07e583cc14c0970bcf93676ab',0,'published',0,0,NULL,NULL,NULL,NULL,1798784991209,'ORDERS',3,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_source_rows" VALUES(1,2,'c64ce362b91ba8a70e3f3a45679e4675',0,'pending',1,1,'no_stream','no stream takes late.job; create one, or add the subject to a stream',1798784991499,1798784991213,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_source_rows" VALUES(2,1,'be2564a773d86f01cffd339f99f2bf3f',0,'published',0,0,NULL,NULL,NULL,NULL,1798784991210,'ORDERS',5,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE relay_sources (
     id         INTEGER PRIMARY KEY,
     name       TEXT NOT NULL UNIQUE,
@@ -369,8 +370,8 @@ CREATE TABLE relay_sources (
     -- BabelQueue rows up to this id go by their envelope's id. NULL stands for the table's last.
     envelope_ids_through INTEGER DEFAULT 0
 );
-INSERT INTO "relay_sources" VALUES(1,'jobs','{"table":"jobs","name":"jobs","subject":"topic","body":"payload","key":"account","status":"state","pending":"NEW","published":"SENT"}',X'{folder in hex}2F6170702E6462',1,'96a113a47d66344c','["account", "id", "payload", "topic"]',-9223372036854775808,0,'["id", "topic", "payload", "account", "state"]',21,0);
-INSERT INTO "relay_sources" VALUES(2,'audit','{"table":"audit","name":"audit","subject":"orders.audit.{action}"}',X'{folder in hex}2F6170702E6462',1,'92bab0778f2d046b','["action", "id"]',1,0,'["id", "action"]',22,0);
+INSERT INTO "relay_sources" VALUES(1,'jobs','{"table":"jobs","name":"jobs","subject":"topic","body":"payload","key":"account","status":"state","pending":"NEW","published":"SENT"}',X'{folder in hex}2F6170702E6462',1,'7da22bc283305cbb','["account", "id", "payload", "topic"]',-9223372036854775808,0,'["id", "topic", "payload", "account", "state"]',21,0);
+INSERT INTO "relay_sources" VALUES(2,'audit','{"table":"audit","name":"audit","subject":"orders.audit.{action}"}',X'{folder in hex}2F6170702E6462',1,'26400222ee341ff2','["action", "id"]',1,0,'["id", "action"]',22,0);
 CREATE TABLE relay_streams (
     name           TEXT PRIMARY KEY,
     -- The broker's own text for the stream's creation time, and whether its version never shifts it.
@@ -395,8 +396,8 @@ CREATE TABLE relay_streams (
     first_copy_id  INTEGER,
     last_copy_id   INTEGER
 ) WITHOUT ROWID;
-INSERT INTO "relay_streams" VALUES('ORDERS','{ORDERS created}',1,5,X'6631333230393861313261303662616663353635623861383934383338663230',1798783805540,3,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "relay_streams" VALUES('WORK','{WORK created}',1,10,X'3961326462323332383034363237643530633937303836656135303736373765',1798783805545,0,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_streams" VALUES('ORDERS','{ORDERS created}',1,5,X'6265323536346137373364383666303163666664333339663939663262663366',1798784991210,2,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_streams" VALUES('WORK','{WORK created}',1,10,X'3534333230613565383034363237376436303335373864343462303866636435',1798784991213,0,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE INDEX relay_outbox_pending ON relay_outbox (id) WHERE status = 'pending';
 CREATE INDEX relay_outbox_dead ON relay_outbox (id) WHERE status = 'dead';
 CREATE INDEX relay_outbox_delayed ON relay_outbox (deliver_at_ms)

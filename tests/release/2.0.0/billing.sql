@@ -18,7 +18,7 @@ CREATE TABLE relay_inbox (
     expires_at_ms INTEGER NOT NULL,
     PRIMARY KEY (channel, message_id)
 ) WITHOUT ROWID;
-INSERT INTO "relay_inbox" VALUES('billing','sent-1',4952383815982);
+INSERT INTO "relay_inbox" VALUES('billing','sent-1',4952384996843);
 CREATE TABLE relay_meta (
     -- The key is named for the format, so that one format's SQL fails at once on another's file.
     format_2       INTEGER PRIMARY KEY CHECK (format_2 = 1),
@@ -58,14 +58,15 @@ CREATE TABLE relay_outbox (
     padding         BLOB DEFAULT (zeroblob(56)),
     -- Another key, whose earlier rows go first unless they are dead or have no stream.
     waits_for       TEXT,
+    -- It equals digits 15 to 22 of `message_id` if the id was made for this row, and so is unique.
+    id_stamp        TEXT DEFAULT (printf('%08x',
+                        round((julianday('now') - 2440587.5) * 86400000) & 0xFFFFFFFF)),
     -- The producer's columns come last, so that reading a row's state never walks a large body.
     deliver_at_ms   INTEGER,
-    -- The fixed digits, and those of the time, tell the relay that no other row has this id.
     message_id      TEXT NOT NULL ON CONFLICT REPLACE
-                    DEFAULT (lower(printf('%08x804627%010x%04x%04x',
-                        random() & 0xFFFFFFFF, random() & 0xFFFFFFFFFF,
-                        round((julianday('now') - 2440587.5) * 86400000) & 0xFFFF,
-                        random() & 0xFFFF))),
+                    DEFAULT (lower(printf('%08x804627%08x%010x', random() & 0xFFFFFFFF,
+                        round((julianday('now') - 2440587.5) * 86400000) & 0xFFFFFFFF,
+                        random() & 0xFFFFFFFFFF))),
     subject         TEXT,
     key             TEXT,
     headers         TEXT,

@@ -49,14 +49,15 @@ CREATE TABLE relay_outbox (
     padding         BLOB DEFAULT (zeroblob(56)),
     -- Another key, whose earlier rows go first unless they are dead or have no stream.
     waits_for       TEXT,
+    -- It equals digits 15 to 22 of `message_id` if the id was made for this row, and so is unique.
+    id_stamp        TEXT DEFAULT (printf('%08x',
+                        round((julianday('now') - 2440587.5) * 86400000) & 0xFFFFFFFF)),
     -- The producer's columns come last, so that reading a row's state never walks a large body.
     deliver_at_ms   INTEGER,
-    -- The fixed digits, and those of the time, tell the relay that no other row has this id.
     message_id      TEXT NOT NULL ON CONFLICT REPLACE
-                    DEFAULT (lower(printf('%08x804627%010x%04x%04x',
-                        random() & 0xFFFFFFFF, random() & 0xFFFFFFFFFF,
-                        round((julianday('now') - 2440587.5) * 86400000) & 0xFFFF,
-                        random() & 0xFFFF))),
+                    DEFAULT (lower(printf('%08x804627%08x%010x', random() & 0xFFFFFFFF,
+                        round((julianday('now') - 2440587.5) * 86400000) & 0xFFFFFFFF,
+                        random() & 0xFFFFFFFFFF))),
     subject         TEXT,
     key             TEXT,
     headers         TEXT,
@@ -99,10 +100,10 @@ CREATE TABLE relay_source_rows (
     body            BLOB,
     PRIMARY KEY (source, id)
 ) WITHOUT ROWID;
-INSERT INTO "relay_source_rows" VALUES(1,1,'29eb7131019d44322bfdc2f5864492ae',0,'published',0,0,NULL,NULL,NULL,NULL,1798783806662,'ORDERS',6,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "relay_source_rows" VALUES(1,2,'18c7b366e69c88a0facf439405e7cd81',0,'pending',1,1,'no_stream','no stream takes late.event; create one, or add the subject to a stream',1798783807007,1798783806667,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,'18c7b366e69c88a0facf439405e7cd81','late.event','b',NULL,'{"id":2,"topic":"late.event","account":"b","what":"failing"}');
-INSERT INTO "relay_source_rows" VALUES(1,3,'d14574a497f10846701c1d4161b78bf4',0,'dead',1,0,'invalid','subject contains ''*''; use no spaces, control characters or wildcards',NULL,1798783806650,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,'d14574a497f10846701c1d4161b78bf4','orders.*','c',NULL,'{"id":3,"topic":"orders.*","account":"c","what":"dead"}');
-INSERT INTO "relay_source_rows" VALUES(1,4,'3b39e266bdaec9d245f9941fe0d53e88',0,'published',0,0,NULL,NULL,NULL,NULL,1798783806666,'ORDERS',7,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_source_rows" VALUES(1,1,'8f23bb4e1fade95f07357029f6351fa2',0,'published',0,0,NULL,NULL,NULL,NULL,1798784991975,'ORDERS',6,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_source_rows" VALUES(1,2,'7d594d29f262e5d766ff7253043c34dc',0,'pending',1,1,'no_stream','no stream takes late.event; create one, or add the subject to a stream',1798784992323,1798784991975,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,'7d594d29f262e5d766ff7253043c34dc','late.event','b',NULL,'{"id":2,"topic":"late.event","account":"b","what":"failing"}');
+INSERT INTO "relay_source_rows" VALUES(1,3,'946100cd88c21752ad8391bdfaa5433b',0,'dead',1,0,'invalid','subject contains ''*''; use no spaces, control characters or wildcards',NULL,1798784991973,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,'946100cd88c21752ad8391bdfaa5433b','orders.*','c',NULL,'{"id":3,"topic":"orders.*","account":"c","what":"dead"}');
+INSERT INTO "relay_source_rows" VALUES(1,4,'e003af12e5da3d0bd05d0339f25d3951',0,'published',0,0,NULL,NULL,NULL,NULL,1798784991975,'ORDERS',7,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE relay_sources (
     id         INTEGER PRIMARY KEY,
     name       TEXT NOT NULL UNIQUE,
@@ -122,7 +123,7 @@ CREATE TABLE relay_sources (
     -- BabelQueue rows up to this id go by their envelope's id. NULL stands for the table's last.
     envelope_ids_through INTEGER DEFAULT 0
 );
-INSERT INTO "relay_sources" VALUES(1,'events','{"table":"events","name":"events","mode":"follow","subject":"topic","key":"account"}',X'{folder in hex}2F666F6C6C6F7765642E6462',1,'2dd2aba475020f91','["account", "id", "topic", "what"]',4,0,'["id", "topic", "account", "what"]',2,0);
+INSERT INTO "relay_sources" VALUES(1,'events','{"table":"events","name":"events","mode":"follow","subject":"topic","key":"account"}',X'{folder in hex}2F666F6C6C6F7765642E6462',1,'d672f5c124c5638d','["account", "id", "topic", "what"]',4,0,'["id", "topic", "account", "what"]',2,0);
 CREATE TABLE relay_streams (
     name           TEXT PRIMARY KEY,
     -- The broker's own text for the stream's creation time, and whether its version never shifts it.
@@ -147,7 +148,7 @@ CREATE TABLE relay_streams (
     first_copy_id  INTEGER,
     last_copy_id   INTEGER
 ) WITHOUT ROWID;
-INSERT INTO "relay_streams" VALUES('ORDERS','{ORDERS created}',1,7,X'3362333965323636626461656339643234356639393431666530643533653838',1798783806666,7,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_streams" VALUES('ORDERS','{ORDERS created}',1,7,X'6530303361663132653564613364306264303564303333396632356433393531',1798784991975,7,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE INDEX relay_outbox_pending ON relay_outbox (id) WHERE status = 'pending';
 CREATE INDEX relay_outbox_dead ON relay_outbox (id) WHERE status = 'dead';
 CREATE INDEX relay_outbox_delayed ON relay_outbox (deliver_at_ms)

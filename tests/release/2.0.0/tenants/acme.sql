@@ -10,8 +10,8 @@ CREATE TABLE relay_identities (
     -- When the file was restored. A row that was due by then goes with an earlier identity.
     restored_at_ms   INTEGER
 );
-INSERT INTO "relay_identities" VALUES(1,'e31735d83a5dd24a:','acme','tenant.{database}.{subject}','{acme file}',NULL);
-INSERT INTO "relay_identities" VALUES(2,'e31735d83a5dd24a:','acme',NULL,'{acme file}',NULL);
+INSERT INTO "relay_identities" VALUES(1,'76ccab58c14ebf5b:','acme','tenant.{database}.{subject}','{acme file}',NULL);
+INSERT INTO "relay_identities" VALUES(2,'76ccab58c14ebf5b:','acme',NULL,'{acme file}',NULL);
 CREATE TABLE relay_meta (
     -- The key is named for the format, so that one format's SQL fails at once on another's file.
     format_2       INTEGER PRIMARY KEY CHECK (format_2 = 1),
@@ -51,23 +51,24 @@ CREATE TABLE relay_outbox (
     padding         BLOB DEFAULT (zeroblob(56)),
     -- Another key, whose earlier rows go first unless they are dead or have no stream.
     waits_for       TEXT,
+    -- It equals digits 15 to 22 of `message_id` if the id was made for this row, and so is unique.
+    id_stamp        TEXT DEFAULT (printf('%08x',
+                        round((julianday('now') - 2440587.5) * 86400000) & 0xFFFFFFFF)),
     -- The producer's columns come last, so that reading a row's state never walks a large body.
     deliver_at_ms   INTEGER,
-    -- The fixed digits, and those of the time, tell the relay that no other row has this id.
     message_id      TEXT NOT NULL ON CONFLICT REPLACE
-                    DEFAULT (lower(printf('%08x804627%010x%04x%04x',
-                        random() & 0xFFFFFFFF, random() & 0xFFFFFFFFFF,
-                        round((julianday('now') - 2440587.5) * 86400000) & 0xFFFF,
-                        random() & 0xFFFF))),
+                    DEFAULT (lower(printf('%08x804627%08x%010x', random() & 0xFFFFFFFF,
+                        round((julianday('now') - 2440587.5) * 86400000) & 0xFFFFFFFF,
+                        random() & 0xFFFFFFFFFF))),
     subject         TEXT,
     key             TEXT,
     headers         TEXT,
     body            BLOB
 );
-INSERT INTO "relay_outbox" VALUES(1,'published',0,0,NULL,NULL,NULL,1798783812308,1798783813090,NULL,'TENANTS',1,NULL,NULL,0,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'alone','alone.order',NULL,NULL,'{}');
-INSERT INTO "relay_outbox" VALUES(2,'published',0,0,NULL,NULL,NULL,1798783813194,1798783813941,NULL,'TENANTS',2,NULL,NULL,0,'e31735d83a5dd24a:',X'0000000000000000000000000000000000000000000000',NULL,NULL,'among-many','order','a',NULL,'{}');
-INSERT INTO "relay_outbox" VALUES(3,'pending',0,0,NULL,NULL,NULL,1798783813976,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'e31735d83a5dd24a:',X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'lost','wiped.order',NULL,NULL,'{}');
-INSERT INTO "relay_outbox" VALUES(4,'pending',0,0,NULL,NULL,NULL,1798783815967,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,'unsent','order','a',NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(1,'published',0,0,NULL,NULL,NULL,1798784995125,1798784995531,NULL,'TENANTS',1,NULL,NULL,0,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'alone','alone.order',NULL,NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(2,'published',0,0,NULL,NULL,NULL,1798784995590,1798784996004,NULL,'TENANTS',2,NULL,NULL,0,'76ccab58c14ebf5b:',X'0000000000000000000000000000000000000000000000',NULL,NULL,NULL,'among-many','order','a',NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(3,'pending',0,0,NULL,NULL,NULL,1798784996057,NULL,NULL,NULL,NULL,NULL,NULL,NULL,'76ccab58c14ebf5b:',X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'lost','wiped.order',NULL,NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(4,'pending',0,0,NULL,NULL,NULL,1798784996839,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'unsent','order','a',NULL,'{}');
 CREATE TABLE relay_streams (
     name           TEXT PRIMARY KEY,
     -- The broker's own text for the stream's creation time, and whether its version never shifts it.
@@ -92,8 +93,8 @@ CREATE TABLE relay_streams (
     first_copy_id  INTEGER,
     last_copy_id   INTEGER
 ) WITHOUT ROWID;
-INSERT INTO "relay_streams" VALUES('TENANTS','{TENANTS created}',1,2,X'653331373335643833613564643234613A616D6F6E672D6D616E79',1798783815798,2,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "relay_streams" VALUES('WIPED','{WIPED created}',1,0,NULL,1798783815798,0,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_streams" VALUES('TENANTS','{TENANTS created}',1,2,X'373663636162353863313465626635623A616D6F6E672D6D616E79',1798784996792,2,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_streams" VALUES('WIPED','{WIPED created}',1,0,NULL,1798784996792,0,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE INDEX relay_outbox_pending ON relay_outbox (id) WHERE status = 'pending';
 CREATE INDEX relay_outbox_dead ON relay_outbox (id) WHERE status = 'dead';
 CREATE INDEX relay_outbox_delayed ON relay_outbox (deliver_at_ms)
