@@ -21,6 +21,7 @@ from relay.clock import now_ms
 from relay.errors import RelayError
 from relay.jobs import Job
 from relay.logs import log
+from relay.outbox import eras
 from relay.outbox.own import OwnTable
 from relay.outbox.row import Ack
 from relay.outbox.source import Source
@@ -185,8 +186,10 @@ class Captures(OpenFeature):
         return reading_s
 
     def on_published(self, conn: apsw.Connection, source: Source, acks: list[Ack]) -> None:
-        ids = {each.subject: each.id for each in list(self._running.values())}
-        if ids and isinstance(source, OwnTable):
+        if (running := list(self._running.values())) and isinstance(source, OwnTable):
+            # An ack has the subject as it was sent, which a template may have changed.
+            sent = eras.History(conn).subjects
+            ids = {s: each.id for each in running for s in (each.subject, *sent(each.subject))}
             ours = {r.id: r for ack in acks for r in ack.rows if r.subject in ids}
             strays = (ours[id_] for id_ in groups.strays(conn, ours))
             # An ack from before a restore is of a row that the database no longer has.

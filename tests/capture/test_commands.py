@@ -201,6 +201,17 @@ def test_an_old_event_that_is_replayed_is_reported(db, conn, shop, to_cdc):
     assert "an old event was published again" in shop("list").stdout
 
 
+def test_a_replayed_event_is_reported_under_a_subject_template(db, shop, to_cdc):
+    template = "--subject-template", "cdc.{database}.{subject}"
+    run = "run", "--once", "--databases", db.with_name("a*.db"), *to_cdc[2:], *template
+    shop("add", "orders", "--backfill")
+    cli(*run)
+    assert "may be wrong" not in shop("list").stdout
+    cli("replay", "--key", "cdc.orders[1]", "--db", db)
+    cli(*run)
+    assert "an old event was published again" in shop("list").stdout
+
+
 @pytest.mark.slow
 def test_a_relay_that_is_killed_again_and_again(db, conn, to_cdc, start_relay, is_copied):
     seeded = random.Random(17)
