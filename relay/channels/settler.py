@@ -36,7 +36,7 @@ _STEP_EVENTS = 2048
 # uvloop's timers count whole milliseconds, and often end a little early.
 _TIMER_SLACK_S = 0.01
 
-_TRACKED = "UPDATE relay_channels SET untracked_id = NULL WHERE name = ?"
+_TRACKED = "UPDATE relay_channels SET untracked_id = NULL WHERE name = ? AND untracked_id = ?"
 _END_BACKLOG = "UPDATE relay_channels SET backlog_seq = 0 WHERE name = ? AND backlog_seq = ?"
 _LOWER_FIRST_SEQ = "UPDATE relay_channels SET first_seq = min(first_seq, ?) WHERE stream = ?"
 
@@ -240,23 +240,19 @@ class Settler(OpenFeature):
         self._rested_s = time.monotonic() + rest_s(started_s)
 
     async def _track_late(self, link: Link, sub: Subscription, channel: Channel) -> None:
-        database, batches = self._database, self._tracking.batches
-        from_id = channel.untracked_id or 0
+        database, from_id = self._database, channel.untracked_id or 0
 
         def write(conn: apsw.Connection, rows: list[tracking.Untracked]) -> None:
             if registry.find(conn, channel.name):
                 tracking.track_late(conn, channel, rows, sub.rewind)
-
-        def finish(conn: apsw.Connection) -> None:
-            if self._tracking.batches == batches:
-                conn.execute(_TRACKED, (channel.name,))
 
         find = partial(tracking.untracked, channel=channel)
         while rows := await database.read(partial(find, from_id=from_id)):
             from_id = rows[-1].id + 1
             if rows := await tracking.placed(link, channel, rows):
                 await database.write(partial(write, rows=rows))
-        await database.write(finish)
+        tracked = channel.name, channel.untracked_id
+        await database.write(lambda conn: conn.execute(_TRACKED, tracked).get)
 
     async def _end_finished(self, link: Link, sub: Subscription, channel: Channel) -> None:
         """No event will come for these, and none may wait for ever in silence."""

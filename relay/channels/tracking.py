@@ -76,8 +76,9 @@ WHERE {UNSETTLED} AND id IN (
     WHERE d.resend_id = o.id AND o.status = 'published' AND o.stream = :stream)
 """
 
+# It always changes the value, so that a search which began earlier cannot clear it.
 _NOTE_UNTRACKED = """
-UPDATE main.relay_channels SET untracked_id = min(coalesce(untracked_id, :id), :id)
+UPDATE main.relay_channels SET untracked_id = min(coalesce(untracked_id - 1, :id), :id)
 WHERE stream = :stream
 """
 
@@ -113,14 +114,11 @@ class Untracked(NamedTuple):
 class Tracking(FastPathHook):
     #: Gives the database's subscription to a stream.
     subscribe: Callable[[str], Subscription]
-    #: Counts the marks of rows whose sequences are not known.
-    batches: int = 0
 
     def on_published(self, conn: apsw.Connection, source: Source, acks: list[Ack]) -> None:
         known = registry.channels(conn) if isinstance(source, OwnTable) else []
         for stream in {channel.stream for channel in known}:
             if ours := [ack for ack in acks if ack.stream == stream]:
-                self.batches += not all(ack.seqs for ack in ours)
                 channels = tuple(channel for channel in known if channel.stream == stream)
                 track(conn, channels, ours, self.subscribe(stream).rewind)
 

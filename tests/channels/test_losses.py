@@ -1,20 +1,28 @@
 """No delivery waits in silence, and none is acked by another message's event."""
 
+import asyncio
 import shutil
+import threading
 import time
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from relay.channels import registry
 from relay.channels.model import Channel
+from relay.channels.settler import Settler
 from relay.channels.subscription import Subscription
 from relay.channels.tracker import Tracker
 from relay.channels.tracking import track
 from relay.clock import now_ms
+from relay.counters import Counters
 from relay.outbox.own import OwnTable
 from relay.outbox.row import Ack, Row
+from relay.pipeline.database import Database
+from relay.sources.store import Store
 from relay.sqlite.transaction import transaction
-from tests.channels.helpers import EVENTS, STREAM, answer, consumer, serve, take
+from tests.channels.helpers import EVENTS, STREAM, answer, consumer, eventually, serve, take
 from tests.support.processes import cli, cli_json
 from tests.support.waiting import until
 
@@ -199,6 +207,44 @@ def test_batch_in_flight_when_the_channel_is_added_is_tracked(site, broker):
     site.reaches({"after-1": "acked", "after-2": "created"})
     serve(broker, "billing", 1)
     site.reaches({"after-1": "acked", "after-2": "acked"})
+
+
+def test_batch_that_is_marked_while_the_channel_catches_up_is_tracked(site, broker):
+    site.send("a")
+    site.add("billing")
+    headers = {"Nats-Msg-Id": "a"}
+    broker.run(broker.nc.jetstream().publish("orders.created", b"{}", headers=headers))
+    batch = [Row(1, b"a", None, "orders.created", "a", None, b"", 0, 0)]
+    acks = [Ack(batch, STREAM, batch_seq=1, at_ms=now_ms())]
+    [channel], sub = registry.channels(site.conn), Subscription(Tracker(STREAM), None)
+    has_marked, may_commit = threading.Event(), threading.Event()
+
+    async def catch_up_before_the_commit(database):
+        def mark(conn):
+            [write] = OwnTable().prepare(acks, [])
+            write(conn)
+            settler.on_published(conn, OwnTable(), acks)
+            has_marked.set()
+            may_commit.wait(60)
+
+        async def write_next(work):
+            may_commit.set()
+            await marking
+            return await database.write(work)
+
+        behind = SimpleNamespace(read=database.read, write=write_next)
+        context = SimpleNamespace(database=behind, flush=None, name=None)
+        settler = Settler(context, lambda _: sub, None, None)
+        marking = asyncio.create_task(database.write(mark))
+        await eventually(has_marked.is_set)
+        await settler._track_late(None, sub, channel)
+
+    store = Store(site.db)
+    store.prepare(serving=True)
+    with closing(Database(store.open, [store.db], Counters())) as database:
+        asyncio.run(catch_up_before_the_commit(database))
+    site.start()
+    site.reaches({"a": "created"})
 
 
 @pytest.mark.parametrize(
