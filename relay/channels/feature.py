@@ -149,10 +149,12 @@ def _subscriptions(database: Probe | Context | Managed) -> list[Subscription]:
 
 
 def _has_untracked(conn: apsw.Connection, sub: Subscription) -> bool:
-    from relay.channels.tracking import untracked
+    from relay.channels.tracking import last_sent_id, untracked
 
     return any(
-        untracked(conn, c, c.untracked_id, 1) for c in sub.channels if c.untracked_id is not None
+        untracked(conn, each, each.untracked_id, last_sent_id(conn), 1)
+        for each in sub.channels
+        if each.untracked_id is not None
     )
 
 

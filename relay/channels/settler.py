@@ -246,7 +246,8 @@ class Settler(OpenFeature):
             if registry.find(conn, channel.name):
                 tracking.track_late(conn, channel, rows, sub.rewind)
 
-        find = partial(tracking.untracked, channel=channel)
+        last_id = await database.read(tracking.last_sent_id)
+        find = partial(tracking.untracked, channel=channel, last_id=last_id)
         while rows := await database.read(partial(find, from_id=from_id)):
             from_id = rows[-1].id + 1
             if rows := await tracking.placed(link, channel, rows):

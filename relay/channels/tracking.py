@@ -86,12 +86,14 @@ _UNTRACKED = """
 SELECT o.id, {subject}, coalesce(o.identity, '') || o.message_id, o.stream_seq, o.batch_seq,
        o.published_at_ms
 FROM relay_outbox AS o NOT INDEXED
-WHERE o.id >= :id AND o.status = 'published' AND o.stream = :stream AND o.resend_of IS NULL
+WHERE o.id BETWEEN :id AND :last_id
+  AND o.status = 'published' AND o.stream = :stream AND o.resend_of IS NULL
   AND coalesce(o.stream_seq, o.batch_seq) >= :first_seq AND o.published_at_ms >= :began_at_ms
   AND NOT EXISTS (SELECT 1 FROM relay_deliveries AS d WHERE d.outbox_id = o.id
                   AND d.channel = :name AND (d.stream_seq OR d.status <> 'created' OR d.resend_id))
 ORDER BY o.id LIMIT +:limit
 """
+_PENDING = "SELECT count(*) FROM relay_outbox WHERE status = 'pending' AND id > ? AND id <= ?"
 _GIVE_SEQ = "UPDATE relay_outbox SET stream_seq = ? WHERE id = ? AND stream_seq IS NULL"
 
 #: Is told a transaction's lowest new sequence, and returns a position before any event of that.
@@ -170,10 +172,21 @@ def _routes(known: tuple[Channel, ...], subject: str) -> str:
     return json.dumps(found) if found else ""
 
 
+def last_sent_id(conn: apsw.Connection) -> int:
+    """Every row beyond it is pending.
+
+    No index leads to published rows, but that of the pending ones spares reading a backlog.
+    """
+    id_: int = conn.execute(OwnTable.top).get or 0
+    while conn.execute(_PENDING, (id_ - STEP_ROWS, id_)).get == STEP_ROWS:
+        id_ -= STEP_ROWS
+    return id_
+
+
 def untracked(
-    conn: apsw.Connection, channel: Channel, from_id: int, limit: int = STEP_ROWS
+    conn: apsw.Connection, channel: Channel, from_id: int, last_id: int, limit: int = STEP_ROWS
 ) -> list[Untracked]:
-    values = {**vars(channel), "id": from_id, "limit": limit}
+    values = {**vars(channel), "id": from_id, "last_id": last_id, "limit": limit}
     rows = conn.execute(_UNTRACKED.format(subject=sent_subject(conn)), values)
     return [Untracked(*row) for row in rows]
 

@@ -7,6 +7,7 @@ import time
 from contextlib import closing
 from types import SimpleNamespace
 
+import apsw
 import pytest
 
 from relay.channels import registry
@@ -14,7 +15,7 @@ from relay.channels.model import Channel
 from relay.channels.settler import Settler
 from relay.channels.subscription import Subscription
 from relay.channels.tracker import Tracker
-from relay.channels.tracking import track
+from relay.channels.tracking import last_sent_id, track, untracked
 from relay.clock import now_ms
 from relay.counters import Counters
 from relay.outbox.own import OwnTable
@@ -245,6 +246,25 @@ def test_batch_that_is_marked_while_the_channel_catches_up_is_tracked(site, brok
         asyncio.run(catch_up_before_the_commit(database))
     site.start()
     site.reaches({"a": "created"})
+
+
+@pytest.mark.parametrize("published", [[], [1], [1, 999, 1000, 1001], [20_000]])
+def test_search_for_untracked_rows_does_not_read_the_backlog_behind_them(conn, published):
+    def pages_read():
+        counters = apsw.SQLITE_DBSTATUS_CACHE_HIT, apsw.SQLITE_DBSTATUS_CACHE_MISS
+        return sum(conn.status(each, True)[0] for each in counters)
+
+    channel = Channel("billing", STREAM, ("orders.>",), 5, 1000, True)
+    insert = "INSERT INTO relay_outbox (subject, body) VALUES ('orders.created', zeroblob(500))"
+    mark = """UPDATE relay_outbox SET status = 'published', stream = ?, stream_seq = id,
+        published_at_ms = 1 WHERE id = ?"""
+    with transaction(conn):
+        registry.add(conn, channel, "")
+        conn.executemany(insert, [()] * 20_000)
+        conn.executemany(mark, [(STREAM, id_) for id_ in published])
+    pages_read()
+    assert [row.id for row in untracked(conn, channel, 0, last_sent_id(conn))] == published
+    assert 20_000 in published or pages_read() < conn.pragma("page_count") / 5
 
 
 @pytest.mark.parametrize(
