@@ -14,7 +14,7 @@ from relay.channels import registry
 from relay.channels.model import Channel
 from relay.channels.settler import Settler
 from relay.channels.subscription import Subscription
-from relay.channels.tracker import Tracker
+from relay.channels.tracker import EVENT_DELAY_S, Tracker
 from relay.channels.tracking import last_sent_id, track, untracked
 from relay.clock import now_ms
 from relay.counters import Counters
@@ -76,7 +76,8 @@ def test_delivery_whose_event_expired_is_an_error(site, broker):
 
 @pytest.mark.slow
 def test_events_that_the_broker_is_slow_to_store_are_waited_for(site, broker):
-    ids = [f"m{n}" for n in range(12)]
+    # The relay rests between two readings, so these outlast its wait for an event several times.
+    ids = [f"m{n}" for n in range(80)]
     site.add("billing")
     site.send(*ids)
     site.once()
@@ -85,10 +86,11 @@ def test_events_that_the_broker_is_slow_to_store_are_waited_for(site, broker):
     queued = []
     broker.scan(EVENTS, queued.append)
     broker.api(f"STREAM.PURGE.{EVENTS}")
-    daemon = site.start()
-    for event in queued:
+    daemon, began_s = site.start(), time.monotonic()
+    for count, event in enumerate(queued, 1):
         broker.run(broker.nc.jetstream().publish(event.subject, event.data))
-        time.sleep(0.5)
+        until(lambda count=count: site.statuses()["acked"] == count)
+    assert time.monotonic() - began_s > 3 * EVENT_DELAY_S
     site.reaches(dict.fromkeys(ids, "acked"))
     assert not daemon.events("ended deliveries")
 
