@@ -196,7 +196,8 @@ def sent_subject(conn: apsw.Connection) -> str:
     """SQL for the subject that the broker has for the row `o`."""
     template = apsw.format_sql_value(eras.current(conn).subject("{subject}"))
     subject = "CAST(o.subject AS TEXT)"
-    return f"iif(o.identity <> '', replace({template}, '{{subject}}', {subject}), {subject})"
+    is_templated = "o.identity <> '' AND o.resend_of IS NULL"
+    return f"iif({is_templated}, replace({template}, '{{subject}}', {subject}), {subject})"
 
 
 def settle(

@@ -277,3 +277,18 @@ def test_after_a_wiped_store_the_channel_comes_back_before_the_rows(shop, broker
 
     told = until(has_both_steps)
     assert told.index("relay channel add") < told.index("relay reconcile")
+
+
+def test_resend_that_fails_after_an_edit_gets_no_delivery_of_its_own(shop, broker):
+    shop.add("acme")
+    shop.add_billing(patterns="orders.acme.>")
+    shop.start("--subject-template", "orders.{database}.{subject}")
+    shop.order("acme")
+    serve(broker, "billing", 1, "+TERM")
+    shop.reaches(acme={"17": "error"})
+    shop.delivery("redo", "--yes")
+    resend = take(broker, "billing", 1)
+    shop.channel("edit", "billing", "--filter", "orders.>")
+    answer(broker, resend, "+TERM")
+    until(lambda: shop.ledger("acme")["17"] == "error")
+    assert shop.ledger("acme") == {"17": "error"}
