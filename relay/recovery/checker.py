@@ -73,7 +73,7 @@ class Checker(Guarding):
         self._lock = asyncio.Lock()
         self._writes = 0
         #: By stream, why its last check failed.
-        self._blocked: dict[str, str] = {}
+        self.blocked: dict[str, str] = {}
         restored_at_ms = context.envelope.era.restored_at_ms or 0
         self.read_back = ReadBack(self, restored_at_ms, is_one_of_many=bool(context.name))
         self._alarm = Alarm("cannot check a stream", "checking streams again")
@@ -104,27 +104,7 @@ class Checker(Guarding):
         await self.check(broker)
         await holes.check(self, broker)
 
-    # What may be sent.
-
-    @property
-    def must_wait(self) -> bool:
-        if is_due := any(name not in self._blocked for name in self.due()):
-            self.wanted.fire()
-        return is_due
-
-    def objection(self, subject: str, *, waits_for_copies: bool) -> str | None:
-        catalog = self.catalog
-        if (stream := catalog.stream_for(subject)) is None:
-            # Its stream may be back by now, with fewer messages.
-            return catalog.explain_no_responder(subject).error if catalog.is_incomplete else None
-        if self._blocked and (
-            why := self._blocked.get(stream.name, self._blocked.get(EVERY_STREAM))
-        ):
-            return f"stream {stream.name} must be checked first, and cannot be: {why}"
-        checkpoint = self.known.checkpoints.get(stream.name)
-        if waits_for_copies and checkpoint and rollback.has_copies(self.database.conn, checkpoint):
-            return f"the rows that stream {stream.name} has lost go first; see relay_outbox"
-        return None
+    # The checks.
 
     def due(self) -> list[str]:
         """The streams that await a check."""
@@ -132,8 +112,6 @@ class Checker(Guarding):
         if EVERY_STREAM in known.unread and catalog.names is not None:
             return [EVERY_STREAM]
         return [*known.unverified(catalog), *(known.unread.keys() & catalog.streams.keys())]
-
-    # The checks.
 
     async def check(self, broker: Broker) -> None:
         """Return when each check that is due has passed, or has failed and blocks its stream."""
@@ -150,12 +128,12 @@ class Checker(Guarding):
                 try:
                     await self._check(broker, due[0])
                 except (ApiError, Unavailable) as error:
-                    failed[due[0]] = self._blocked[due[0]] = str(error)
+                    failed[due[0]] = self.blocked[due[0]] = str(error)
                     self.known.retry_soon()
                     self._alarm.report(str(error))
                 for guard in self.guards:
                     guard.supervisor.wake()
-            self._blocked = failed
+            self.blocked = failed
             if not failed:
                 self.known.is_suspect = False
                 self._alarm.end()

@@ -15,7 +15,7 @@ from relay.jobs import alongside
 from relay.outbox.own import OwnTable
 from relay.outbox.row import Ack, Cause, Reason, Row
 from relay.pipeline.supervisor import Supervisor
-from relay.recovery import shared_ids
+from relay.recovery import rollback, shared_ids
 from relay.recovery.checkpoint import EVERY_STREAM
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ class SourceGuard:
         self._checker = checker
         self._known = checker.known
         self._recorder = supervisor.recorder
+        self._is_own = isinstance(supervisor.source, OwnTable)
         #: By row id, oldest first.
         self._in_flight: dict[int, Ends] = {}
         #: For each round of acks: the recorder's count once it has marked them.
@@ -48,12 +49,26 @@ class SourceGuard:
 
     @property
     def must_wait(self) -> bool:
-        return self._checker.must_wait
+        checker = self._checker
+        if is_due := any(name not in checker.blocked for name in checker.due()):
+            checker.wanted.fire()
+        return is_due
 
     def objection(self, subject: str) -> Cause | None:
-        is_own = isinstance(self.supervisor.source, OwnTable)
-        cause = self._checker.objection(subject, waits_for_copies=not is_own)
-        return Cause(Reason.UNAVAILABLE, cause) if cause else None
+        why = self._why_not(subject)
+        return Cause(Reason.UNAVAILABLE, why) if why else None
+
+    def _why_not(self, subject: str) -> str | None:
+        catalog, blocked = self._checker.catalog, self._checker.blocked
+        if (stream := catalog.stream_for(subject)) is None:
+            # Its stream may be back by now, with fewer messages.
+            return catalog.explain_no_responder(subject).error if catalog.is_incomplete else None
+        if blocked and (why := blocked.get(stream.name, blocked.get(EVERY_STREAM))):
+            return f"stream {stream.name} must be checked first, and cannot be: {why}"
+        checkpoint = None if self._is_own else self._known.checkpoints.get(stream.name)
+        if checkpoint and rollback.has_copies(self._checker.database.conn, checkpoint):
+            return f"the rows that stream {stream.name} has lost go first; see relay_outbox"
+        return None
 
     def sending(self, rows: list[Row]) -> None:
         self._checker.sending()
