@@ -117,8 +117,7 @@ class Contact:
         return []
 
     def _by_its_clock(self, at_ms: int) -> int:
-        stream = self.stream
-        return at_ms + (int(unix_ms(stream.ts) - stream.asked_ms) if stream and stream.ts else 0)
+        return at_ms - int(self.stream.clock_offset_ms if self.stream else 0)
 
 
 def _is_own(stream: Stream, one: Stored, message: scan.Stored) -> bool:
@@ -131,8 +130,8 @@ def _is_own(stream: Stream, one: Stored, message: scan.Stored) -> bool:
 
 def _last_stored_ms(stream: Stream) -> float:
     """By our clock. A stream that has forgotten the time says year 1."""
-    last_ts = stream.state.last_ts
-    return END if unix_ms(last_ts) <= 0 else stream.earliest_ms(last_ts) or unix_ms(last_ts)
+    last_ms = unix_ms(stream.state.last_ts)
+    return END if last_ms <= 0 else last_ms + stream.clock_offset_ms
 
 
 async def _broker_run(link: Link, seen: Inspection) -> str | None:
