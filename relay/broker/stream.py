@@ -165,9 +165,6 @@ class Stream(msgspec.Struct):
         """Whether a time of the server's is after one of ours, unless a clock is wrong."""
         return stored_at_ms + self.clock_offset_ms > at_ms + 1
 
-    def earliest_ms(self, timestamp: str) -> float | None:
-        return unix_ms(timestamp) + self.clock_offset_ms if self.ts else None
-
     @property
     def may_have_removed_any(self) -> bool:
         """Whether its settings can have removed other messages than its oldest by now."""

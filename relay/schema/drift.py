@@ -125,7 +125,7 @@ def _samples(default: str | None) -> list[Any]:
 
 def acts_alike(ours: str | None, theirs: str | None) -> bool:
     """Whether two defaults are both random, both the time, or the same value."""
-    if ddl.words(ours or "") == ddl.words(theirs or ""):
+    if ddl.tokens(ours or "") == ddl.tokens(theirs or ""):
         return True
     wanted, got = _samples(ours), _samples(theirs)
     if len(set(wanted)) == _SAMPLES:

@@ -181,7 +181,7 @@ class ForeignSource(Outbox):
             "resend_of": "NULL",
             "waits_for": "NULL",
             # A derived id has the source's salt.
-            "has_unique_id": str(not given),
+            "has_unique_id": "0" if given else "1",
             **message,
             "message_id": derived,
             **state,
@@ -197,7 +197,7 @@ class ForeignSource(Outbox):
             **message,
             "id": self._projection.id,
             "status": "'pending'",
-            "has_unique_id": str(not is_given),
+            "has_unique_id": "0" if is_given else "1",
             "token": f"CAST({derived_id} AS BLOB)" if is_given else "NULL",
             "message_id": f"coalesce({message['message_id']}, {derived_id})",
         }
