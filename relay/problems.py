@@ -83,6 +83,8 @@ class Problem:
     #: Names a cause outside the database, such as a stream. Databases that have the same code and
     #: name have one problem between them, whose commands get `--databases`.
     shared: str | None = None
+    #: For such databases together: a cause with {} in it, and this one's part of that number.
+    summed: tuple[str, int] | None = None
     #: If the stream that is `shared` is gone, it must first be created with these patterns.
     subjects: Sequence[str] = ()
     #: It is a problem only from this time on, so a closed database need not be read again.

@@ -84,8 +84,8 @@ def problems_of(channel: Spec, errors: int, expired: int, ids: list[int]) -> Ite
             remedy = "it takes no resends, so deal with them, and then"
             command = Command("delivery close", which)
         why = [Step("See why:", Command("delivery list", which))]
-        cause = f"{name}: {errors:,} in error"
-        yield Problem(DELIVERY_ERRORS, cause, remedy, command, more=why, shared=name)
+        cause, all_ = f"{name}: {errors:,} in error", (f"{name}: {{}} in error altogether", errors)
+        yield Problem(DELIVERY_ERRORS, cause, remedy, command, more=why, shared=name, summed=all_)
 
 
 def falling_behind(name: str, lag: int) -> Problem:

@@ -6,9 +6,7 @@ from dataclasses import replace
 from math import inf
 from typing import NamedTuple
 
-from relay.channels.status import CHANNELS, DELIVERY_ERRORS
 from relay.clock import now_ms
-from relay.figures import add_up
 from relay.outbox.row import Reason
 from relay.outbox.subjects import RESEND_PREFIX, is_subject
 from relay.pipeline.state import SourceState
@@ -77,11 +75,11 @@ def every_problem(database: Database, health: Health | None) -> list[Problem]:
 def judge_many(databases: Sequence[Database], health: Health | None) -> Verdict:
     """What several databases have for one cause is one problem, and none of theirs."""
     found = [(d, problems_of(d, health)) for d in databases if d.problem or d.status is not IDLE]
-    sharing: dict[object, list[tuple[Database, Problem]]] = {}
+    sharing: dict[object, list[tuple[str, Problem]]] = {}
     for database, problems in found:
         for problem in problems:
             if key := _shared_key(problem):
-                sharing.setdefault(key, []).append((database, problem))
+                sharing.setdefault(key, []).append((database.name, problem))
     of_process = list(_of_process(health))
     sharing = {k: v for k, v in sharing.items() if v[1:] or _is_not_its_own(v[0][1], of_process)}
     cases = [
@@ -274,15 +272,14 @@ def _shared_key(problem: Problem) -> object:
     return None
 
 
-def _for_all(sharing: list[tuple[Database, Problem]], is_flowing: bool) -> Problem:
+def _for_all(sharing: list[tuple[str, Problem]], is_flowing: bool) -> Problem:
     [problem, *_] = _gravest_first(problem for _, problem in sharing)
-    names = sorted({database.name for database, _ in sharing})
+    names = sorted({name for name, _ in sharing})
     what = "This" if all(each.cause == problem.cause for _, each in sharing) else "This or the like"
     cause = problem.cause
-    if problem.code == DELIVERY_ERRORS:
-        channels = add_up(row for each, _ in sharing for row in each.status.figures)[CHANNELS]
-        errors = channels[str(problem.shared)]["errors"]
-        cause, what = f"{problem.shared}: {errors:,} in error altogether", "This"
+    if problem.summed:
+        total = sum(each.summed[1] for _, each in sharing if each.summed)
+        cause, what = problem.summed[0].format(f"{total:,}"), "This"
     cause += f". {what} is so in {counted(len(names), 'database')}: {some(names, 3)}"
     code = FAILING if is_flowing and problem.code is ALL_FAILING else problem.code
     return replace(problem, code=replace(code, public=False), cause=cause)
