@@ -59,10 +59,11 @@ class CommitWatcher:
 
     def hint(self) -> None:
         """A WAL has been written."""
-        # While the relay itself is at work, the hint is most likely of its own write.
-        is_eager = self._is_listening and self._credit >= 1 and not self._database.is_busy
-        is_eager &= self._hints is not None
-        self._database.wal_sync.written(may_begin=is_eager)
+        is_eager = False
+        if self._hints:
+            # While the relay itself is at work, the hint is most likely of its own write.
+            is_eager = self._is_listening and self._credit >= 1 and not self._database.is_busy
+            self._database.wal_sync.written(may_begin=is_eager)
         if not self._is_listening:
             return
         if self._follow_up is not None:

@@ -21,7 +21,7 @@ ASYNC_LANE = LANE.replace("def", "async def")
         ("", ["jobs:wroker"], "did you mean jobs:worker?"),
         ("", ["jobs.py"], "has no lanes"),
         (LANE, ["jobs", "--db", "typo.db"], "typo.db does not exist"),
-        (LANE, ["jobs", "--db", "jobs.py"], "not a database"),
+        (LANE, ["jobs", "--db", "jobs.py"], "not a SQLite database"),
         (
             "worker = Worker(connect=lambda: sqlite3.connect('other.db'))" + LANE,
             ["jobs"],
