@@ -26,6 +26,14 @@ REPLAYABLE = "resend_of IS NULL"
 
 _REFUSALS = {reason for reason in Reason if reason.is_definite}
 
+# Only one row of a subject is tried while the broker refuses that subject.
+_AWAITS_REFUSED = f"""
+SELECT 1 FROM main.relay_outbox AS waiting, main.relay_outbox AS tried
+WHERE waiting.id = ? AND waiting.attempts = 0 AND tried.subject = waiting.subject
+  AND tried.status = 'pending' AND tried.refusals
+  AND tried.error_code IN ('{Reason.NO_STREAM}', '{Reason.DENIED}') LIMIT 1
+"""
+
 _REPLAY = f"""
 INSERT INTO main.relay_outbox (subject, key, body, headers)
 SELECT subject, key, body, json_set(
@@ -52,7 +60,8 @@ def check_editable(conn: apsw.Connection, source: Repairable, row: RowReport) ->
         )
     if row["status"] not in ("pending", "dead"):
         raise IllegalTransition(f"{name} is {row['status']}, so it is too late to edit it")
-    if row["status"] == "pending" and row["error_code"] not in _REFUSALS:
+    is_refused = row["error_code"] in _REFUSALS or row["status"] == "dead"
+    if not is_refused and not conn.execute(_AWAITS_REFUSED, (row["id"],)).get:
         # The broker may have it under its present subject, with the ack lost or on its way.
         raise IllegalTransition(
             f"{name} is pending and the broker has not refused it, so it may be stored already;"
