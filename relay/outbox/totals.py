@@ -8,10 +8,14 @@ from typing import Literal
 
 import apsw
 
+from relay.outbox.row import Reason
 from relay.outbox.view import END, IS_DUE, Backlog, View
 
 #: How many rows of each kind a quick count reads.
 QUICK_ROWS = 10_000
+
+#: Such a row is tried for all those that have its subject.
+_HOLDS_SUBJECT = f"error_code IN {tuple(each.value for each in Reason if each.is_about_subject)}"
 
 Bound = Literal["at_least", "at_most"]
 
@@ -79,11 +83,14 @@ def unsettled(conn: apsw.Connection, seen: View, now_ms: int) -> tuple[int, int,
     """How many rows are delayed and failing, and how many keys are held."""
     due = IS_DUE.replace(":now_ms", str(now_ms))
     delayed, failing = _count(conn, list(seen.pending), f"NOT {due}", "attempts > 0")
+    tried = (
+        f"SELECT subject FROM ({seen.all_pending('subject, error_code')}) WHERE {_HOLDS_SUBJECT}"
+    )
     troubled = " UNION ".join(
         f"SELECT DISTINCT CAST(key AS BLOB) FROM ({part}) WHERE key <> '' AND {condition}"
         for parts, condition in (
             ([seen.dead], "1"),
-            (seen.pending if failing else (), "attempts > 0"),
+            (seen.pending if failing else (), f"(attempts > 0 OR {due} AND subject IN ({tried}))"),
         )
         for part in parts
     )

@@ -137,7 +137,7 @@ class StatusReader(OpenFeature):
         # A delayed row falls due with no commit, and may then be held.
         delayed = [each.state.delayed for each in self._supervisors]
         if (basis := (self._context.database.commits.count, delayed)) != self._basis:
-            self._read = await self._read_status(exact=False)
+            self._read = await self._context.database.read(self._read_status)
             self._basis = basis
         return about(_EVERY_S) if self._read.total.pending else None
 
@@ -157,7 +157,7 @@ class StatusReader(OpenFeature):
         share = _URGENT_SHARE if is_urgent else _SEARCH_SHARE
         if (now_s - self._searched_at_s) * share < self._search_took_s:
             return 2 * _GAP_S
-        stuck = (await self._read_status(exact=True)).stuck
+        stuck = await self._context.database.read(self._find_stuck)
         ids = tuple(each.row["id"] for each in stuck.failing)
         self._live = replace(self._live, held=stuck.held, failing_ids=ids)
         self._read = replace(self._read, stuck=stuck)
@@ -165,10 +165,10 @@ class StatusReader(OpenFeature):
         self._searched_at_s, self._search_took_s = now_s, time.monotonic() - now_s
         return None
 
-    async def _read_status(self, *, exact: bool) -> DatabaseStatus:
-        context = self._context
-        holds_key, sources = context.policy.dead_holds_key, context.sources
-        read = partial(
-            read_status, sources=sources, live=self._live, dead_holds_key=holds_key, exact=exact
-        )
-        return await context.database.read(read)
+    def _read_status(self, conn: apsw.Connection) -> DatabaseStatus:
+        holds_key = self._context.policy.dead_holds_key
+        return read_status(conn, self._context.sources, self._live, dead_holds_key=holds_key)
+
+    def _find_stuck(self, conn: apsw.Connection) -> StuckRows:
+        find = partial(find_stuck, conn, dead_holds_key=self._context.policy.dead_holds_key)
+        return sum((find(source, now_ms()) for source in self._context.sources), StuckRows())

@@ -45,6 +45,19 @@ def test_a_row_whose_subject_no_stream_takes_is_edited_while_it_fails(
     outbox.assert_once_and_in_order(client.messages("ORDERS"), 2, keys=1)
 
 
+def test_the_rows_that_wait_behind_it_count_as_held_and_are_edited_too(
+    db, conn, client, relay_to_orders
+):
+    outbox.fill(conn, 5, "odrers.paid", keys=5)
+    relay_to_orders()
+    until(lambda: conn.execute("SELECT 1 FROM relay_outbox WHERE refusals LIMIT 1").get)
+    assert cli_json("status", "--db", db)["held_keys"] == 5
+    waiting = conn.execute("SELECT max(id) FROM relay_outbox WHERE attempts = 0").get
+    cli("edit", waiting, "--db", db, "--subject", "orders.paid")
+    until(lambda: outbox.row(conn, waiting)["status"] == "published")
+    assert [each.subject for each in client.messages("ORDERS")] == ["orders.paid"]
+
+
 @pytest.mark.parametrize(
     ("columns", "subject", "cause"),
     [

@@ -123,9 +123,10 @@ def test_searches_take_a_small_share_of_the_time(dead, committing, watched, sear
     clock = SimpleNamespace(now_s=0.0, searches=0)
 
     async def read(reading):
-        clock.searches += reading.keywords["exact"]
-        clock.now_s += 0.1 * reading.keywords["exact"]
-        return IDLE
+        is_search = reading == reader._find_stuck
+        clock.searches += is_search
+        clock.now_s += 0.1 * is_search
+        return IDLE.stuck if is_search else IDLE
 
     database = SimpleNamespace(read=read, commits=Signal(), cannot_write=Alarm(""))
     context = SimpleNamespace(database=database, sources=[], policy=Policy())
