@@ -18,7 +18,7 @@ CREATE TABLE relay_inbox (
     expires_at_ms INTEGER NOT NULL,
     PRIMARY KEY (channel, message_id)
 ) WITHOUT ROWID;
-INSERT INTO "relay_inbox" VALUES('billing','sent-1',4952384996843);
+INSERT INTO "relay_inbox" VALUES('billing','sent-1',4952385555268);
 CREATE TABLE relay_meta (
     -- The key is named for the format, so that one format's SQL fails at once on another's file.
     format_2       INTEGER PRIMARY KEY CHECK (format_2 = 1),

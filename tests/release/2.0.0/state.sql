@@ -100,10 +100,10 @@ CREATE TABLE relay_source_rows (
     body            BLOB,
     PRIMARY KEY (source, id)
 ) WITHOUT ROWID;
-INSERT INTO "relay_source_rows" VALUES(1,1,'8f23bb4e1fade95f07357029f6351fa2',0,'published',0,0,NULL,NULL,NULL,NULL,1798784991975,'ORDERS',6,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "relay_source_rows" VALUES(1,2,'7d594d29f262e5d766ff7253043c34dc',0,'pending',1,1,'no_stream','no stream takes late.event; create one, or add the subject to a stream',1798784992323,1798784991975,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,'7d594d29f262e5d766ff7253043c34dc','late.event','b',NULL,'{"id":2,"topic":"late.event","account":"b","what":"failing"}');
-INSERT INTO "relay_source_rows" VALUES(1,3,'946100cd88c21752ad8391bdfaa5433b',0,'dead',1,0,'invalid','subject contains ''*''; use no spaces, control characters or wildcards',NULL,1798784991973,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,'946100cd88c21752ad8391bdfaa5433b','orders.*','c',NULL,'{"id":3,"topic":"orders.*","account":"c","what":"dead"}');
-INSERT INTO "relay_source_rows" VALUES(1,4,'e003af12e5da3d0bd05d0339f25d3951',0,'published',0,0,NULL,NULL,NULL,NULL,1798784991975,'ORDERS',7,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_source_rows" VALUES(1,1,'24c061a314207341ac0b47b6a73ad6c2',0,'published',0,0,NULL,NULL,NULL,NULL,1798785550130,'ORDERS',6,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_source_rows" VALUES(1,2,'6b8230a502311ab3dd45e995295871da',0,'pending',1,1,'no_stream','no stream takes late.event; create one, or add the subject to a stream',1798785550387,1798785550131,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,'6b8230a502311ab3dd45e995295871da','late.event','b',NULL,'{"id":2,"topic":"late.event","account":"b","what":"failing"}');
+INSERT INTO "relay_source_rows" VALUES(1,3,'17af27436f43bd978d53a59aedf42d45',0,'dead',1,0,'invalid','subject contains ''*''; use no spaces, control characters or wildcards',NULL,1798785550128,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,'17af27436f43bd978d53a59aedf42d45','orders.*','c',NULL,'{"id":3,"topic":"orders.*","account":"c","what":"dead"}');
+INSERT INTO "relay_source_rows" VALUES(1,4,'570fdf8f0652a146da0b4e0e385fa7c3',0,'published',0,0,NULL,NULL,NULL,NULL,1798785550130,'ORDERS',7,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE relay_sources (
     id         INTEGER PRIMARY KEY,
     name       TEXT NOT NULL UNIQUE,
@@ -123,7 +123,7 @@ CREATE TABLE relay_sources (
     -- BabelQueue rows up to this id go by their envelope's id. NULL stands for the table's last.
     envelope_ids_through INTEGER DEFAULT 0
 );
-INSERT INTO "relay_sources" VALUES(1,'events','{"table":"events","name":"events","mode":"follow","subject":"topic","key":"account"}',X'{folder in hex}2F666F6C6C6F7765642E6462',1,'d672f5c124c5638d','["account", "id", "topic", "what"]',4,0,'["id", "topic", "account", "what"]',2,0);
+INSERT INTO "relay_sources" VALUES(1,'events','{"table":"events","name":"events","mode":"follow","subject":"topic","key":"account"}',X'{folder in hex}2F666F6C6C6F7765642E6462',1,'88fbed768a52722a','["account", "id", "topic", "what"]',4,0,'["id", "topic", "account", "what"]',2,0);
 CREATE TABLE relay_streams (
     name           TEXT PRIMARY KEY,
     -- The broker's own text for the stream's creation time, and whether its version never shifts it.
@@ -148,7 +148,7 @@ CREATE TABLE relay_streams (
     first_copy_id  INTEGER,
     last_copy_id   INTEGER
 ) WITHOUT ROWID;
-INSERT INTO "relay_streams" VALUES('ORDERS','{ORDERS created}',1,7,X'6530303361663132653564613364306264303564303333396632356433393531',1798784991975,7,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_streams" VALUES('ORDERS','{ORDERS created}',1,7,X'3537306664663866303635326131343664613062346530653338356661376333',1798785550130,7,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE INDEX relay_outbox_pending ON relay_outbox (id) WHERE status = 'pending';
 CREATE INDEX relay_outbox_dead ON relay_outbox (id) WHERE status = 'dead';
 CREATE INDEX relay_outbox_delayed ON relay_outbox (deliver_at_ms)
