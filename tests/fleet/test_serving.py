@@ -156,10 +156,12 @@ def test_a_folder_that_is_deleted_whole_is_dropped(tmp_path, new_server, new_cli
     daemon = start_relay("--databases", tenants.pattern, "--nats", new_server.url, *STREAM).ready()
     tenants.add("a", "1")
     await_count(new_client, 1)
-    shutil.rmtree(tenants.path("a").parent)
+    # SQLite makes and deletes the WAL as the relay opens and closes the file.
+    folder = tenants.path("a").parent
+    until(lambda: shutil.rmtree(folder, ignore_errors=True) or not folder.exists())
     until(lambda: daemon.events("no longer serving a database"))
     await_closed(daemon, tenants.path("a"))
-    assert not tenants.path("a").parent.exists()
+    assert not folder.exists()
     tenants.add("a", "2")
     assert await_count(new_client, 2) == [("a", "1"), ("a", "2")]
 
