@@ -10,17 +10,16 @@ so its connection is wrapped.
 import re
 import sqlite3
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import cache
-from itertools import islice
-from typing import Any, Self
+from typing import Any
 from weakref import WeakSet
 
 import apsw
 
 from relay.errors import InvalidArgument, LeaseLost
+from relay.executions.workers.wrapped import WrappedConnection
 from relay.sqlite.handle import Connection, ended_early, handle
 
 _COMMENT = r"--[^\n]*|/\*.*?(?:\*/|\Z)"
@@ -45,10 +44,6 @@ current_step: ContextVar[str | None] = ContextVar("relay_step", default=None)
 def in_background(name: str, function: Callable[[], object]) -> None:
     """In a thread that does not keep the process from exiting."""
     threading.Thread(target=function, name=f"relay-{name}", daemon=True).start()
-
-
-def _first_word(sql: str) -> str:
-    return _FIRST_WORD.match(sql)[1].lower()  # type: ignore[index]
 
 
 def _tokens(sql: str) -> list[str]:
@@ -81,7 +76,7 @@ class HandlerTransaction:
         self.writers: set[str | None] = set()
         #: The attempt failed, if it did, because another connection kept the write lock.
         self.was_locked_out = False
-        self._is_open = self._is_ours = self._is_over = self._is_upkeep = False
+        self._is_open = self._is_ours = self.is_over = self._is_upkeep = False
         #: The handler's open savepoints, and whether the first has all that was written.
         self._savepoints: list[str] = []
         self._first_has_all = False
@@ -99,7 +94,9 @@ class HandlerTransaction:
             self._hooks = driver.exec_trace, driver.authorizer
             driver.exec_trace, driver.authorizer = self._trace, self._authorize
             driver.set_commit_hook(self._on_commit, id=self)
-        self.conn = driver if isinstance(driver, apsw.Connection) else _Connection(driver, self)
+            self.conn = driver
+        else:
+            self.conn = WrappedConnection(driver, self)
         return self.conn
 
     def admits(self, sql: str) -> bool:
@@ -107,7 +104,9 @@ class HandlerTransaction:
         self._require_live()
         if self._is_open and not self._driver.in_transaction:
             raise ended_early()
-        if (word := _first_word(sql)) == "begin":
+        word = _FIRST_WORD.match(sql)[1].lower()  # type: ignore[index]
+        self._is_upkeep = word in ("pragma", "vacuum")
+        if word == "begin":
             self._begin_block(is_write=not {"immediate", "exclusive"}.isdisjoint(_tokens(sql)))
         elif word in ("commit", "end", "rollback") and "to" not in _tokens(sql):
             self._end_block(keep=word != "rollback")
@@ -140,7 +139,7 @@ class HandlerTransaction:
         try:
             self._open("BEGIN IMMEDIATE")
         except sqlite3.OperationalError:
-            if not sum(cursor._read_ahead() for cursor in self.cursors):
+            if not sum(cursor.read_ahead() for cursor in self.cursors):
                 raise
             self._open("BEGIN IMMEDIATE")
         except apsw.BusyError:
@@ -169,8 +168,8 @@ class HandlerTransaction:
     def release(self) -> bool:
         """Roll back, and leave the connection as it was. If that fails, it is closed instead."""
         with self._ending:
-            is_ours = not self._is_over and self.lock.acquire(blocking=False)
-            self._is_over |= is_ours
+            is_ours = not self.is_over and self.lock.acquire(blocking=False)
+            self.is_over |= is_ours
         if not is_ours:
             self.abandon()
             return False
@@ -187,12 +186,12 @@ class HandlerTransaction:
     def abandon(self) -> None:
         """Stop any statement, free the write lock and close. Any thread may, and does not wait."""
         with self._ending:
-            if not self._is_over and self._driver is not None:
+            if not self.is_over and self._driver is not None:
                 in_background("rollback", self._close)
-            self._is_over = True
+            self.is_over = True
 
     def _require_live(self) -> None:
-        if self._is_over:
+        if self.is_over:
             raise LeaseLost("the attempt is over, and its connection with it; stop working on it")
 
     def _open(self, begin: str) -> None:
@@ -246,7 +245,6 @@ class HandlerTransaction:
             if self._is_ours:
                 return True
             self.admits(sql)
-            self._is_upkeep = _first_word(sql) in ("pragma", "vacuum")
         return self._hooks[0] is None or self._hooks[0](cursor, sql, values)
 
     def _authorize(self, action: int, *names: Any) -> int:
@@ -291,127 +289,3 @@ class HandlerTransaction:
                     continue
                 finally:
                     self.lock.release()
-
-
-class _Connection:
-    """It passes for the sqlite3 connection that it wraps."""
-
-    _driver: sqlite3.Connection
-    _transaction: HandlerTransaction
-
-    def __init__(self, driver: sqlite3.Connection, transaction: HandlerTransaction) -> None:
-        vars(self).update(_driver=driver, _transaction=transaction)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._driver)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._driver, name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        # Setting either of these on the driver can commit.
-        if name in ("isolation_level", "autocommit"):
-            vars(self)[name] = value
-        else:
-            setattr(self._driver, name, value)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, *_: object) -> None:
-        self.commit() if kind is None else self.rollback()
-
-    def cursor(self, factory: type[sqlite3.Cursor] = sqlite3.Cursor) -> Any:
-        with self._transaction.lock:
-            self._transaction.admits("")
-            cursor = self._driver.cursor(_cursor_class(factory))
-            vars(cursor).update(connection=self, _transaction=self._transaction)
-            self._transaction.cursors.add(cursor)
-            return cursor
-
-    def execute(self, *arguments: Any) -> Any:
-        return self.cursor().execute(*arguments)
-
-    def executemany(self, *arguments: Any) -> Any:
-        return self.cursor().executemany(*arguments)
-
-    def executescript(self, script: str) -> Any:
-        return self.cursor().executescript(script)
-
-    def blobopen(self, *arguments: Any, readonly: bool = False, **options: Any) -> sqlite3.Blob:
-        self._transaction.admits("" if readonly else "UPDATE")
-        return self._driver.blobopen(*arguments, readonly=readonly, **options)
-
-    def commit(self) -> None:
-        self.execute("COMMIT")
-
-    def rollback(self) -> None:
-        # A library's clean-up after an attempt must neither fail nor wait.
-        if not self._transaction._is_over:
-            self.execute("ROLLBACK")
-
-    close = rollback
-
-
-class _Cursor(sqlite3.Cursor):
-    """It stands in front of whichever class of cursor the handler asks for."""
-
-    connection: Any = None
-    _transaction: HandlerTransaction
-    #: The rest of its rows, if they have been read ahead.
-    _ahead: Iterator[Any] | None = None
-
-    def _run(self, method: Callable[..., Any], sql: str, *arguments: Any, **options: Any) -> Any:
-        with self._transaction.lock:
-            is_admitted, self._ahead = self._transaction.admits(sql), None
-            return method(sql, *arguments, **options) if is_admitted else self
-
-    def execute(self, *arguments: Any, **options: Any) -> Any:
-        return self._run(super().execute, *arguments, **options)
-
-    def executemany(self, *arguments: Any, **options: Any) -> Any:
-        return self._run(super().executemany, *arguments, **options)
-
-    def executescript(self, script: str) -> Any:
-        """sqlite3's own commits first, and shows no statement."""
-        statement = ""
-        for piece in f"{script}\n".split(";"):
-            if sqlite3.complete_statement(statement := f"{statement}{piece};"):
-                self.execute(statement).fetchall()
-                statement = ""
-        return self.execute(statement)
-
-    def __next__(self) -> Any:
-        with self._transaction.lock:
-            return next(self._ahead) if self._ahead else super().__next__()
-
-    def fetchone(self) -> Any:
-        with self._transaction.lock:
-            return next(self._ahead, None) if self._ahead else super().fetchone()
-
-    def fetchmany(self, size: int | None = None) -> list[Any]:
-        size = self.arraysize if size is None else size
-        with self._transaction.lock:
-            return list(islice(self._ahead, size)) if self._ahead else super().fetchmany(size)
-
-    def fetchall(self) -> list[Any]:
-        with self._transaction.lock:
-            return list(self._ahead) if self._ahead else super().fetchall()
-
-    def close(self) -> None:
-        with self._transaction.lock:
-            super().close()
-
-    def _read_ahead(self) -> bool:
-        """End its query, and keep the rest of the rows. Returns whether there were any."""
-        with self._transaction.lock, suppress(sqlite3.ProgrammingError):
-            if rows := super().fetchall():
-                self._ahead = iter(rows)
-                return True
-        return False
-
-
-@cache
-def _cursor_class(base: type) -> type[_Cursor]:
-    return type(base.__name__, (_Cursor, base), {})
