@@ -20,7 +20,7 @@ from relay.broker.link import Denied, Link, Unavailable
 from relay.broker.scan import Stored
 from relay.broker.stream import Stream
 from relay.logs import log
-from relay.outbox.ids import are_generated
+from relay.outbox.ids import is_generated
 from relay.outbox.row import Row
 
 _KEPT_S = 30
@@ -158,7 +158,7 @@ class StreamIndex:
             for row, each in zip(rows, alike, strict=True)
             for stored in each
             if not 0 < row.due_at_ms < stored.at_ms + offset_ms
-            or not are_generated([row.message_id[len(row.identity or "") :]])
+            or not is_generated(row.message_id[len(row.identity or "") :])
         ]
         whole = await self._whole(stream, wanted) if wanted else {}
         return [

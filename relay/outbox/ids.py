@@ -6,7 +6,6 @@ next eight digits in `id_stamp`.
 """
 
 import os
-from collections.abc import Sequence
 from random import Random
 from time import time_ns
 
@@ -18,7 +17,6 @@ STAMP = slice(14, 22)
 IS_STAMPED = "octet_length(message_id) = 32 AND substr(message_id, 15, 8) = id_stamp"
 
 _MARK_BITS, _RANDOM_BITS = int(MARK, 16) << 72, ~(0xFFFFFF << 72)
-_COLUMNS = [(32, b"\n"), *enumerate(map(str.encode, MARK), 8)]
 
 # To ask the system for each id would add a tenth to a transaction. The time is mixed in for copies
 # of a process that Python does not hear of, as a restored snapshot is.
@@ -30,7 +28,6 @@ def new_id() -> str:
     return ((_random.getrandbits(128) ^ time_ns()) & _RANDOM_BITS | _MARK_BITS).to_bytes(16).hex()
 
 
-def are_generated(ids: Sequence[bytes]) -> bool:
-    """It looks at one column of all the ids at a time. None that is sent has a line end."""
-    lines, count = b"\n".join([*ids, b""]), len(ids)
-    return len(lines) == 33 * count and all(lines[at::33] == byte * count for at, byte in _COLUMNS)
+def is_generated(id_: bytes) -> bool:
+    """Whether it has the form. Only the stamp says for which row it was made."""
+    return len(id_) == 32 and id_[8:14] == MARK.encode()

@@ -15,7 +15,7 @@ from relay.broker.scan import Stored
 from relay.broker.stream import Stream, unix_ms
 from relay.clock import now_ms
 from relay.outbox import eras
-from relay.outbox.ids import are_generated
+from relay.outbox.ids import is_generated
 from relay.outbox.selection import Selection
 from relay.outbox.streams import POSITION, Checkpoint
 from relay.outbox.view import END, IN_IDS, START, View, id_list
@@ -149,7 +149,7 @@ class Comparison:
             # Behind an identity, another message under its id is this database's too.
             may_be_dropped = not row.is_bare and (row.is_batched or row.created_at_ms is not None)
             own_id = row.message_id if row.is_bare else row.message_id.partition(b":")[2]
-            if placed or may_be_dropped or are_generated([own_id]):
+            if placed or may_be_dropped or is_generated(own_id):
                 present[row.id] = (placed or alike)[0]
             else:
                 unsure.append(row)
