@@ -163,7 +163,11 @@ class Monitor:
             self.on_summary(summary)
         if status.health.active and not self._is_closed and self._files.is_due(status):
             await asyncio.to_thread(self._files.write, status)
-        return about(min(_AT_LEAST_EVERY_S, max(self._pause_s(), rest_s)))
+        wait_s = about(min(_AT_LEAST_EVERY_S, max(self._pause_s(), rest_s)))
+        # A change cuts the wait short, but not the rest that a costly snapshot has earned.
+        owed_s = max(0.0, min(wait_s, rest_s) - SAMPLE_EVERY_S)
+        await asyncio.sleep(owed_s)
+        return wait_s - owed_s
 
     def _pause_s(self) -> float:
         """It grows while nothing happens, and nothing is waiting to."""
