@@ -169,7 +169,7 @@ def _held_by(
     ids = sorted({*keys.values(), *subjects.values()})
     sql = _HELD.format(
         figures=", ".join(map(_FIGURES.format, ids)),
-        rows=" UNION ALL ".join(f"SELECT * FROM ({part})" for part in source.pending),
+        rows=source.all_pending("*"),
         may_wait=f"{among('key', keys)} OR {among('subject', subjects)}",
         by_key=lookup("key", keys),
         by_subject=lookup("subject", subjects),
