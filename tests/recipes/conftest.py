@@ -1,3 +1,4 @@
+import fcntl
 import os
 import shutil
 import subprocess
@@ -44,10 +45,23 @@ def node_modules():
     version = subprocess.check_output([tool("node"), "--version"], text=True).strip()
     folder = ROOT / ".tools" / f"node-{version}"
     folder.mkdir(parents=True, exist_ok=True)
-    shutil.copy(Path(__file__).parent / "apps/node/package.json", folder)
-    # Without optimisation, that takes a fifth of the time.
+    wanted = (Path(__file__).parent / "apps/node/package.json").read_text()
+    # npm takes a tree for finished while another npm still compiles in it, or was interrupted.
+    with (folder / "installed.json").open("a+") as installed:
+        fcntl.flock(installed, fcntl.LOCK_EX)
+        installed.seek(0)
+        if installed.read() != wanted:
+            installed.truncate(0)
+            install(wanted, folder)
+            installed.write(wanted)
+    return folder / "node_modules"
+
+
+def install(package, folder):
+    shutil.rmtree(folder / "node_modules", ignore_errors=True)
+    (folder / "package.json").write_text(package)
+    # Without optimisation, compiling takes a fifth of the time.
     quickly = {**os.environ, "CFLAGS": "-O0", "CXXFLAGS": "-O0"}
     command = [tool("npm"), "install", "--no-package-lock", "--no-audit", "--prefer-offline"]
     done = subprocess.run(command, cwd=folder, env=quickly, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    return folder / "node_modules"
