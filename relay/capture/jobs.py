@@ -186,10 +186,10 @@ class Captures(OpenFeature):
         return reading_s
 
     def on_published(self, conn: apsw.Connection, source: Source, acks: list[Ack]) -> None:
-        if (running := list(self._running.values())) and isinstance(source, OwnTable):
+        if isinstance(source, OwnTable) and (known := registry.everything(handle(conn))):
             # An ack has the subject as it was sent, which a template may have changed.
             sent = eras.History(conn).subjects
-            ids = {s: each.id for each in running for s in (each.subject, *sent(each.subject))}
+            ids = {s: each.id for each in known for s in (each.subject, *sent(each.subject))}
             ours = {r.id: r for ack in acks for r in ack.rows if r.subject in ids}
             strays = (ours[id_] for id_ in groups.strays(conn, ours))
             # An ack from before a restore is of a row that the database no longer has.

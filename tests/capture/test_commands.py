@@ -201,6 +201,17 @@ def test_an_old_event_that_is_replayed_is_reported(db, conn, shop, to_cdc):
     assert "an old event was published again" in shop("list").stdout
 
 
+def test_an_event_that_is_replayed_while_its_table_is_stopped_is_reported(db, conn, shop, to_cdc):
+    shop("add", "orders", "--backfill")
+    cli("run", *to_cdc, "--once")
+    conn.execute("ALTER TABLE orders RENAME TO sales")
+    cli("replay", "--key", "cdc.orders[1]", "--db", db)
+    cli("run", *to_cdc, "--once", expect=1)
+    conn.execute("ALTER TABLE sales RENAME TO orders")
+    cli("run", *to_cdc, "--once")
+    assert "an old event was published again" in shop("list").stdout
+
+
 def test_a_replayed_event_is_reported_under_a_subject_template(db, shop, to_cdc):
     template = "--subject-template", "cdc.{database}.{subject}"
     run = "run", "--once", "--databases", db.with_name("a*.db"), *to_cdc[2:], *template
