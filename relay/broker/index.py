@@ -20,7 +20,6 @@ from relay.broker.link import Denied, Link, Unavailable
 from relay.broker.scan import Stored
 from relay.broker.stream import Stream
 from relay.logs import log
-from relay.outbox.ids import is_generated
 from relay.outbox.row import Row
 
 _KEPT_S = 30
@@ -59,7 +58,7 @@ class Sent(Protocol):
     @property
     def body(self) -> bytes: ...
     @property
-    def identity(self) -> str | None: ...
+    def has_unique_id(self) -> bool: ...
     @property
     def aliases(self) -> tuple[str, ...]: ...
     @property
@@ -149,7 +148,7 @@ class StreamIndex:
         """Each row's sequence, if it is among what `by_id` found.
 
         Another database, or this one before a restore, may have chosen the same id. So bodies are
-        compared, unless the relay made the id and the row is older than the message.
+        compared, unless the id was made for this row and the row is older than the message.
         """
         alike = [[s for s in found.get(r.message_id, ()) if is_same(stream, s, r)] for r in rows]
         offset_ms = stream.clock_offset_ms - (0 if stream.ts else BLIND_SLACK_MS)
@@ -157,8 +156,7 @@ class StreamIndex:
             stored
             for row, each in zip(rows, alike, strict=True)
             for stored in each
-            if not 0 < row.due_at_ms < stored.at_ms + offset_ms
-            or not is_generated(row.message_id[len(row.identity or "") :])
+            if not (row.has_unique_id and 0 < row.due_at_ms < stored.at_ms + offset_ms)
         ]
         whole = await self._whole(stream, wanted) if wanted else {}
         return [

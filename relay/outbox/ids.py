@@ -26,8 +26,3 @@ os.register_at_fork(after_in_child=_random.seed)
 
 def new_id() -> str:
     return ((_random.getrandbits(128) ^ time_ns()) & _RANDOM_BITS | _MARK_BITS).to_bytes(16).hex()
-
-
-def is_generated(id_: bytes) -> bool:
-    """Whether it has the form. Only the stamp says for which row it was made."""
-    return len(id_) == 32 and id_[8:14] == MARK.encode()

@@ -15,7 +15,6 @@ from relay.broker.scan import Stored
 from relay.broker.stream import Stream, unix_ms
 from relay.clock import now_ms
 from relay.outbox import eras
-from relay.outbox.ids import is_generated
 from relay.outbox.selection import Selection
 from relay.outbox.streams import POSITION, Checkpoint
 from relay.outbox.view import END, IN_IDS, START, View, id_list
@@ -27,7 +26,7 @@ _STEP_ROWS = 500
 _COLUMNS = f"""
 id, coalesce(octet_length(body), 0), CAST({{sent_id}} AS BLOB), {{sent_bare}}, stream, {POSITION},
 stream_seq IS NULL, coalesce(CAST(published_at_ms AS INTEGER), 0),
-iif(duplicate, CAST(created_at_ms AS INTEGER), NULL), CAST(subject AS BLOB)
+iif(duplicate, CAST(created_at_ms AS INTEGER), NULL), CAST(subject AS BLOB), has_unique_id
 """
 
 #: "lost" went with the end of the stream, or with all of it. A "hole" may be on purpose.
@@ -49,13 +48,14 @@ class Published(NamedTuple):
     #: For a duplicate, which was stored at some time since.
     created_at_ms: int | None
     subject: bytes | None
+    has_unique_id: bool | None
 
 
 class _Content(NamedTuple):
     message_id: bytes
     subject: str
     body: bytes
-    identity: None = None
+    has_unique_id: bool = False
     aliases: tuple[str, ...] = ()
     due_at_ms: float = 0
 
@@ -148,8 +148,7 @@ class Comparison:
             placed = [s for s in placed if not stream.is_later(s.at_ms, row.at_ms)]
             # Behind an identity, another message under its id is this database's too.
             may_be_dropped = not row.is_bare and (row.is_batched or row.created_at_ms is not None)
-            own_id = row.message_id if row.is_bare else row.message_id.partition(b":")[2]
-            if placed or may_be_dropped or is_generated(own_id):
+            if placed or may_be_dropped or row.has_unique_id:
                 present[row.id] = (placed or alike)[0]
             else:
                 unsure.append(row)

@@ -7,14 +7,12 @@ import apsw
 from relay.broker.scan import Stored
 from relay.errors import IllegalTransition
 from relay.outbox import eras, repair
-from relay.outbox.ids import is_generated
 from relay.outbox.own import OwnTable
 from relay.outbox.source import Outbox
 from relay.outbox.subjects import is_subject
 
 _ROW = """
-SELECT coalesce(CAST(subject AS BLOB), x''), CAST(message_id AS BLOB),
-       coalesce(CAST(body AS BLOB), x'')
+SELECT coalesce(CAST(subject AS BLOB), x''), has_unique_id, coalesce(CAST(body AS BLOB), x'')
 FROM ({}) WHERE id = ? AND status = 'dead'
 """
 
@@ -35,7 +33,7 @@ def repeat(
             repair.retry(conn, source, [id_])
             return True
     # With a valid subject it may never have been edited, and be another message with that id.
-    elif not is_subject(subject) and (history.era.prefix or is_generated(row[1])):
+    elif not is_subject(subject) and (history.era.prefix or row[1]):
         edited = history.era.own_subject(stored.subject)
         if edited and isinstance(source, OwnTable) and may_be_edited:
             repair.edit(conn, source, id_, edited)

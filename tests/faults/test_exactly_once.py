@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 import relay
+from relay.clock import now_ms
 from relay.outbox.ids import MARK
 from tests.support import outbox
 from tests.support.client import Client
@@ -13,6 +14,8 @@ from tests.support.nats_server import NatsServer, permissions, require
 from tests.support.processes import cli, cli_json
 from tests.support.waiting import until
 
+#: It has the form of an id that a relay has made, for some other row.
+PASSED_ON = f"{1:08x}{MARK}{2:018x}"
 MAPPED = '[[source]]\ntable = "t"\nsubject = "topic"\nbody = "body"\nkey = "k"\n'
 TABLES = {
     "marked": f'{MAPPED}published_at = "sent_at"',
@@ -316,6 +319,29 @@ def test_row_whose_id_another_database_has_taken_is_dead(
     assert new_client.count("ORDERS") == rows
 
 
+def test_a_row_that_copies_the_id_and_time_of_a_message_is_not_read_back_as_it(conn, client, once):
+    add_stream(client)
+    publish(client, "orders.created", b"1", PASSED_ON)
+    outlast_the_window(client)
+    outbox.insert(conn, body="2", message_id=PASSED_ON, created_at_ms=now_ms() - 7_200_000)
+    once()
+    assert [each.data for each in ours(client)] == [b"1", b"2"]
+
+
+def test_reconcile_does_not_take_a_message_for_the_row_that_passes_on_its_id(
+    db, conn, server, client, once
+):
+    add_stream(client)
+    publish(client, "orders.created", b"1", PASSED_ON)
+    outlast_the_window(client)
+    outbox.insert(conn, "orders.other")
+    once()
+    outbox.insert(conn, body="2", message_id=PASSED_ON)
+    server.roll_back_after(once)
+    until(lambda: len(ours(client)) == 1)
+    assert cli_json("reconcile", "--db", db, "--nats", server.url, "--dry-run")["lost"] == 1
+
+
 def test_no_row_overtakes_one_whose_id_another_database_has_taken(db, conn, new_server, new_client):
     new_client.add_stream("ORDERS", ["orders.>"], allow_batched=True)
     publish(new_client, "orders.other", message_id="order-100")
@@ -362,7 +388,7 @@ def test_row_whose_id_a_message_that_is_gone_has_taken_waits_for_the_window(
 
 
 @pytest.mark.parametrize("runs_before", [0, 1])
-@pytest.mark.parametrize("taken", ["theirs", f"{1:08x}{MARK}{2:018x}"], ids=["chosen", "passed on"])
+@pytest.mark.parametrize("taken", ["theirs", PASSED_ON], ids=["chosen", "passed on"])
 def test_a_start_puts_no_row_in_doubt_that_was_never_sent(
     db, conn, new_server, new_client, taken, runs_before
 ):
