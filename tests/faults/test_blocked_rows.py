@@ -1,7 +1,6 @@
 """Rows that cannot go must cost the others nothing, and the machine little."""
 
 import hashlib
-import time
 from pathlib import Path
 
 import pytest
@@ -88,17 +87,16 @@ def test_oversized_row_is_judged_without_loading_it(conn, client, relay_to_order
 
 
 @pytest.mark.slow
-def test_idle_relay_writes_nothing(db, conn, relay_to_orders):
+def test_idle_relay_writes_nothing(conn, client, relay_to_orders):
     outbox.fill(conn, 10)
     outbox.insert(conn, "not valid")
     daemon = relay_to_orders()
     until(lambda: conn.execute("SELECT created FROM relay_streams").get)
-    version, started_s = conn.pragma("data_version"), time.monotonic()
-    # Long enough for each of its periodic jobs but retention to come round.
-    while time.monotonic() - started_s < 6:
-        assert daemon.get("/healthz")[0] == 200
-        assert conn.pragma("data_version") == version
-        time.sleep(0.2)
+    version, listings = conn.pragma("data_version"), client.listen("$JS.API.STREAM.LIST")
+    # Between two of these, each of its periodic jobs but retention comes round.
+    until(lambda: len(listings) >= 2, timeout=30)
+    assert daemon.get("/healthz")[0] == 200
+    assert conn.pragma("data_version") == version
 
 
 def test_deleting_published_rows_causes_no_rescan(conn, relay_to_orders):
