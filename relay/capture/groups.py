@@ -16,7 +16,7 @@ from msgspec import json
 
 from relay.capture.events import Events
 from relay.capture.registry import Capture
-from relay.outbox.ids import MARK, STAMP
+from relay.outbox.ids import STAMP
 from relay.sqlite.handle import Connection, handle
 
 #: A scan's event counts once, and once more for each so many bytes.
@@ -91,7 +91,7 @@ def writes(capture: Capture, events: Events, *, is_scan: bool) -> list[tuple[str
         "subject": capture.subject,
         # A key has a lower limit than a subject's and a row's name together.
         "prefix": capture.subject[:128],
-        "token": (token := capture.salt + MARK + secrets.token_hex(7)),
+        "token": (token := capture.salt + secrets.token_hex(10)),
         "stamp": token[STAMP],
         "bodies": b"".join(bodies),
         "index": json.encode(index).decode(),

@@ -1,22 +1,16 @@
 """The message ids that the relay makes. Any other may be one that another database has chosen too.
 
-They are 32 hex digits, of which six are a mark. The default of `message_id` has the same form.
-A service can pass such an id on to a row of its own, so only the row that it was made for has its
-next eight digits in `id_stamp`.
+They are 32 hex digits, as the default of `message_id` is. A service can pass such an id on to a row
+of its own, so only the row that it was made for has eight of its digits in `id_stamp`.
 """
 
 import os
 from random import Random
 from time import time_ns
 
-#: It follows the first eight digits, so that either end of an id is random.
-MARK = "804627"
-
 STAMP = slice(14, 22)
 #: SQL for whether a row of `relay_outbox` is the one that its id was made for.
 IS_STAMPED = "octet_length(message_id) = 32 AND substr(message_id, 15, 8) = id_stamp"
-
-_MARK_BITS, _RANDOM_BITS = int(MARK, 16) << 72, ~(0xFFFFFF << 72)
 
 # To ask the system for each id would add a tenth to a transaction. The time is mixed in for copies
 # of a process that Python does not hear of, as a restored snapshot is.
@@ -25,4 +19,4 @@ os.register_at_fork(after_in_child=_random.seed)
 
 
 def new_id() -> str:
-    return ((_random.getrandbits(128) ^ time_ns()) & _RANDOM_BITS | _MARK_BITS).to_bytes(16).hex()
+    return (_random.getrandbits(128) ^ time_ns()).to_bytes(16).hex()

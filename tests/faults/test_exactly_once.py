@@ -7,15 +7,15 @@ import pytest
 
 import relay
 from relay.clock import now_ms
-from relay.outbox.ids import MARK
+from relay.outbox.ids import new_id
 from tests.support import outbox
 from tests.support.client import Client
 from tests.support.nats_server import NatsServer, permissions, require
 from tests.support.processes import cli, cli_json
 from tests.support.waiting import until
 
-#: It has the form of an id that a relay has made, for some other row.
-PASSED_ON = f"{1:08x}{MARK}{2:018x}"
+#: An id that was made for some other row.
+PASSED_ON = new_id()
 MAPPED = '[[source]]\ntable = "t"\nsubject = "topic"\nbody = "body"\nkey = "k"\n'
 TABLES = {
     "marked": f'{MAPPED}published_at = "sent_at"',

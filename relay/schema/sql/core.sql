@@ -50,7 +50,7 @@ CREATE TABLE IF NOT EXISTS relay_outbox (
     -- The producer's columns come last, so that reading a row's state never walks a large body.
     deliver_at_ms   INTEGER,
     message_id      TEXT NOT NULL ON CONFLICT REPLACE
-                    DEFAULT (lower(printf('%08x804627%08x%010x', random() & 0xFFFFFFFF,
+                    DEFAULT (lower(printf('%014x%08x%010x', random() & 0xFFFFFFFFFFFFFF,
                         round((julianday('now') - 2440587.5) * 86400000) & 0xFFFFFFFF,
                         random() & 0xFFFFFFFFFF))),
     subject         TEXT,

@@ -19,7 +19,7 @@ CREATE TABLE relay_channel_cursors (
     checked_ms     INTEGER NOT NULL DEFAULT 0,
     broker_run     TEXT
 ) WITHOUT ROWID;
-INSERT INTO "relay_channel_cursors" VALUES('ORDERS','{RELAY_EVENTS_ORDERS created}',1,0,0,1798785549637,'NBL3D5P5JZIKALSWRWVAQHUC5RJPVETFAPDMD5MAZ3JB4JVU33GTOCR3 {ORDERS created}');
+INSERT INTO "relay_channel_cursors" VALUES('ORDERS','{RELAY_EVENTS_ORDERS created}',1,0,0,1798791982811,'NDLANMZFIOR5T6X67X5VSZSZKD5OR6GRHKYYGUTJXAIEJDUXVMWFC2SA {ORDERS created}');
 CREATE TABLE relay_channels (
     name         TEXT PRIMARY KEY,
     stream       TEXT NOT NULL,
@@ -40,8 +40,8 @@ CREATE TABLE relay_channels (
     -- Published rows from this id on may lack their deliveries, which the daemon then adds.
     untracked_id INTEGER
 ) WITHOUT ROWID;
-INSERT INTO "relay_channels" VALUES('billing','ORDERS','["orders.created"]',21,30000,1,'84e9d958bc28218a','b364320866fa3969',1,1798785548329,0,NULL);
-INSERT INTO "relay_channels" VALUES('shipping','ORDERS','["orders.paid"]',21,30000,1,'84e9d958bc28218a','d8561e39820609fc',1,1798785548760,0,NULL);
+INSERT INTO "relay_channels" VALUES('billing','ORDERS','["orders.created"]',21,30000,1,'647664e23f1ce64a','3dc1958c5b240269',1,1798791980052,0,NULL);
+INSERT INTO "relay_channels" VALUES('shipping','ORDERS','["orders.paid"]',21,30000,1,'647664e23f1ce64a','f27df2206121d753',1,1798791981058,0,NULL);
 CREATE TABLE relay_deliveries (
     id            INTEGER PRIMARY KEY AUTOINCREMENT,
     outbox_id     INTEGER NOT NULL,
@@ -67,9 +67,9 @@ CREATE TABLE relay_deliveries (
     after_event   INTEGER NOT NULL DEFAULT 0,
     until_ms      INTEGER
 );
-INSERT INTO "relay_deliveries" VALUES(1,1,'sent-1','billing','orders.created','created',0,NULL,NULL,1,NULL,NULL,1798785548831,1798785549351,1798785549351,NULL,0,NULL);
-INSERT INTO "relay_deliveries" VALUES(2,2,'sent-2','billing','orders.created','created',0,NULL,NULL,5,NULL,NULL,1798785548831,1798785549351,1798785549351,NULL,0,NULL);
-INSERT INTO "relay_deliveries" VALUES(3,3,'terminated','shipping','orders.paid','error',0,'the service terminated it',NULL,2,NULL,NULL,1798785548831,1798785549351,1798785549637,NULL,0,NULL);
+INSERT INTO "relay_deliveries" VALUES(1,1,'sent-1','billing','orders.created','created',0,NULL,NULL,1,NULL,NULL,1798791981226,1798791982508,1798791982508,NULL,0,NULL);
+INSERT INTO "relay_deliveries" VALUES(2,2,'sent-2','billing','orders.created','created',0,NULL,NULL,4,NULL,NULL,1798791981226,1798791982508,1798791982508,NULL,0,NULL);
+INSERT INTO "relay_deliveries" VALUES(3,3,'terminated','shipping','orders.paid','error',0,'the service terminated it',NULL,2,NULL,NULL,1798791981226,1798791982508,1798791982811,NULL,0,NULL);
 CREATE TABLE relay_execution_data (
     seq       INTEGER PRIMARY KEY,
     execution INTEGER NOT NULL,
@@ -167,10 +167,10 @@ CREATE TABLE relay_executions (
     CHECK (min(attempt, lease_epoch, retries_used, retry_first_ms, retry_cap_ms) >= 0
         AND max(attempt, lease_epoch, retries_used, retry_first_ms, retry_cap_ms) < 1e15)
 ) STRICT;
-INSERT INTO "relay_executions" VALUES(1,'done','default','mail','completed',0,0,'',NULL,NULL,NULL,1,0,'63c728da133debfbd6b3f7a900000001','w',NULL,NULL,0,NULL,NULL,'all',3,0,1000,60000,NULL,NULL,NULL,1798785548832,1798785548841,1798785548840,1798785548841,NULL,NULL,NULL,'{"team":"shop"}');
-INSERT INTO "relay_executions" VALUES(2,'suspended','default','mail','suspended',0,0,'smtp ',NULL,NULL,NULL,1,0,'9322bd0774dc2455117f72ae00000002','w',NULL,NULL,0,NULL,NULL,'all',3,0,1000,60000,'approval',NULL,0,1798785548841,1798785548843,1798785548842,NULL,50.0,'half',NULL,'{}');
-INSERT INTO "relay_executions" VALUES(3,'waiting','default','mail','waiting',0,0,'',NULL,NULL,NULL,0,0,NULL,NULL,NULL,NULL,0,NULL,NULL,'all',3,0,1000,60000,NULL,NULL,NULL,1798785549659,1798785549659,NULL,NULL,NULL,NULL,NULL,'{}');
-INSERT INTO "relay_executions" VALUES(4,'abandoned','default','print','running',0,0,'',1798785549661,1798785549660,NULL,1,0,'cc95b153ea66067d1159741300000004','w',NULL,NULL,0,NULL,NULL,'all',3,0,1,1,NULL,NULL,NULL,1798785549660,1798785549660,1798785549660,NULL,NULL,NULL,NULL,'{}');
+INSERT INTO "relay_executions" VALUES(1,'done','default','mail','completed',0,0,'',NULL,NULL,NULL,1,0,'82b03928a4a339c1b8fda7bd00000001','w',NULL,NULL,0,NULL,NULL,'all',3,0,1000,60000,NULL,NULL,NULL,1798791981226,1798791981242,1798791981241,1798791981242,NULL,NULL,NULL,'{"team":"shop"}');
+INSERT INTO "relay_executions" VALUES(2,'suspended','default','mail','suspended',0,0,'smtp ',NULL,NULL,NULL,1,0,'d8d6d5d21c20c2c4bd8ba16a00000002','w',NULL,NULL,0,NULL,NULL,'all',3,0,1000,60000,'approval',NULL,0,1798791981243,1798791981253,1798791981245,NULL,50.0,'half',NULL,'{}');
+INSERT INTO "relay_executions" VALUES(3,'waiting','default','mail','waiting',0,0,'',NULL,NULL,NULL,0,0,NULL,NULL,NULL,NULL,0,NULL,NULL,'all',3,0,1000,60000,NULL,NULL,NULL,1798791982860,1798791982860,NULL,NULL,NULL,NULL,NULL,'{}');
+INSERT INTO "relay_executions" VALUES(4,'abandoned','default','print','running',0,0,'',1798791982867,1798791982866,NULL,1,0,'e13b3b09776d2dee0b0d950200000004','w',NULL,NULL,0,NULL,NULL,'all',3,0,1,1,NULL,NULL,NULL,1798791982865,1798791982866,1798791982866,NULL,NULL,NULL,NULL,'{}');
 CREATE TABLE relay_frames (
     -- The daemon's cursor. With AUTOINCREMENT no trimming can bring a position back.
     position            INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -194,9 +194,9 @@ CREATE TABLE relay_frames (
     -- Only the attempt's latest summary frame has it.
     document            TEXT
 ) STRICT;
-INSERT INTO "relay_frames" VALUES(1,2,0,1798785548842,0,'durable',1,0,0,NULL,0.0,0,NULL,'{"Level":"info"}',X'6C696E652031',NULL);
-INSERT INTO "relay_frames" VALUES(2,2,0,1798785548843,0,'summary',2,0,0,NULL,0.0,1,1798785548843,NULL,X'7B227061676573223A317D','{"pages":1}');
-INSERT INTO "relay_frames" VALUES(3,2,0,1798785548843,1,'best_effort',2,1,0,1798785548843,0.0,1,1798785548843,NULL,X'FF',NULL);
+INSERT INTO "relay_frames" VALUES(1,2,0,1798791981246,0,'durable',1,0,0,NULL,0.0,0,NULL,'{"Level":"info"}',X'6C696E652031',NULL);
+INSERT INTO "relay_frames" VALUES(2,2,0,1798791981249,0,'summary',2,0,0,NULL,0.0,1,1798791981249,NULL,X'7B227061676573223A317D','{"pages":1}');
+INSERT INTO "relay_frames" VALUES(3,2,0,1798791981253,0,'best_effort',2,1,0,1798791981253,0.0,1,1798791981249,NULL,X'FF',NULL);
 CREATE TABLE relay_identities (
     number           INTEGER PRIMARY KEY,
     -- As it is sent before each message id. Empty with a relay of its own.
@@ -221,8 +221,8 @@ CREATE TABLE relay_lanes (
     expired          INTEGER NOT NULL DEFAULT 0,
     cancelled        INTEGER NOT NULL DEFAULT 0
 ) STRICT, WITHOUT ROWID;
-INSERT INTO "relay_lanes" VALUES('mail',0,1798785548842,1,0,1,1,0,0,0);
-INSERT INTO "relay_lanes" VALUES('print',0,1798785549660,0,1,0,0,0,0,0);
+INSERT INTO "relay_lanes" VALUES('mail',0,1798791981245,1,0,1,1,0,0,0);
+INSERT INTO "relay_lanes" VALUES('print',0,1798791982866,0,1,0,0,0,0,0);
 CREATE TABLE relay_meta (
     -- The key is named for the format, so that one format's SQL fails at once on another's file.
     format_2       INTEGER PRIMARY KEY CHECK (format_2 = 1),
@@ -268,7 +268,7 @@ CREATE TABLE relay_outbox (
     -- The producer's columns come last, so that reading a row's state never walks a large body.
     deliver_at_ms   INTEGER,
     message_id      TEXT NOT NULL ON CONFLICT REPLACE
-                    DEFAULT (lower(printf('%08x804627%08x%010x', random() & 0xFFFFFFFF,
+                    DEFAULT (lower(printf('%014x%08x%010x', random() & 0xFFFFFFFFFFFFFF,
                         round((julianday('now') - 2440587.5) * 86400000) & 0xFFFFFFFF,
                         random() & 0xFFFFFFFFFF))),
     subject         TEXT,
@@ -276,29 +276,29 @@ CREATE TABLE relay_outbox (
     headers         TEXT,
     body            BLOB
 );
-INSERT INTO "relay_outbox" VALUES(1,'published',0,0,NULL,NULL,NULL,1798785548831,1798785549350,NULL,'ORDERS',1,NULL,NULL,0,NULL,X'000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'sent-1','orders.created','a','{"Tenant":"shop"}','{}');
-INSERT INTO "relay_outbox" VALUES(2,'published',0,0,NULL,NULL,NULL,1798785548831,1798785549351,NULL,'ORDERS',5,NULL,NULL,0,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'sent-2','orders.created','a',NULL,'{}');
-INSERT INTO "relay_outbox" VALUES(3,'published',0,0,NULL,NULL,NULL,1798785548831,1798785549350,NULL,'ORDERS',2,NULL,NULL,0,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'terminated','orders.paid',NULL,NULL,'{}');
-INSERT INTO "relay_outbox" VALUES(4,'pending',1,1,'no_stream','no stream takes late.order; create one, or add the subject to a stream',1798785549774,1798785548831,NULL,1798785549352,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'failing','late.order','b',NULL,'{}');
-INSERT INTO "relay_outbox" VALUES(5,'pending',0,0,NULL,NULL,NULL,1798785548831,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'behind-failing','orders.created','b',NULL,'{}');
-INSERT INTO "relay_outbox" VALUES(6,'dead',1,0,'invalid','subject contains ''*''; use no spaces, control characters or wildcards',NULL,1798785548832,NULL,1798785549341,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'cff94220',NULL,'dead','orders.*','c',NULL,NULL);
-INSERT INTO "relay_outbox" VALUES(7,'pending',0,0,NULL,NULL,NULL,1798785548832,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'behind-dead','orders.created','c',NULL,'{}');
-INSERT INTO "relay_outbox" VALUES(8,'pending',0,0,NULL,NULL,NULL,1798785548832,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,7258118400000,'delayed','orders.created',NULL,NULL,'{}');
-INSERT INTO "relay_outbox" VALUES(9,'published',0,0,NULL,NULL,NULL,1798785548832,1798785549350,NULL,'WORK',1,NULL,NULL,0,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'a1cfc56a',NULL,'b5c6eea5804627a1cfc56aa7e7e8ad8e','executions.default.mail.lifecycle.created','execution:done',NULL,'{"execution_id":"done","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798785548832,"namespace":"default","lane":"mail","tags":{"team":"shop"},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
-INSERT INTO "relay_outbox" VALUES(10,'published',0,0,NULL,NULL,NULL,1798785548840,1798785549351,NULL,'WORK',4,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'cfd946bd',NULL,'0c16a540804627cfd946bd5c74bda7dd','executions.default.mail.lease.acquired','execution:done',NULL,'{"execution_id":"done","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798785548840,"namespace":"default","lane":"mail","tags":{"team":"shop"},"lease_id":"63c728da133debfbd6b3f7a900000001","lease_epoch":1,"worker":"w","expires_at_ms":1798785578840}');
-INSERT INTO "relay_outbox" VALUES(11,'published',0,0,NULL,NULL,NULL,1798785548841,1798785549352,NULL,'WORK',7,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'bbc82214',NULL,'136d1b7d804627bbc8221403ccbe6536','executions.default.mail.lease.released','execution:done',NULL,'{"execution_id":"done","kind":"lease","type":"released","state":"completed","attempt":0,"occurred_at_ms":1798785548841,"namespace":"default","lane":"mail","tags":{"team":"shop"},"lease_id":"63c728da133debfbd6b3f7a900000001","lease_epoch":1,"worker":"w","expires_at_ms":1798785578840}');
-INSERT INTO "relay_outbox" VALUES(12,'published',0,0,NULL,NULL,NULL,1798785548841,1798785549352,NULL,'WORK',9,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'c22ec496',NULL,'d629607d804627c22ec4961508c3a47d','executions.default.mail.completion.completed','execution:done',NULL,'{"execution_id":"done","kind":"completion","type":"completed","state":"completed","attempt":0,"occurred_at_ms":1798785548841,"namespace":"default","lane":"mail","tags":{"team":"shop"}}');
-INSERT INTO "relay_outbox" VALUES(13,'published',0,0,NULL,NULL,NULL,1798785548841,1798785549350,NULL,'WORK',2,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'12f86d77',NULL,'807d69f680462712f86d7764748d8328','executions.default.mail.lifecycle.created','execution:suspended',NULL,'{"execution_id":"suspended","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798785548841,"namespace":"default","lane":"mail","tags":{},"priority":0,"capabilities":["smtp"],"due_at_ms":null,"deadline_at_ms":null}');
-INSERT INTO "relay_outbox" VALUES(14,'published',0,0,NULL,NULL,NULL,1798785548842,1798785549351,NULL,'WORK',5,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'681a141c',NULL,'0a6eafbc804627681a141c109907567f','executions.default.mail.lease.acquired','execution:suspended',NULL,'{"execution_id":"suspended","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798785548842,"namespace":"default","lane":"mail","tags":{},"lease_id":"9322bd0774dc2455117f72ae00000002","lease_epoch":1,"worker":"w","expires_at_ms":1798785578842}');
-INSERT INTO "relay_outbox" VALUES(15,'published',0,0,NULL,NULL,NULL,1798785548842,1798785549350,NULL,'WORK',3,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'97699cb6',NULL,'dc1c6cf180462797699cb6aa20a19130','frames.default.mail.suspended.0','frames:suspended:0','{"Relay-Frame-Id":"1798785548842-0","Relay-Frame-Mode":"durable","Level":"info"}',X'6C696E652031');
-INSERT INTO "relay_outbox" VALUES(16,'published',0,0,NULL,NULL,NULL,1798785548843,1798785549351,NULL,'WORK',6,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'7a558489',NULL,'c9bf41bb8046277a558489a5cbe8dd70','frames.default.mail.suspended.0','frames:suspended:0','{"Relay-Frame-Id":"1798785548843-0","Relay-Frame-Mode":"summary","Relay-Summary-Version":"1"}',X'7B227061676573223A317D');
-INSERT INTO "relay_outbox" VALUES(17,'published',0,0,NULL,NULL,NULL,1798785548843,1798785549352,NULL,'WORK',8,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000','frames:suspended:0','62a32252',NULL,'6158171980462762a3225287bb81d812','executions.default.mail.lease.released','execution:suspended',NULL,'{"execution_id":"suspended","kind":"lease","type":"released","state":"suspended","attempt":0,"occurred_at_ms":1798785548843,"namespace":"default","lane":"mail","tags":{},"lease_id":"9322bd0774dc2455117f72ae00000002","lease_epoch":1,"worker":"w","expires_at_ms":1798785578842}');
-INSERT INTO "relay_outbox" VALUES(18,'published',0,0,NULL,NULL,NULL,1798785548843,1798785549352,NULL,'WORK',10,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000','frames:suspended:0','ac94f557',NULL,'0ff3d8f5804627ac94f557cfea70d034','executions.default.mail.lifecycle.suspended','execution:suspended',NULL,'{"execution_id":"suspended","kind":"lifecycle","type":"suspended","state":"suspended","attempt":0,"occurred_at_ms":1798785548843,"namespace":"default","lane":"mail","tags":{},"waitpoint":"approval","timeout_at_ms":null,"signal_id":null}');
-INSERT INTO "relay_outbox" VALUES(19,'pending',0,0,NULL,NULL,NULL,1798785549657,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'pending','orders.created','a','{"Tenant":"shop"}',X'00FF');
-INSERT INTO "relay_outbox" VALUES(20,'pending',0,0,NULL,NULL,NULL,1798785549658,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,1577836800000,'due','orders.created',NULL,NULL,'{}');
-INSERT INTO "relay_outbox" VALUES(21,'pending',0,0,NULL,NULL,NULL,1798785549659,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'b78c3b17',NULL,'856ad04d804627b78c3b17939348f21d','executions.default.mail.lifecycle.created','execution:waiting',NULL,'{"execution_id":"waiting","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798785549659,"namespace":"default","lane":"mail","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
-INSERT INTO "relay_outbox" VALUES(22,'pending',0,0,NULL,NULL,NULL,1798785549660,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'f94827a3',NULL,'74600f5d804627f94827a375438e7a11','executions.default.print.lifecycle.created','execution:abandoned',NULL,'{"execution_id":"abandoned","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798785549660,"namespace":"default","lane":"print","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
-INSERT INTO "relay_outbox" VALUES(23,'pending',0,0,NULL,NULL,NULL,1798785549660,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'6e77cb47',NULL,'6c34f4c98046276e77cb47a9f8a4699f','executions.default.print.lease.acquired','execution:abandoned',NULL,'{"execution_id":"abandoned","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798785549660,"namespace":"default","lane":"print","tags":{},"lease_id":"cc95b153ea66067d1159741300000004","lease_epoch":1,"worker":"w","expires_at_ms":1798785549661}');
+INSERT INTO "relay_outbox" VALUES(1,'published',0,0,NULL,NULL,NULL,1798791981226,1798791982501,NULL,'ORDERS',1,NULL,NULL,0,NULL,X'000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'sent-1','orders.created','a','{"Tenant":"shop"}','{}');
+INSERT INTO "relay_outbox" VALUES(2,'published',0,0,NULL,NULL,NULL,1798791981226,1798791982508,NULL,'ORDERS',4,NULL,NULL,0,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'sent-2','orders.created','a',NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(3,'published',0,0,NULL,NULL,NULL,1798791981226,1798791982501,NULL,'ORDERS',2,NULL,NULL,0,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'terminated','orders.paid',NULL,NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(4,'pending',1,1,'no_stream','no stream takes late.order; create one, or add the subject to a stream',1798791982959,1798791981226,NULL,1798791982510,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'failing','late.order','b',NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(5,'pending',0,0,NULL,NULL,NULL,1798791981226,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'behind-failing','orders.created','b',NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(6,'dead',1,0,'invalid','subject contains ''*''; use no spaces, control characters or wildcards',NULL,1798791981226,NULL,1798791982491,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'d05b68aa',NULL,'dead','orders.*','c',NULL,NULL);
+INSERT INTO "relay_outbox" VALUES(7,'pending',0,0,NULL,NULL,NULL,1798791981226,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'behind-dead','orders.created','c',NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(8,'pending',0,0,NULL,NULL,NULL,1798791981226,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,7258118400000,'delayed','orders.created',NULL,NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(9,'published',0,0,NULL,NULL,NULL,1798791981226,1798791982501,NULL,'WORK',1,NULL,NULL,0,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'3197c61d',NULL,'b62d23bd6ce2c83197c61dc796c16869','executions.default.mail.lifecycle.created','execution:done',NULL,'{"execution_id":"done","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798791981226,"namespace":"default","lane":"mail","tags":{"team":"shop"},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
+INSERT INTO "relay_outbox" VALUES(10,'published',0,0,NULL,NULL,NULL,1798791981241,1798791982508,NULL,'WORK',4,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'3bba801e',NULL,'7e66a34f88e8a33bba801ec1b1111829','executions.default.mail.lease.acquired','execution:done',NULL,'{"execution_id":"done","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798791981241,"namespace":"default","lane":"mail","tags":{"team":"shop"},"lease_id":"82b03928a4a339c1b8fda7bd00000001","lease_epoch":1,"worker":"w","expires_at_ms":1798792011241}');
+INSERT INTO "relay_outbox" VALUES(11,'published',0,0,NULL,NULL,NULL,1798791981242,1798791982508,NULL,'WORK',7,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'f736af39',NULL,'aba39bca2df7d2f736af396fa4cb40c5','executions.default.mail.lease.released','execution:done',NULL,'{"execution_id":"done","kind":"lease","type":"released","state":"completed","attempt":0,"occurred_at_ms":1798791981242,"namespace":"default","lane":"mail","tags":{"team":"shop"},"lease_id":"82b03928a4a339c1b8fda7bd00000001","lease_epoch":1,"worker":"w","expires_at_ms":1798792011241}');
+INSERT INTO "relay_outbox" VALUES(12,'published',0,0,NULL,NULL,NULL,1798791981242,1798791982509,NULL,'WORK',9,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'8ea0d0b9',NULL,'600d76ebe1da338ea0d0b99997826867','executions.default.mail.completion.completed','execution:done',NULL,'{"execution_id":"done","kind":"completion","type":"completed","state":"completed","attempt":0,"occurred_at_ms":1798791981242,"namespace":"default","lane":"mail","tags":{"team":"shop"}}');
+INSERT INTO "relay_outbox" VALUES(13,'published',0,0,NULL,NULL,NULL,1798791981243,1798791982501,NULL,'WORK',2,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'242f8114',NULL,'94200099778574242f81146b46f192bb','executions.default.mail.lifecycle.created','execution:suspended',NULL,'{"execution_id":"suspended","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798791981243,"namespace":"default","lane":"mail","tags":{},"priority":0,"capabilities":["smtp"],"due_at_ms":null,"deadline_at_ms":null}');
+INSERT INTO "relay_outbox" VALUES(14,'published',0,0,NULL,NULL,NULL,1798791981245,1798791982508,NULL,'WORK',5,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'cc9d73a4',NULL,'d99005a104ce6fcc9d73a4742a44ec75','executions.default.mail.lease.acquired','execution:suspended',NULL,'{"execution_id":"suspended","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798791981245,"namespace":"default","lane":"mail","tags":{},"lease_id":"d8d6d5d21c20c2c4bd8ba16a00000002","lease_epoch":1,"worker":"w","expires_at_ms":1798792011245}');
+INSERT INTO "relay_outbox" VALUES(15,'published',0,0,NULL,NULL,NULL,1798791981248,1798791982501,NULL,'WORK',3,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'00880a06',NULL,'18714ce2eed08900880a06bf84b2e3fd','frames.default.mail.suspended.0','frames:suspended:0','{"Relay-Frame-Id":"1798791981246-0","Relay-Frame-Mode":"durable","Level":"info"}',X'6C696E652031');
+INSERT INTO "relay_outbox" VALUES(16,'published',0,0,NULL,NULL,NULL,1798791981253,1798791982508,NULL,'WORK',6,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'23f9d403',NULL,'5e18c849e8e2c523f9d40322b4d510bc','frames.default.mail.suspended.0','frames:suspended:0','{"Relay-Frame-Id":"1798791981249-0","Relay-Frame-Mode":"summary","Relay-Summary-Version":"1"}',X'7B227061676573223A317D');
+INSERT INTO "relay_outbox" VALUES(17,'published',0,0,NULL,NULL,NULL,1798791981253,1798791982508,NULL,'WORK',8,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000','frames:suspended:0','ae1d0fd7',NULL,'fe442e017c4e28ae1d0fd708db01e61e','executions.default.mail.lease.released','execution:suspended',NULL,'{"execution_id":"suspended","kind":"lease","type":"released","state":"suspended","attempt":0,"occurred_at_ms":1798791981253,"namespace":"default","lane":"mail","tags":{},"lease_id":"d8d6d5d21c20c2c4bd8ba16a00000002","lease_epoch":1,"worker":"w","expires_at_ms":1798792011245}');
+INSERT INTO "relay_outbox" VALUES(18,'published',0,0,NULL,NULL,NULL,1798791981253,1798791982509,NULL,'WORK',10,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000','frames:suspended:0','cedcc45a',NULL,'a7a2546661c04acedcc45a689cf7ec5b','executions.default.mail.lifecycle.suspended','execution:suspended',NULL,'{"execution_id":"suspended","kind":"lifecycle","type":"suspended","state":"suspended","attempt":0,"occurred_at_ms":1798791981253,"namespace":"default","lane":"mail","tags":{},"waitpoint":"approval","timeout_at_ms":null,"signal_id":null}');
+INSERT INTO "relay_outbox" VALUES(19,'pending',0,0,NULL,NULL,NULL,1798791982859,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'pending','orders.created','a','{"Tenant":"shop"}',X'00FF');
+INSERT INTO "relay_outbox" VALUES(20,'pending',0,0,NULL,NULL,NULL,1798791982860,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,1577836800000,'due','orders.created',NULL,NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(21,'pending',0,0,NULL,NULL,NULL,1798791982860,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'773bdfe8',NULL,'4ce09691b66a64773bdfe83e4815f363','executions.default.mail.lifecycle.created','execution:waiting',NULL,'{"execution_id":"waiting","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798791982860,"namespace":"default","lane":"mail","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
+INSERT INTO "relay_outbox" VALUES(22,'pending',0,0,NULL,NULL,NULL,1798791982865,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'ce364502',NULL,'37bbbe8fe64b79ce3645029ccc652a9c','executions.default.print.lifecycle.created','execution:abandoned',NULL,'{"execution_id":"abandoned","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798791982865,"namespace":"default","lane":"print","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
+INSERT INTO "relay_outbox" VALUES(23,'pending',0,0,NULL,NULL,NULL,1798791982866,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'400b0fa4',NULL,'7c2ba82e14c911400b0fa4575673f2b8','executions.default.print.lease.acquired','execution:abandoned',NULL,'{"execution_id":"abandoned","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798791982866,"namespace":"default","lane":"print","tags":{},"lease_id":"e13b3b09776d2dee0b0d950200000004","lease_epoch":1,"worker":"w","expires_at_ms":1798791982867}');
 CREATE TABLE relay_schedules (
     lane       TEXT NOT NULL,
     name       TEXT NOT NULL,
@@ -348,9 +348,9 @@ CREATE TABLE relay_source_rows (
     body            BLOB,
     PRIMARY KEY (source, id)
 ) WITHOUT ROWID;
-INSERT INTO "relay_source_rows" VALUES(1,1,'57090ce35370e17b65f74e8abae95864',0,'published',0,0,NULL,NULL,NULL,NULL,1798785549351,'ORDERS',3,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "relay_source_rows" VALUES(1,2,'91024d53cb3694737dc1ab534f347761',0,'pending',1,1,'no_stream','no stream takes late.job; create one, or add the subject to a stream',1798785549668,1798785549353,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "relay_source_rows" VALUES(2,1,'aeaf69985b6e7e55d0181b606089dcc3',0,'published',0,0,NULL,NULL,NULL,NULL,1798785549351,'ORDERS',4,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_source_rows" VALUES(1,1,'c1f6c26bc34809c66362d840525c08ec',0,'published',0,0,NULL,NULL,NULL,NULL,1798791982501,'ORDERS',3,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_source_rows" VALUES(1,2,'27ec2f19314abe534341ff08943f45f0',0,'pending',1,1,'no_stream','no stream takes late.job; create one, or add the subject to a stream',1798791982913,1798791982510,NULL,NULL,NULL,NULL,NULL,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_source_rows" VALUES(2,1,'c020d409af531481ca865c333791d718',0,'published',0,0,NULL,NULL,NULL,NULL,1798791982508,'ORDERS',5,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE relay_sources (
     id         INTEGER PRIMARY KEY,
     name       TEXT NOT NULL UNIQUE,
@@ -370,8 +370,8 @@ CREATE TABLE relay_sources (
     -- BabelQueue rows up to this id go by their envelope's id. NULL stands for the table's last.
     envelope_ids_through INTEGER DEFAULT 0
 );
-INSERT INTO "relay_sources" VALUES(1,'jobs','{"table":"jobs","name":"jobs","subject":"topic","body":"payload","key":"account","status":"state","pending":"NEW","published":"SENT"}',X'{folder in hex}2F6170702E6462',1,'eb627c394c035404','["account", "id", "payload", "topic"]',-9223372036854775808,0,'["id", "topic", "payload", "account", "state"]',21,0);
-INSERT INTO "relay_sources" VALUES(2,'audit','{"table":"audit","name":"audit","subject":"orders.audit.{action}"}',X'{folder in hex}2F6170702E6462',1,'d5a422dcc89fb3bb','["action", "id"]',1,0,'["id", "action"]',22,0);
+INSERT INTO "relay_sources" VALUES(1,'jobs','{"table":"jobs","name":"jobs","subject":"topic","body":"payload","key":"account","status":"state","pending":"NEW","published":"SENT"}',X'{folder in hex}2F6170702E6462',1,'2dae9b8cb9718f42','["account", "id", "payload", "topic"]',-9223372036854775808,0,'["id", "topic", "payload", "account", "state"]',21,0);
+INSERT INTO "relay_sources" VALUES(2,'audit','{"table":"audit","name":"audit","subject":"orders.audit.{action}"}',X'{folder in hex}2F6170702E6462',1,'8e50e6cc2ba38375','["action", "id"]',1,0,'["id", "action"]',22,0);
 CREATE TABLE relay_streams (
     name           TEXT PRIMARY KEY,
     -- The broker's own text for the stream's creation time, and whether its version never shifts it.
@@ -396,8 +396,8 @@ CREATE TABLE relay_streams (
     first_copy_id  INTEGER,
     last_copy_id   INTEGER
 ) WITHOUT ROWID;
-INSERT INTO "relay_streams" VALUES('ORDERS','{ORDERS created}',1,5,X'73656E742D32',1798785549351,0,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "relay_streams" VALUES('WORK','{WORK created}',1,10,X'3066663364386635383034363237616339346635353763666561373064303334',1798785549352,0,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_streams" VALUES('ORDERS','{ORDERS created}',1,5,X'6330323064343039616635333134383163613836356333333337393164373138',1798791982508,0,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_streams" VALUES('WORK','{WORK created}',1,10,X'6137613235343636363163303461636564636334356136383963663765633562',1798791982509,0,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE INDEX relay_outbox_pending ON relay_outbox (id) WHERE status = 'pending';
 CREATE INDEX relay_outbox_dead ON relay_outbox (id) WHERE status = 'dead';
 CREATE INDEX relay_outbox_delayed ON relay_outbox (deliver_at_ms)

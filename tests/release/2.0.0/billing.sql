@@ -18,7 +18,7 @@ CREATE TABLE relay_inbox (
     expires_at_ms INTEGER NOT NULL,
     PRIMARY KEY (channel, message_id)
 ) WITHOUT ROWID;
-INSERT INTO "relay_inbox" VALUES('billing','sent-1',4952385555268);
+INSERT INTO "relay_inbox" VALUES('billing','sent-1',4952391995324);
 CREATE TABLE relay_meta (
     -- The key is named for the format, so that one format's SQL fails at once on another's file.
     format_2       INTEGER PRIMARY KEY CHECK (format_2 = 1),
@@ -64,7 +64,7 @@ CREATE TABLE relay_outbox (
     -- The producer's columns come last, so that reading a row's state never walks a large body.
     deliver_at_ms   INTEGER,
     message_id      TEXT NOT NULL ON CONFLICT REPLACE
-                    DEFAULT (lower(printf('%08x804627%08x%010x', random() & 0xFFFFFFFF,
+                    DEFAULT (lower(printf('%014x%08x%010x', random() & 0xFFFFFFFFFFFFFF,
                         round((julianday('now') - 2440587.5) * 86400000) & 0xFFFFFFFF,
                         random() & 0xFFFFFFFFFF))),
     subject         TEXT,

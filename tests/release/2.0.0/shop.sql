@@ -4,8 +4,8 @@ INSERT INTO "mails" VALUES(1,'mail-1');
 INSERT INTO "mails" VALUES(2,'mail-1');
 INSERT INTO "mails" VALUES(3,'mail-2');
 CREATE TABLE relay_capture_1_notes (id INTEGER PRIMARY KEY, op, at, k1);
-INSERT INTO "relay_capture_1_notes" VALUES(1,'u',2461406.77722897,1);
-INSERT INTO "relay_capture_1_notes" VALUES(2,'d',2461406.77722897,2);
+INSERT INTO "relay_capture_1_notes" VALUES(1,'u',2.46140685172442113984e+06,1);
+INSERT INTO "relay_capture_1_notes" VALUES(2,'d',2.46140685172442113984e+06,2);
 CREATE TABLE relay_capture_2_notes (id INTEGER PRIMARY KEY, op, at, k1);
 CREATE TABLE relay_capture_digests (
     capture INTEGER NOT NULL,
@@ -25,7 +25,7 @@ CREATE TABLE relay_capture_groups (
     weight   INTEGER NOT NULL,
     PRIMARY KEY (last_id, token)
 ) WITHOUT ROWID;
-INSERT INTO "relay_capture_groups" VALUES(10,'616c10968046278cf5c35ef2f9d3',9,'cdc.users',1);
+INSERT INTO "relay_capture_groups" VALUES(10,'27d175d0bb1b000171c1ce7280ab',9,'cdc.users',1);
 CREATE TABLE relay_captures (
     id               INTEGER PRIMARY KEY,
     -- A JSON object: the table, its subject, and its columns.
@@ -58,8 +58,8 @@ CREATE TABLE relay_captures (
     doubt            TEXT,
     error            TEXT
 );
-INSERT INTO "relay_captures" VALUES(1,'{"table":"users","subject":"cdc.users","columns":null,"exclude":["password"],"include":[],"known_columns":["id","email","password"],"known_key":["id"],"withheld":[]}','users','616c1096',4,'live',NULL,2,NULL,'new',NULL,0,1798785552045,62,1798785552045,62,0,0,NULL,0,NULL,NULL);
-INSERT INTO "relay_captures" VALUES(2,'{"table":"stock","subject":"cdc.stock","columns":null,"exclude":[],"include":[],"known_columns":["sku","count"],"known_key":["sku"],"withheld":[]}','stock','75c2452c',1,'backfill',NULL,0,NULL,'new',NULL,1,0,NULL,NULL,NULL,0,0,NULL,0,NULL,NULL);
+INSERT INTO "relay_captures" VALUES(1,'{"table":"users","subject":"cdc.users","columns":null,"exclude":["password"],"include":[],"known_columns":["id","email","password"],"known_key":["id"],"withheld":[]}','users','27d175d0',4,'live',NULL,2,NULL,'new',NULL,0,1798791987945,62,1798791987945,62,0,0,NULL,0,NULL,NULL);
+INSERT INTO "relay_captures" VALUES(2,'{"table":"stock","subject":"cdc.stock","columns":null,"exclude":[],"include":[],"known_columns":["sku","count"],"known_key":["sku"],"withheld":[]}','stock','7edd53ec',1,'backfill',NULL,0,NULL,'new',NULL,1,0,NULL,NULL,NULL,0,0,NULL,0,NULL,NULL);
 CREATE TABLE relay_channel_cursors (
     stream         TEXT PRIMARY KEY,
     events_created TEXT NOT NULL,
@@ -73,7 +73,7 @@ CREATE TABLE relay_channel_cursors (
     checked_ms     INTEGER NOT NULL DEFAULT 0,
     broker_run     TEXT
 ) WITHOUT ROWID;
-INSERT INTO "relay_channel_cursors" VALUES('SHOP','{RELAY_EVENTS_SHOP created}',0,0,0,1798785552170,'NBL3D5P5JZIKALSWRWVAQHUC5RJPVETFAPDMD5MAZ3JB4JVU33GTOCR3 {SHOP created}');
+INSERT INTO "relay_channel_cursors" VALUES('SHOP','{RELAY_EVENTS_SHOP created}',0,0,0,1798791988091,'NDLANMZFIOR5T6X67X5VSZSZKD5OR6GRHKYYGUTJXAIEJDUXVMWFC2SA {SHOP created}');
 CREATE TABLE relay_channels (
     name         TEXT PRIMARY KEY,
     stream       TEXT NOT NULL,
@@ -94,7 +94,7 @@ CREATE TABLE relay_channels (
     -- Published rows from this id on may lack their deliveries, which the daemon then adds.
     untracked_id INTEGER
 ) WITHOUT ROWID;
-INSERT INTO "relay_channels" VALUES('stock','SHOP','["shop.returned", "shop.sold"]',21,30000,1,'df224d982255bd8b','0682e9e20ed6541a',1,1798785550847,6,NULL);
+INSERT INTO "relay_channels" VALUES('stock','SHOP','["shop.returned", "shop.sold"]',21,30000,1,'870d18bddf82c452','8251eb42d1bac5e4',1,1798791985315,6,NULL);
 CREATE TABLE relay_deliveries (
     id            INTEGER PRIMARY KEY AUTOINCREMENT,
     outbox_id     INTEGER NOT NULL,
@@ -120,7 +120,7 @@ CREATE TABLE relay_deliveries (
     after_event   INTEGER NOT NULL DEFAULT 0,
     until_ms      INTEGER
 );
-INSERT INTO "relay_deliveries" VALUES(1,1,'twice','stock','shop.sold','created',0,NULL,NULL,1,NULL,NULL,1798785551204,1798785552073,1798785552073,NULL,0,NULL);
+INSERT INTO "relay_deliveries" VALUES(1,1,'twice','stock','shop.sold','created',0,NULL,NULL,1,NULL,NULL,1798791986140,1798791987998,1798791987998,NULL,0,NULL);
 CREATE TABLE relay_execution_data (
     seq       INTEGER PRIMARY KEY,
     execution INTEGER NOT NULL,
@@ -146,7 +146,7 @@ INSERT INTO "relay_execution_data" VALUES(5,4,'payload','',NULL,NULL,NULL,NULL,N
 INSERT INTO "relay_execution_data" VALUES(6,5,'payload','',NULL,NULL,NULL,NULL,NULL,NULL,X'6E756C6C');
 INSERT INTO "relay_execution_data" VALUES(7,5,'result','',NULL,NULL,NULL,NULL,NULL,NULL,X'6E756C6C');
 INSERT INTO "relay_execution_data" VALUES(8,6,'payload','',NULL,NULL,NULL,NULL,NULL,NULL,X'6E756C6C');
-INSERT INTO "relay_execution_data" VALUES(9,6,'step','charge',0,1798785552905,0,NULL,NULL,NULL,X'2263686172676564206F6E636522');
+INSERT INTO "relay_execution_data" VALUES(9,6,'step','charge',0,1798791989674,0,NULL,NULL,NULL,X'2263686172676564206F6E636522');
 INSERT INTO "relay_execution_data" VALUES(10,7,'payload','',NULL,NULL,NULL,NULL,NULL,NULL,X'6E756C6C');
 CREATE TABLE relay_execution_events (
     outbox_id    INTEGER PRIMARY KEY,
@@ -227,13 +227,13 @@ CREATE TABLE relay_executions (
     CHECK (min(attempt, lease_epoch, retries_used, retry_first_ms, retry_cap_ms) >= 0
         AND max(attempt, lease_epoch, retries_used, retry_first_ms, retry_cap_ms) < 1e15)
 ) STRICT;
-INSERT INTO "relay_executions" VALUES(1,'broken','default','broken','failed',0,0,'',NULL,NULL,NULL,1,0,'5bc65515e3ab2f50bdc7630900000001','vm:27725',NULL,NULL,0,NULL,NULL,'all',0,0,1000,60000,NULL,NULL,NULL,1798785551205,1798785551522,1798785551517,1798785551522,NULL,NULL,'ValueError: no paper','{}');
-INSERT INTO "relay_executions" VALUES(2,'first','default','keyed','waiting',1,0,'',1798785553902,1798785552902,NULL,1,1,'5f9b529221f9a49d4323bdbc00000002','w','account',1,0,NULL,NULL,'all',3,1,1000,60000,NULL,NULL,NULL,1798785552900,1798785552902,1798785552901,NULL,NULL,NULL,'the lease of worker ''w'' expired','{}');
-INSERT INTO "relay_executions" VALUES(3,'second','default','keyed','waiting',0,0,'',NULL,NULL,NULL,0,0,NULL,NULL,'account',2,1,NULL,NULL,'all',3,0,1000,60000,NULL,NULL,NULL,1798785552900,1798785552900,NULL,NULL,NULL,NULL,NULL,'{}');
-INSERT INTO "relay_executions" VALUES(4,'third','default','keyed','waiting',0,0,'',NULL,NULL,NULL,0,0,NULL,NULL,'account',3,1,NULL,NULL,'all',3,0,1000,60000,NULL,NULL,NULL,1798785552901,1798785552901,NULL,NULL,NULL,NULL,NULL,'{}');
-INSERT INTO "relay_executions" VALUES(5,'framed','default','framed','completed',0,0,'',NULL,NULL,NULL,1,0,'66be1c0e9c9d98bace4f9e0400000005','w',NULL,NULL,0,NULL,NULL,'all',3,0,1000,60000,NULL,NULL,0,1798785552902,1798785552904,1798785552902,1798785552904,NULL,NULL,NULL,'{}');
-INSERT INTO "relay_executions" VALUES(6,'stepped','default','stepped','waiting',1,0,'',1798785552906,1798785552905,NULL,1,0,'fb4db570741f843544a58e5f00000006','w',NULL,NULL,0,NULL,NULL,'none',3,1,1,1,NULL,NULL,NULL,1798785552904,1798785552905,1798785552904,NULL,NULL,NULL,'no receipt','{}');
-INSERT INTO "relay_executions" VALUES(7,'debounced','default','paused','waiting',0,0,'',NULL,NULL,NULL,0,0,NULL,NULL,NULL,NULL,0,NULL,'account','all',3,0,1000,60000,NULL,NULL,NULL,1798785552905,1798785552905,NULL,NULL,NULL,NULL,NULL,'{}');
+INSERT INTO "relay_executions" VALUES(1,'broken','default','broken','failed',0,0,'',NULL,NULL,NULL,1,0,'c68113eedcd2f79ca383271000000001','vm:11051',NULL,NULL,0,NULL,NULL,'all',0,0,1000,60000,NULL,NULL,NULL,1798791986141,1798791986940,1798791986933,1798791986940,NULL,NULL,'ValueError: no paper','{}');
+INSERT INTO "relay_executions" VALUES(2,'first','default','keyed','waiting',1,0,'',1798791990666,1798791989666,NULL,1,1,'26c2c5536d717fc540a8926c00000002','w','account',1,0,NULL,NULL,'all',3,1,1000,60000,NULL,NULL,NULL,1798791989663,1798791989666,1798791989665,NULL,NULL,NULL,'the lease of worker ''w'' expired','{}');
+INSERT INTO "relay_executions" VALUES(3,'second','default','keyed','waiting',0,0,'',NULL,NULL,NULL,0,0,NULL,NULL,'account',2,1,NULL,NULL,'all',3,0,1000,60000,NULL,NULL,NULL,1798791989664,1798791989664,NULL,NULL,NULL,NULL,NULL,'{}');
+INSERT INTO "relay_executions" VALUES(4,'third','default','keyed','waiting',0,0,'',NULL,NULL,NULL,0,0,NULL,NULL,'account',3,1,NULL,NULL,'all',3,0,1000,60000,NULL,NULL,NULL,1798791989665,1798791989665,NULL,NULL,NULL,NULL,NULL,'{}');
+INSERT INTO "relay_executions" VALUES(5,'framed','default','framed','completed',0,0,'',NULL,NULL,NULL,1,0,'1df6b2a54d77620818a20d5700000005','w',NULL,NULL,0,NULL,NULL,'all',3,0,1000,60000,NULL,NULL,0,1798791989666,1798791989668,1798791989666,1798791989668,NULL,NULL,NULL,'{}');
+INSERT INTO "relay_executions" VALUES(6,'stepped','default','stepped','waiting',1,0,'',1798791989675,1798791989674,NULL,1,0,'b9417ab8bc7e5eb91f3b0d6d00000006','w',NULL,NULL,0,NULL,NULL,'none',3,1,1,1,NULL,NULL,NULL,1798791989669,1798791989674,1798791989673,NULL,NULL,NULL,'no receipt','{}');
+INSERT INTO "relay_executions" VALUES(7,'debounced','default','paused','waiting',0,0,'',NULL,NULL,NULL,0,0,NULL,NULL,NULL,NULL,0,NULL,'account','all',3,0,1000,60000,NULL,NULL,NULL,1798791989674,1798791989674,NULL,NULL,NULL,NULL,NULL,'{}');
 CREATE TABLE relay_frames (
     -- The daemon's cursor. With AUTOINCREMENT no trimming can bring a position back.
     position            INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -257,7 +257,7 @@ CREATE TABLE relay_frames (
     -- Only the attempt's latest summary frame has it.
     document            TEXT
 ) STRICT;
-INSERT INTO "relay_frames" VALUES(1,5,0,1798785552903,0,'durable',1,0,0,NULL,0.0,0,NULL,NULL,X'6C61737420776F726473',NULL);
+INSERT INTO "relay_frames" VALUES(1,5,0,1798791989667,0,'durable',1,0,0,NULL,0.0,0,NULL,NULL,X'6C61737420776F726473',NULL);
 CREATE TABLE relay_identities (
     number           INTEGER PRIMARY KEY,
     -- As it is sent before each message id. Empty with a relay of its own.
@@ -282,11 +282,11 @@ CREATE TABLE relay_lanes (
     expired          INTEGER NOT NULL DEFAULT 0,
     cancelled        INTEGER NOT NULL DEFAULT 0
 ) STRICT, WITHOUT ROWID;
-INSERT INTO "relay_lanes" VALUES('broken',0,1798785551517,0,0,0,0,1,0,0);
-INSERT INTO "relay_lanes" VALUES('framed',0,1798785552902,0,0,0,1,0,0,0);
-INSERT INTO "relay_lanes" VALUES('keyed',0,1798785552901,3,0,0,0,0,0,0);
-INSERT INTO "relay_lanes" VALUES('paused',1,1798785553135,1,0,0,0,0,0,0);
-INSERT INTO "relay_lanes" VALUES('stepped',0,1798785552904,1,0,0,0,0,0,0);
+INSERT INTO "relay_lanes" VALUES('broken',0,1798791986933,0,0,0,0,1,0,0);
+INSERT INTO "relay_lanes" VALUES('framed',0,1798791989666,0,0,0,1,0,0,0);
+INSERT INTO "relay_lanes" VALUES('keyed',0,1798791989665,3,0,0,0,0,0,0);
+INSERT INTO "relay_lanes" VALUES('paused',1,1798791990272,1,0,0,0,0,0,0);
+INSERT INTO "relay_lanes" VALUES('stepped',0,1798791989673,1,0,0,0,0,0,0);
 CREATE TABLE relay_meta (
     -- The key is named for the format, so that one format's SQL fails at once on another's file.
     format_2       INTEGER PRIMARY KEY CHECK (format_2 = 1),
@@ -332,7 +332,7 @@ CREATE TABLE relay_outbox (
     -- The producer's columns come last, so that reading a row's state never walks a large body.
     deliver_at_ms   INTEGER,
     message_id      TEXT NOT NULL ON CONFLICT REPLACE
-                    DEFAULT (lower(printf('%08x804627%08x%010x', random() & 0xFFFFFFFF,
+                    DEFAULT (lower(printf('%014x%08x%010x', random() & 0xFFFFFFFFFFFFFF,
                         round((julianday('now') - 2440587.5) * 86400000) & 0xFFFFFFFF,
                         random() & 0xFFFFFFFFFF))),
     subject         TEXT,
@@ -340,27 +340,27 @@ CREATE TABLE relay_outbox (
     headers         TEXT,
     body            BLOB
 );
-INSERT INTO "relay_outbox" VALUES(1,'published',0,0,NULL,NULL,NULL,1798785551204,1798785552068,NULL,'SHOP',1,NULL,NULL,0,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'twice','shop.sold',NULL,NULL,'first');
-INSERT INTO "relay_outbox" VALUES(2,'published',0,0,NULL,NULL,NULL,1798785551205,1798785552073,NULL,'SHOP',1,NULL,NULL,1,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'twice','shop.sold',NULL,NULL,'second');
-INSERT INTO "relay_outbox" VALUES(3,'published',0,0,NULL,NULL,NULL,1798785551205,1798785552068,NULL,'SHOP',2,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'returned','shop.returned',NULL,NULL,'{}');
-INSERT INTO "relay_outbox" VALUES(5,'published',0,0,NULL,NULL,NULL,1798785551205,1798785552068,NULL,'WORK',11,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'2db5b3f3',NULL,'d776965a8046272db5b3f3622b743442','executions.default.broken.lifecycle.created','execution:broken',NULL,'{"execution_id":"broken","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798785551205,"namespace":"default","lane":"broken","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
-INSERT INTO "relay_outbox" VALUES(6,'published',0,0,NULL,NULL,NULL,1798785551517,1798785552069,NULL,'WORK',12,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'bb3aaf21',NULL,'643004ff804627bb3aaf21e55b164de3','executions.default.broken.lease.acquired','execution:broken',NULL,'{"execution_id":"broken","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798785551517,"namespace":"default","lane":"broken","tags":{},"lease_id":"5bc65515e3ab2f50bdc7630900000001","lease_epoch":1,"worker":"vm:27725","expires_at_ms":1798785581517}');
-INSERT INTO "relay_outbox" VALUES(7,'published',0,0,NULL,NULL,NULL,1798785551522,1798785552071,NULL,'WORK',13,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'cf607496',NULL,'54abc567804627cf607496606b5bb5bc','executions.default.broken.lease.released','execution:broken',NULL,'{"execution_id":"broken","kind":"lease","type":"released","state":"failed","attempt":0,"occurred_at_ms":1798785551522,"namespace":"default","lane":"broken","tags":{},"lease_id":"5bc65515e3ab2f50bdc7630900000001","lease_epoch":1,"worker":"vm:27725","expires_at_ms":1798785581517}');
-INSERT INTO "relay_outbox" VALUES(8,'published',0,0,NULL,NULL,NULL,1798785551522,1798785552071,NULL,'WORK',14,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'d140e99e',NULL,'551f3eba804627d140e99ea533c301ca','executions.default.broken.completion.failed','execution:broken',NULL,'{"execution_id":"broken","kind":"completion","type":"failed","state":"failed","attempt":0,"occurred_at_ms":1798785551522,"namespace":"default","lane":"broken","tags":{},"reason":"ValueError: no paper","permanent":false}');
-INSERT INTO "relay_outbox" VALUES(9,'published',0,0,NULL,NULL,NULL,1798785552036,1798785552068,NULL,'SHOP',4,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'8cf5c35e',NULL,'616c10968046278cf5c35ef2f9d30000','cdc.users','cdc.users[1]',NULL,'{"op":"r","before":null,"after":{"id":1,"email":"ann@example.com"},"source":{"connector":"relay","db":"shop.db","table":"users","key":["id"],"snapshot":"true","ts_ms":1798785552036},"ts_ms":1798785552036}');
-INSERT INTO "relay_outbox" VALUES(10,'published',0,0,NULL,NULL,NULL,1798785552036,1798785552068,NULL,'SHOP',5,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'8cf5c35e',NULL,'616c10968046278cf5c35ef2f9d30001','cdc.users','cdc.users[2]',NULL,'{"op":"r","before":null,"after":{"id":2,"email":"bob@example.com"},"source":{"connector":"relay","db":"shop.db","table":"users","key":["id"],"snapshot":"true","ts_ms":1798785552036},"ts_ms":1798785552036}');
-INSERT INTO "relay_outbox" VALUES(11,'pending',0,0,NULL,NULL,NULL,1798785552900,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'f4f59639',NULL,'a1930b26804627f4f596396e91d3552c','executions.default.keyed.lifecycle.created','execution:first',NULL,'{"execution_id":"first","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798785552900,"namespace":"default","lane":"keyed","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
-INSERT INTO "relay_outbox" VALUES(12,'pending',0,0,NULL,NULL,NULL,1798785552900,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'704b65f7',NULL,'5569e6e1804627704b65f723b5ad7d35','executions.default.keyed.lifecycle.created','execution:second',NULL,'{"execution_id":"second","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798785552900,"namespace":"default","lane":"keyed","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
-INSERT INTO "relay_outbox" VALUES(13,'pending',0,0,NULL,NULL,NULL,1798785552901,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'a93f26f9',NULL,'aba7f0ca804627a93f26f99f3f0674ef','executions.default.keyed.lifecycle.created','execution:third',NULL,'{"execution_id":"third","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798785552901,"namespace":"default","lane":"keyed","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
-INSERT INTO "relay_outbox" VALUES(14,'pending',0,0,NULL,NULL,NULL,1798785552901,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'eb46f186',NULL,'a18d70fd804627eb46f186cb8d9cc40a','executions.default.keyed.lease.acquired','execution:first',NULL,'{"execution_id":"first","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798785552901,"namespace":"default","lane":"keyed","tags":{},"lease_id":"5f9b529221f9a49d4323bdbc00000002","lease_epoch":1,"worker":"w","expires_at_ms":1798785552902}');
-INSERT INTO "relay_outbox" VALUES(15,'pending',0,0,NULL,NULL,NULL,1798785552902,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'5ec52495',NULL,'fff9ece78046275ec52495eac40c0dc2','executions.default.framed.lifecycle.created','execution:framed',NULL,'{"execution_id":"framed","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798785552902,"namespace":"default","lane":"framed","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
-INSERT INTO "relay_outbox" VALUES(16,'pending',0,0,NULL,NULL,NULL,1798785552902,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'3114c29d',NULL,'93d08e578046273114c29d7873b8a29f','executions.default.keyed.lease.expired','execution:first',NULL,'{"execution_id":"first","kind":"lease","type":"expired","state":"waiting","attempt":0,"occurred_at_ms":1798785552902,"namespace":"default","lane":"keyed","tags":{},"lease_id":"5f9b529221f9a49d4323bdbc00000002","lease_epoch":1,"worker":"w","expires_at_ms":1798785552902}');
-INSERT INTO "relay_outbox" VALUES(17,'pending',0,0,NULL,NULL,NULL,1798785552902,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'8cffd8eb',NULL,'9911aaa38046278cffd8ebe29fceea95','executions.default.keyed.lifecycle.retrying','execution:first',NULL,'{"execution_id":"first","kind":"lifecycle","type":"retrying","state":"waiting","attempt":1,"occurred_at_ms":1798785552902,"namespace":"default","lane":"keyed","tags":{},"reason":"the lease of worker ''w'' expired","due_at_ms":1798785553902}');
-INSERT INTO "relay_outbox" VALUES(18,'pending',0,0,NULL,NULL,NULL,1798785552902,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'8ff42033',NULL,'311c8c2b8046278ff42033b17dbbbadc','executions.default.framed.lease.acquired','execution:framed',NULL,'{"execution_id":"framed","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798785552902,"namespace":"default","lane":"framed","tags":{},"lease_id":"66be1c0e9c9d98bace4f9e0400000005","lease_epoch":1,"worker":"w","expires_at_ms":1798785582902}');
-INSERT INTO "relay_outbox" VALUES(19,'pending',0,0,NULL,NULL,NULL,1798785552903,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'f0003441',NULL,'a3d37931804627f000344142ff3e361f','frames.default.framed.framed.0','frames:framed:0','{"Relay-Frame-Id":"1798785552903-0","Relay-Frame-Mode":"durable"}',X'6C61737420776F726473');
-INSERT INTO "relay_outbox" VALUES(20,'pending',0,0,NULL,NULL,NULL,1798785552904,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000','frames:framed:0','181ba6cd',NULL,'3423dfb2804627181ba6cde16c88a2cc','executions.default.framed.lease.released','execution:framed',NULL,'{"execution_id":"framed","kind":"lease","type":"released","state":"completed","attempt":0,"occurred_at_ms":1798785552904,"namespace":"default","lane":"framed","tags":{},"lease_id":"66be1c0e9c9d98bace4f9e0400000005","lease_epoch":1,"worker":"w","expires_at_ms":1798785582902}');
-INSERT INTO "relay_outbox" VALUES(21,'pending',0,0,NULL,NULL,NULL,1798785552904,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000','frames:framed:0','809d5fdf',NULL,'774595c4804627809d5fdf2b01951d86','executions.default.framed.completion.completed','execution:framed',NULL,'{"execution_id":"framed","kind":"completion","type":"completed","state":"completed","attempt":0,"occurred_at_ms":1798785552904,"namespace":"default","lane":"framed","tags":{}}');
-INSERT INTO "relay_outbox" VALUES(22,'pending',0,0,NULL,NULL,NULL,1798785552905,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'c856b67f',NULL,'9bcc84b1804627c856b67f1b5f6b42d3','executions.default.paused.lifecycle.created','execution:debounced',NULL,'{"execution_id":"debounced","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798785552905,"namespace":"default","lane":"paused","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
+INSERT INTO "relay_outbox" VALUES(1,'published',0,0,NULL,NULL,NULL,1798791986140,1798791987990,NULL,'SHOP',1,NULL,NULL,0,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'twice','shop.sold',NULL,NULL,'first');
+INSERT INTO "relay_outbox" VALUES(2,'published',0,0,NULL,NULL,NULL,1798791986141,1798791987998,NULL,'SHOP',1,NULL,NULL,1,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'twice','shop.sold',NULL,NULL,'second');
+INSERT INTO "relay_outbox" VALUES(3,'published',0,0,NULL,NULL,NULL,1798791986141,1798791987990,NULL,'SHOP',2,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,NULL,NULL,'returned','shop.returned',NULL,NULL,'{}');
+INSERT INTO "relay_outbox" VALUES(5,'published',0,0,NULL,NULL,NULL,1798791986141,1798791987990,NULL,'WORK',11,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'26d1e725',NULL,'a98b0550394e5326d1e72561f66d44e7','executions.default.broken.lifecycle.created','execution:broken',NULL,'{"execution_id":"broken","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798791986141,"namespace":"default","lane":"broken","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
+INSERT INTO "relay_outbox" VALUES(6,'published',0,0,NULL,NULL,NULL,1798791986933,1798791987994,NULL,'WORK',12,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'fbed753f',NULL,'34b07d58869c5dfbed753f803e760dbe','executions.default.broken.lease.acquired','execution:broken',NULL,'{"execution_id":"broken","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798791986933,"namespace":"default","lane":"broken","tags":{},"lease_id":"c68113eedcd2f79ca383271000000001","lease_epoch":1,"worker":"vm:11051","expires_at_ms":1798792016933}');
+INSERT INTO "relay_outbox" VALUES(7,'published',0,0,NULL,NULL,NULL,1798791986940,1798791987997,NULL,'WORK',13,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'4c98c104',NULL,'e3575c086322974c98c104b6192a7478','executions.default.broken.lease.released','execution:broken',NULL,'{"execution_id":"broken","kind":"lease","type":"released","state":"failed","attempt":0,"occurred_at_ms":1798791986940,"namespace":"default","lane":"broken","tags":{},"lease_id":"c68113eedcd2f79ca383271000000001","lease_epoch":1,"worker":"vm:11051","expires_at_ms":1798792016933}');
+INSERT INTO "relay_outbox" VALUES(8,'published',0,0,NULL,NULL,NULL,1798791986940,1798791987998,NULL,'WORK',14,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'e170e61f',NULL,'6ea5b33c6f37e0e170e61f0f80487a98','executions.default.broken.completion.failed','execution:broken',NULL,'{"execution_id":"broken","kind":"completion","type":"failed","state":"failed","attempt":0,"occurred_at_ms":1798791986940,"namespace":"default","lane":"broken","tags":{},"reason":"ValueError: no paper","permanent":false}');
+INSERT INTO "relay_outbox" VALUES(9,'published',0,0,NULL,NULL,NULL,1798791987928,1798791987990,NULL,'SHOP',4,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'0171c1ce',NULL,'27d175d0bb1b000171c1ce7280ab0000','cdc.users','cdc.users[1]',NULL,'{"op":"r","before":null,"after":{"id":1,"email":"ann@example.com"},"source":{"connector":"relay","db":"shop.db","table":"users","key":["id"],"snapshot":"true","ts_ms":1798791987928},"ts_ms":1798791987928}');
+INSERT INTO "relay_outbox" VALUES(10,'published',0,0,NULL,NULL,NULL,1798791987928,1798791987990,NULL,'SHOP',5,NULL,NULL,0,NULL,X'00000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'0171c1ce',NULL,'27d175d0bb1b000171c1ce7280ab0001','cdc.users','cdc.users[2]',NULL,'{"op":"r","before":null,"after":{"id":2,"email":"bob@example.com"},"source":{"connector":"relay","db":"shop.db","table":"users","key":["id"],"snapshot":"true","ts_ms":1798791987928},"ts_ms":1798791987928}');
+INSERT INTO "relay_outbox" VALUES(11,'pending',0,0,NULL,NULL,NULL,1798791989663,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'b99b42ac',NULL,'4659490e192254b99b42ac2ea145dff9','executions.default.keyed.lifecycle.created','execution:first',NULL,'{"execution_id":"first","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798791989663,"namespace":"default","lane":"keyed","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
+INSERT INTO "relay_outbox" VALUES(12,'pending',0,0,NULL,NULL,NULL,1798791989664,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'90c4b8eb',NULL,'ec3f57215c221190c4b8ebce4adcb284','executions.default.keyed.lifecycle.created','execution:second',NULL,'{"execution_id":"second","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798791989664,"namespace":"default","lane":"keyed","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
+INSERT INTO "relay_outbox" VALUES(13,'pending',0,0,NULL,NULL,NULL,1798791989665,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'949889c7',NULL,'840e44a0b9598d949889c7a976275cca','executions.default.keyed.lifecycle.created','execution:third',NULL,'{"execution_id":"third","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798791989665,"namespace":"default","lane":"keyed","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
+INSERT INTO "relay_outbox" VALUES(14,'pending',0,0,NULL,NULL,NULL,1798791989665,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'fd269adf',NULL,'2608830640ede1fd269adffb15c67445','executions.default.keyed.lease.acquired','execution:first',NULL,'{"execution_id":"first","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798791989665,"namespace":"default","lane":"keyed","tags":{},"lease_id":"26c2c5536d717fc540a8926c00000002","lease_epoch":1,"worker":"w","expires_at_ms":1798791989666}');
+INSERT INTO "relay_outbox" VALUES(15,'pending',0,0,NULL,NULL,NULL,1798791989666,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'1951784e',NULL,'0eadd0660ccfef1951784e22ee478109','executions.default.framed.lifecycle.created','execution:framed',NULL,'{"execution_id":"framed","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798791989666,"namespace":"default","lane":"framed","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
+INSERT INTO "relay_outbox" VALUES(16,'pending',0,0,NULL,NULL,NULL,1798791989666,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'f51315c1',NULL,'fabbb9ba14b861f51315c1e3ba41734d','executions.default.keyed.lease.expired','execution:first',NULL,'{"execution_id":"first","kind":"lease","type":"expired","state":"waiting","attempt":0,"occurred_at_ms":1798791989666,"namespace":"default","lane":"keyed","tags":{},"lease_id":"26c2c5536d717fc540a8926c00000002","lease_epoch":1,"worker":"w","expires_at_ms":1798791989666}');
+INSERT INTO "relay_outbox" VALUES(17,'pending',0,0,NULL,NULL,NULL,1798791989666,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'bbaff34e',NULL,'e00575a6933e70bbaff34efc9cd16010','executions.default.keyed.lifecycle.retrying','execution:first',NULL,'{"execution_id":"first","kind":"lifecycle","type":"retrying","state":"waiting","attempt":1,"occurred_at_ms":1798791989666,"namespace":"default","lane":"keyed","tags":{},"reason":"the lease of worker ''w'' expired","due_at_ms":1798791990666}');
+INSERT INTO "relay_outbox" VALUES(18,'pending',0,0,NULL,NULL,NULL,1798791989666,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'f7596e78',NULL,'13f254db5da58df7596e78016e692c6f','executions.default.framed.lease.acquired','execution:framed',NULL,'{"execution_id":"framed","kind":"lease","type":"acquired","state":"running","attempt":0,"occurred_at_ms":1798791989666,"namespace":"default","lane":"framed","tags":{},"lease_id":"1df6b2a54d77620818a20d5700000005","lease_epoch":1,"worker":"w","expires_at_ms":1798792019666}');
+INSERT INTO "relay_outbox" VALUES(19,'pending',0,0,NULL,NULL,NULL,1798791989668,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'a2a5703f',NULL,'f1ba8183971da5a2a5703fa991758a4c','frames.default.framed.framed.0','frames:framed:0','{"Relay-Frame-Id":"1798791989667-0","Relay-Frame-Mode":"durable"}',X'6C61737420776F726473');
+INSERT INTO "relay_outbox" VALUES(20,'pending',0,0,NULL,NULL,NULL,1798791989668,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000','frames:framed:0','9fe2e862',NULL,'f26df7fe4aa2239fe2e862eacc3ff283','executions.default.framed.lease.released','execution:framed',NULL,'{"execution_id":"framed","kind":"lease","type":"released","state":"completed","attempt":0,"occurred_at_ms":1798791989668,"namespace":"default","lane":"framed","tags":{},"lease_id":"1df6b2a54d77620818a20d5700000005","lease_epoch":1,"worker":"w","expires_at_ms":1798792019666}');
+INSERT INTO "relay_outbox" VALUES(21,'pending',0,0,NULL,NULL,NULL,1798791989668,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000','frames:framed:0','b422ca51',NULL,'3ff203deb4d7f1b422ca51f4c7fe8392','executions.default.framed.completion.completed','execution:framed',NULL,'{"execution_id":"framed","kind":"completion","type":"completed","state":"completed","attempt":0,"occurred_at_ms":1798791989668,"namespace":"default","lane":"framed","tags":{}}');
+INSERT INTO "relay_outbox" VALUES(22,'pending',0,0,NULL,NULL,NULL,1798791989674,NULL,NULL,NULL,NULL,NULL,NULL,NULL,NULL,X'0000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000000',NULL,'08b3ef45',NULL,'93cf69654a779a08b3ef45ef9b7eddc4','executions.default.paused.lifecycle.created','execution:debounced',NULL,'{"execution_id":"debounced","kind":"lifecycle","type":"created","state":"waiting","attempt":0,"occurred_at_ms":1798791989674,"namespace":"default","lane":"paused","tags":{},"priority":0,"capabilities":[],"due_at_ms":null,"deadline_at_ms":null}');
 CREATE TABLE relay_schedules (
     lane       TEXT NOT NULL,
     name       TEXT NOT NULL,
@@ -373,7 +373,7 @@ CREATE TABLE relay_schedules (
     ahead      TEXT NOT NULL DEFAULT '[]',
     PRIMARY KEY (lane, name, expression)
 ) STRICT, WITHOUT ROWID;
-INSERT INTO "relay_schedules" VALUES('reports','yearly','UTC 0 0 1 1 *',1798785551517,1798785551517,'[]');
+INSERT INTO "relay_schedules" VALUES('reports','yearly','UTC 0 0 1 1 *',1798791986933,1798791986933,'[]');
 CREATE TABLE relay_source_gaps (
     source   INTEGER NOT NULL,
     last_id  INTEGER NOT NULL,
@@ -411,8 +411,8 @@ CREATE TABLE relay_source_rows (
     body            BLOB,
     PRIMARY KEY (source, id)
 ) WITHOUT ROWID;
-INSERT INTO "relay_source_rows" VALUES(1,1,'0e2dbf5f11b65eee86f7ec3572c63c92',0,'published',0,0,NULL,NULL,NULL,NULL,1798785552070,'SHOP',6,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "relay_source_rows" VALUES(1,2,'14f960d2c306c44166a65c580740ebe3',0,'published',0,0,NULL,NULL,NULL,NULL,1798785552075,'SHOP',6,NULL,1,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_source_rows" VALUES(1,1,'d30060122fe2af5ef665efbaa0f7f6aa',0,'published',0,0,NULL,NULL,NULL,NULL,1798791987994,'SHOP',6,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_source_rows" VALUES(1,2,'e65be81ca82186a910d28f5cbe5cfc5a',0,'published',0,0,NULL,NULL,NULL,NULL,1798791988005,'SHOP',6,NULL,1,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE relay_sources (
     id         INTEGER PRIMARY KEY,
     name       TEXT NOT NULL UNIQUE,
@@ -432,7 +432,7 @@ CREATE TABLE relay_sources (
     -- BabelQueue rows up to this id go by their envelope's id. NULL stands for the table's last.
     envelope_ids_through INTEGER DEFAULT 0
 );
-INSERT INTO "relay_sources" VALUES(1,'mails','{"table":"mails","name":"mails","subject":"shop.mail","message_id":"token"}',X'{folder in hex}2F73686F702E6462',1,'096e5f837495c23a','["id", "token"]',2,0,'["id", "token"]',25,0);
+INSERT INTO "relay_sources" VALUES(1,'mails','{"table":"mails","name":"mails","subject":"shop.mail","message_id":"token"}',X'{folder in hex}2F73686F702E6462',1,'c7ddef86803c1ccd','["id", "token"]',2,0,'["id", "token"]',25,0);
 CREATE TABLE relay_streams (
     name           TEXT PRIMARY KEY,
     -- The broker's own text for the stream's creation time, and whether its version never shifts it.
@@ -457,8 +457,8 @@ CREATE TABLE relay_streams (
     first_copy_id  INTEGER,
     last_copy_id   INTEGER
 ) WITHOUT ROWID;
-INSERT INTO "relay_streams" VALUES('SHOP','{SHOP created}',1,6,X'6D61696C2D31',1798785552070,0,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "relay_streams" VALUES('WORK','{WORK created}',1,14,X'3535316633656261383034363237643134306539396561353333633330316361',1798785552071,10,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_streams" VALUES('SHOP','{SHOP created}',1,6,X'6D61696C2D31',1798791987994,6,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_streams" VALUES('WORK','{WORK created}',1,14,X'3665613562333363366633376530653137306536316630663830343837613938',1798791987998,10,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE stock (sku TEXT PRIMARY KEY, count INTEGER);
 INSERT INTO "stock" VALUES('hat',3);
 INSERT INTO "stock" VALUES('cap',4);

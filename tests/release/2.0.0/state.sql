@@ -55,7 +55,7 @@ CREATE TABLE relay_outbox (
     -- The producer's columns come last, so that reading a row's state never walks a large body.
     deliver_at_ms   INTEGER,
     message_id      TEXT NOT NULL ON CONFLICT REPLACE
-                    DEFAULT (lower(printf('%08x804627%08x%010x', random() & 0xFFFFFFFF,
+                    DEFAULT (lower(printf('%014x%08x%010x', random() & 0xFFFFFFFFFFFFFF,
                         round((julianday('now') - 2440587.5) * 86400000) & 0xFFFFFFFF,
                         random() & 0xFFFFFFFFFF))),
     subject         TEXT,
@@ -100,10 +100,10 @@ CREATE TABLE relay_source_rows (
     body            BLOB,
     PRIMARY KEY (source, id)
 ) WITHOUT ROWID;
-INSERT INTO "relay_source_rows" VALUES(1,1,'24c061a314207341ac0b47b6a73ad6c2',0,'published',0,0,NULL,NULL,NULL,NULL,1798785550130,'ORDERS',6,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
-INSERT INTO "relay_source_rows" VALUES(1,2,'6b8230a502311ab3dd45e995295871da',0,'pending',1,1,'no_stream','no stream takes late.event; create one, or add the subject to a stream',1798785550387,1798785550131,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,'6b8230a502311ab3dd45e995295871da','late.event','b',NULL,'{"id":2,"topic":"late.event","account":"b","what":"failing"}');
-INSERT INTO "relay_source_rows" VALUES(1,3,'17af27436f43bd978d53a59aedf42d45',0,'dead',1,0,'invalid','subject contains ''*''; use no spaces, control characters or wildcards',NULL,1798785550128,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,'17af27436f43bd978d53a59aedf42d45','orders.*','c',NULL,'{"id":3,"topic":"orders.*","account":"c","what":"dead"}');
-INSERT INTO "relay_source_rows" VALUES(1,4,'570fdf8f0652a146da0b4e0e385fa7c3',0,'published',0,0,NULL,NULL,NULL,NULL,1798785550130,'ORDERS',7,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_source_rows" VALUES(1,1,'dbcfb6dae196bbf529e70b80a0da1e8f',0,'published',0,0,NULL,NULL,NULL,NULL,1798791983967,'ORDERS',6,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_source_rows" VALUES(1,2,'3290052f60be9319b8dbef8352c6d1b6',0,'pending',1,1,'no_stream','no stream takes late.event; create one, or add the subject to a stream',1798791984315,1798791983978,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,'3290052f60be9319b8dbef8352c6d1b6','late.event','b',NULL,'{"id":2,"topic":"late.event","account":"b","what":"failing"}');
+INSERT INTO "relay_source_rows" VALUES(1,3,'ecc00151a5679951a74f27a820592bb3',0,'dead',1,0,'invalid','subject contains ''*''; use no spaces, control characters or wildcards',NULL,1798791983952,NULL,NULL,NULL,NULL,NULL,NULL,1,NULL,NULL,'ecc00151a5679951a74f27a820592bb3','orders.*','c',NULL,'{"id":3,"topic":"orders.*","account":"c","what":"dead"}');
+INSERT INTO "relay_source_rows" VALUES(1,4,'80df589c3cad1601efb32de813ae2eaf',0,'published',0,0,NULL,NULL,NULL,NULL,1798791983972,'ORDERS',7,NULL,0,NULL,0,NULL,NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE TABLE relay_sources (
     id         INTEGER PRIMARY KEY,
     name       TEXT NOT NULL UNIQUE,
@@ -123,7 +123,7 @@ CREATE TABLE relay_sources (
     -- BabelQueue rows up to this id go by their envelope's id. NULL stands for the table's last.
     envelope_ids_through INTEGER DEFAULT 0
 );
-INSERT INTO "relay_sources" VALUES(1,'events','{"table":"events","name":"events","mode":"follow","subject":"topic","key":"account"}',X'{folder in hex}2F666F6C6C6F7765642E6462',1,'88fbed768a52722a','["account", "id", "topic", "what"]',4,0,'["id", "topic", "account", "what"]',2,0);
+INSERT INTO "relay_sources" VALUES(1,'events','{"table":"events","name":"events","mode":"follow","subject":"topic","key":"account"}',X'{folder in hex}2F666F6C6C6F7765642E6462',1,'ffab86aa08e8c8c1','["account", "id", "topic", "what"]',4,0,'["id", "topic", "account", "what"]',2,0);
 CREATE TABLE relay_streams (
     name           TEXT PRIMARY KEY,
     -- The broker's own text for the stream's creation time, and whether its version never shifts it.
@@ -148,7 +148,7 @@ CREATE TABLE relay_streams (
     first_copy_id  INTEGER,
     last_copy_id   INTEGER
 ) WITHOUT ROWID;
-INSERT INTO "relay_streams" VALUES('ORDERS','{ORDERS created}',1,7,X'3537306664663866303635326131343664613062346530653338356661376333',1798785550130,7,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
+INSERT INTO "relay_streams" VALUES('ORDERS','{ORDERS created}',1,7,X'3830646635383963336361643136303165666233326465383133616532656166',1798791983972,7,0,0,NULL,NULL,NULL,NULL,NULL,NULL);
 CREATE INDEX relay_outbox_pending ON relay_outbox (id) WHERE status = 'pending';
 CREATE INDEX relay_outbox_dead ON relay_outbox (id) WHERE status = 'dead';
 CREATE INDEX relay_outbox_delayed ON relay_outbox (deliver_at_ms)
