@@ -7,12 +7,13 @@ databases read each part of a stream once.
 import asyncio
 import json
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from typing import Protocol
 
 import apsw
+import msgspec
 
 from relay.broker import scan
 from relay.broker.catalog import Catalog
@@ -24,8 +25,6 @@ from relay.outbox.row import Row
 
 _KEPT_S = 30
 _SPARE_BYTES = 1024 * 1024
-#: How far off the clock may be of a server that does not give its time.
-BLIND_SLACK_MS = 3_600_000
 
 _SCHEMA = """
 PRAGMA cache_size = -16384;
@@ -58,21 +57,30 @@ class Sent(Protocol):
     @property
     def body(self) -> bytes: ...
     @property
-    def has_unique_id(self) -> bool: ...
+    def is_record(self) -> bool: ...
     @property
     def aliases(self) -> tuple[str, ...]: ...
-    @property
-    def due_at_ms(self) -> float: ...
 
 
 def is_same(stream: Stream, stored: Stored, sent: Sent) -> bool:
     """As far as the message has been read."""
-    is_subject_free = bool(stream.config.subject_transform)
-    return (
-        (stored.message_id, stored.size) == (sent.message_id, len(sent.body))
-        and (stored.subject in (sent.subject, *sent.aliases) or is_subject_free)
-        and stored.body in (None, sent.body)
-    )
+    has_subject = stored.subject in (sent.subject, *sent.aliases) or stream.config.subject_transform
+    if stored.message_id != sent.message_id or not has_subject:
+        return False
+    if stored.body is None:
+        return sent.is_record or stored.size == len(sent.body)
+    return stored.body == sent.body or (sent.is_record and _is_same_record(stored.body, sent.body))
+
+
+def _is_same_record(one: bytes, other: bytes) -> bool:
+    """Whether they are one row as JSON, before and after columns were added, renamed or dropped."""
+    try:
+        a, b = (msgspec.json.decode(each, type=dict[str, msgspec.Raw]) for each in (one, other))
+    except (ValueError, RecursionError):
+        return False
+    values, others = (Counter(map(bytes, each.values())) for each in (a, b))
+    shared = [a[name] == b[name] for name in a.keys() & b.keys()]
+    return bool(shared) and all(shared) and (values <= others or others <= values)
 
 
 class StreamIndex:
@@ -147,20 +155,16 @@ class StreamIndex:
     ) -> list[int | None]:
         """Each row's sequence, if it is among what `by_id` found.
 
-        Another database, or this one before a restore, may have chosen the same id. So bodies are
-        compared, unless the id was made for this row and the row is older than the message.
+        Another database, or this one before a restore, may have chosen or copied the same id. So
+        only the body proves whose a message is.
         """
         alike = [[s for s in found.get(r.message_id, ()) if is_same(stream, s, r)] for r in rows]
-        offset_ms = stream.clock_offset_ms - (0 if stream.ts else BLIND_SLACK_MS)
-        wanted = [
-            stored
-            for row, each in zip(rows, alike, strict=True)
-            for stored in each
-            if not (row.has_unique_id and 0 < row.due_at_ms < stored.at_ms + offset_ms)
-        ]
+        wanted = [stored for each in alike for stored in each]
         whole = await self._whole(stream, wanted) if wanted else {}
         return [
-            next((s.seq for s in each if is_same(stream, whole.get(s.seq, s), row)), None)
+            next(
+                (s.seq for s in each if s.seq in whole and is_same(stream, whole[s.seq], row)), None
+            )
             for row, each in zip(rows, alike, strict=True)
         ]
 

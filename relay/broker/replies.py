@@ -76,8 +76,9 @@ def denial(subject: str) -> Cause:
 
 def id_taken(stream: str, seq: int) -> Cause:
     cause = (
-        f"stream {stream} has another publisher's message under this message id, at sequence {seq};"
-        " choose ids that no other database uses, and retry after the stream's duplicate window"
+        f"stream {stream} has another publisher's message under this message id, at sequence {seq},"
+        " or this row's from before an edit; choose ids that no other database uses, and retry"
+        " after the stream's duplicate window"
     )
     return Cause(Reason.INVALID, cause)
 

@@ -148,7 +148,7 @@ class Reader:
         if len(found) != len(ids):
             raise Stale("a waiting row was changed or deleted")
         rows = [found[id_] for id_ in ids]
-        self._envelope.wrap(self._conn, rows, self._max_payload)
+        self._wrap(rows)
         return rows
 
     def _read(self, limit: int, max_bytes: int) -> list[Row]:
@@ -162,8 +162,13 @@ class Reader:
             self._anchor = page[-1].token
         else:
             self._anchor = self._token_at_cursor()
-        self._envelope.wrap(self._conn, page, self._max_payload)
+        self._wrap(page)
         return rows + page
+
+    def _wrap(self, rows: list[Row]) -> None:
+        self._envelope.wrap(self._conn, rows, self._max_payload)
+        for row in rows if self._source.has_records else ():
+            row.is_record = True
 
     def _token_at_cursor(self) -> bytes | None:
         return _as_token(self._conn.execute(self._token_sql, {"cursor": self.cursor}).get)

@@ -55,9 +55,8 @@ class _Content(NamedTuple):
     message_id: bytes
     subject: str
     body: bytes
-    has_unique_id: bool = False
+    is_record: bool
     aliases: tuple[str, ...] = ()
-    due_at_ms: float = 0
 
 
 @dataclass
@@ -139,24 +138,25 @@ class Comparison:
     async def _find(
         self, source: View, stream: Stream, rows: list[Published], after: int, born_ms: float
     ) -> dict[int, Stored]:
-        """By row id, its message. A chosen id proves one only at the row's place and time."""
+        """By row id, its message. An id proves one only at the row's time, and if chosen, place."""
         found = self.index.by_id(stream.name, [row.message_id for row in rows], after)
         present, unsure = {}, []
         for row in (row for row in rows if row.message_id in found):
             alike = found[row.message_id]
-            placed = [s for s in alike if s.seq == row.position and row.at_ms >= born_ms]
-            placed = [s for s in placed if not stream.is_later(s.at_ms, row.at_ms)]
+            in_time = [s for s in alike if not stream.is_later(s.at_ms, row.at_ms)]
+            placed = [s for s in in_time if s.seq == row.position and row.at_ms >= born_ms]
             # Behind an identity, another message under its id is this database's too.
             may_be_dropped = not row.is_bare and (row.is_batched or row.created_at_ms is not None)
-            if placed or may_be_dropped or row.has_unique_id:
-                present[row.id] = (placed or alike)[0]
+            if placed or may_be_dropped or (in_time and row.has_unique_id):
+                present[row.id] = (placed or in_time or alike)[0]
             else:
                 unsure.append(row)
         while some := unsure[: fitting(row.size for row in unsure)]:
             del unsure[: len(some)]
             bodies = await self.read(partial(_bodies, source, [row.id for row in some]))
+            content = partial(_Content, is_record=source.has_records)
             sent = [
-                _Content(row.message_id, found[row.message_id][0].subject, bodies.get(row.id, b""))
+                content(row.message_id, found[row.message_id][0].subject, bodies.get(row.id, b""))
                 for row in some
             ]
             for row, seq in zip(some, await self.index.match(stream, sent, found), strict=True):

@@ -12,7 +12,6 @@ import apsw
 
 from relay.broker import scan
 from relay.broker.connection import Broker
-from relay.broker.index import BLIND_SLACK_MS
 from relay.broker.link import Denied
 from relay.broker.stream import Stream
 from relay.clock import now_ms
@@ -36,6 +35,8 @@ _PAGE = 4096
 _SHORT_RANGE = 20_000
 # How far a clock may have been set back.
 _SLACK_MS = 60_000
+# How far off the clock may be of a server that does not give its time.
+_BLIND_SLACK_MS = 3_600_000
 
 
 class ReadBack:
@@ -118,7 +119,7 @@ async def mark_stored(
     if through - after > _SHORT_RANGE:
         # No row is stored before it is due.
         since_ms = await read(partial(_oldest_due_ms, parts)) - stream.clock_offset_ms
-        since_ms -= _SLACK_MS if stream.ts else BLIND_SLACK_MS
+        since_ms -= _SLACK_MS if stream.ts else _BLIND_SLACK_MS
         with suppress(Denied):
             after = await scan.last_before(broker.link, stream.name, since_ms, after, through)
     prefixes = await read(partial(eras.prefixes, parts))

@@ -85,7 +85,7 @@ class AdaptiveSource(Outbox):
 
     def __init__(self, conn: apsw.Connection, schema: str, mapping: Mapping, db: Path) -> None:
         self.name, self.tables = mapping.name, (mapping.table,)
-        self.schemas = tuple({"main", schema})
+        self.schemas, self.has_records = tuple({"main", schema}), not mapping.body
         self._schema, self._mapping, self._db = schema, mapping, db
         self._version: object = None
         with _one_snapshot(conn):

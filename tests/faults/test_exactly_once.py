@@ -7,7 +7,7 @@ import pytest
 
 import relay
 from relay.clock import now_ms
-from relay.outbox.ids import new_id
+from relay.outbox.ids import STAMP, new_id
 from tests.support import outbox
 from tests.support.client import Client
 from tests.support.nats_server import NatsServer, permissions, require
@@ -295,6 +295,41 @@ def test_mapped_table(tmp_path, conn, server, client, start_relay, kind):
     outbox.assert_once_and_in_order(ours(client), 53, 1)
 
 
+@pytest.mark.parametrize("is_forgotten", [False, True])
+@pytest.mark.parametrize(
+    ("ids", "change", "is_new"),
+    [
+        ("", "ALTER TABLE t ADD note DEFAULT 'x'", False),
+        ("", "ALTER TABLE t RENAME total TO amount", False),
+        ('message_id = "ref"', "ALTER TABLE t ADD note DEFAULT 'x'", False),
+        ('message_id = "ref"', "ALTER TABLE t DROP total", False),
+        ('message_id = "ref"', "ALTER TABLE t ADD note; UPDATE t SET total = 6", True),
+        ('message_id = "ref"', "ALTER TABLE t RENAME total TO sum; UPDATE t SET sum = 6", True),
+    ],
+)
+def test_a_row_as_json_is_known_again_after_its_table_has_changed(
+    tmp_path, conn, server, client, ids, change, is_new, is_forgotten
+):
+    add_stream(client) if is_forgotten else client.add_stream("ORDERS", ["orders.>"])
+    conn.execute("CREATE TABLE t (id INTEGER PRIMARY KEY, ref, total, sent_at)")
+    config = tmp_path / "relay.toml"
+    config.write_text(
+        f'db = "app.db"\nnats = "{server.url}"\n[[source]]\ntable = "t"\n'
+        f'subject = "orders.t"\npublished_at = "sent_at"\n{ids}'
+    )
+    once = partial(cli, "run", "--once", "--config", config)
+    once()
+    conn.execute("INSERT INTO t (ref, total) VALUES ('a', 5)")
+    restore_after(conn, once)
+    conn.execute(change)
+    if is_forgotten:
+        outlast_the_window(client)
+    is_dead = is_new and not is_forgotten
+    once(expect=int(is_dead))
+    assert len(ours(client)) == 1 + (is_new and is_forgotten)
+    assert conn.execute("SELECT sent_at IS NULL FROM t").get == is_dead
+
+
 @pytest.mark.parametrize(("rows", "batches"), [(3, {}), (400, {"allow_batched": True})])
 @pytest.mark.parametrize("theirs", [("orders.created", b"B"), ("orders.paid", b"1")])
 @pytest.mark.parametrize("was_running", [False, True])
@@ -319,11 +354,12 @@ def test_row_whose_id_another_database_has_taken_is_dead(
     assert new_client.count("ORDERS") == rows
 
 
-def test_a_row_that_copies_the_id_and_time_of_a_message_is_not_read_back_as_it(conn, client, once):
+def test_a_copy_of_a_row_with_another_body_is_not_read_back_as_that_row(conn, client, once):
     add_stream(client)
     publish(client, "orders.created", b"1", PASSED_ON)
     outlast_the_window(client)
-    outbox.insert(conn, body="2", message_id=PASSED_ON, created_at_ms=now_ms() - 7_200_000)
+    copied = {"id_stamp": PASSED_ON[STAMP], "created_at_ms": now_ms() - 7_200_000}
+    outbox.insert(conn, body="2", message_id=PASSED_ON, **copied)
     once()
     assert [each.data for each in ours(client)] == [b"1", b"2"]
 
@@ -351,10 +387,13 @@ def test_no_row_overtakes_one_whose_id_another_database_has_taken(db, conn, new_
     outbox.assert_once_and_in_order(ours(new_client), 99, 1)
 
 
-def test_rollback_that_another_database_refills_with_the_same_ids(db, conn, server, client, once):
+@pytest.mark.parametrize("are_chosen", [True, False], ids=["chosen", "passed on"])
+def test_rollback_that_another_database_refills_with_the_same_ids(
+    db, conn, server, client, once, are_chosen
+):
     def send():
         for number in range(3):
-            outbox.insert(conn, body=str(number), message_id=f"order-{number}")
+            outbox.insert(conn, body=str(number), message_id=f"id-{number}" if are_chosen else None)
         once()
 
     add_stream(client)
@@ -362,8 +401,8 @@ def test_rollback_that_another_database_refills_with_the_same_ids(db, conn, serv
     once()
     server.roll_back_after(send)
     until(lambda: client.count("ORDERS") == 1)
-    for number in range(3):
-        publish(client, "orders.other", message_id=f"order-{number}")
+    for message_id in conn.execute("SELECT message_id FROM relay_outbox WHERE id > 1").get:
+        publish(client, "orders.other", message_id=message_id)
     outlast_the_window(client)
     assert cli_json("reconcile", "--db", db, "--nats", server.url, "--dry-run")["lost"] == 3
     assert "rolled back" in once().stderr
