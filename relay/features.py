@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+import apsw
+
 from relay.capture.feature import CaptureFeature
 from relay.channels.feature import ChannelsFeature, SharedChannelsFeature
 from relay.executions.feature import ExecutionsFeature
@@ -25,6 +27,11 @@ FEATURES = (
 def in_use(parts: frozenset[str], features: Iterable[Feature]) -> list[Feature]:
     """Those whose part of the schema a database has."""
     return [each for each in features if each.part is None or each.part in parts]
+
+
+def on_lost(conn: apsw.Connection, ids: list[int]) -> None:
+    for feature in in_use(parts_of(conn), (make() for make in FEATURES)):
+        feature.on_lost(conn, ids)
 
 
 def holds(conn: Connection) -> Mapping[str, str]:

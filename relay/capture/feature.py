@@ -4,11 +4,13 @@ import math
 from typing import ClassVar
 
 import apsw
+from msgspec.structs import replace
 
 from relay.capture import groups, registry, status
 from relay.capture.copier import Copier, check_due_ms
 from relay.capture.registry import Phase
 from relay.capture.restores import Seen
+from relay.outbox.view import IN_IDS, id_list
 from relay.pipeline.feature import Context, Feature, OpenFeature, Probe
 from relay.sqlite.handle import handle
 
@@ -19,6 +21,13 @@ class CaptureFeature(Feature):
     tables = (status.CAPTURES,)
     read = staticmethod(status.read)
     summary = staticmethod(status.summary)
+
+    @staticmethod
+    def on_lost(conn: apsw.Connection, ids: list[int]) -> None:
+        sql = f"SELECT 1 FROM main.relay_outbox WHERE id {IN_IDS} AND subject = :subject LIMIT 1"
+        for capture in registry.everything(db := handle(conn)):
+            if conn.execute(sql, {**id_list(ids), "subject": capture.subject}).get:
+                registry.save(db, replace(capture, doubt="the broker lost an event"))
 
     def due_ms(self, probe: Probe) -> float:
         seen, broker = Seen.of(probe.name, probe.memory, probe.conn), probe.broker

@@ -150,6 +150,10 @@ class Feature(Reporter):
     def checks(conn: apsw.Connection) -> Sequence[BrokerCheck]:
         return ()
 
+    @staticmethod
+    def on_lost(conn: apsw.Connection, ids: list[int]) -> None:
+        """In the transaction in which an operator lets these published rows of the outbox go."""
+
     def due_ms(self, probe: Probe) -> float:
         """When the database must next be open for its sake. Any commit brings a new probe."""
         return math.inf

@@ -20,6 +20,7 @@ from relay.clock import now_ms
 from relay.errors import RelayError
 from relay.outbox import eras, repair, streams
 from relay.outbox.eras import Era
+from relay.outbox.own import OwnTable
 from relay.outbox.selection import Selection
 from relay.outbox.source import Repairable
 from relay.outbox.streams import Checkpoint
@@ -59,7 +60,14 @@ class _Database:
 class Reconciliation:
     """`compare` each database with the broker, which is read once for all, and then `mend` each."""
 
-    def __init__(self, broker: BrokerOptions, selection: Selection, among_many: bool) -> None:
+    def __init__(
+        self,
+        broker: BrokerOptions,
+        selection: Selection,
+        among_many: bool,
+        on_lost: Callable[[apsw.Connection, list[int]], None],
+    ) -> None:
+        self._on_lost = on_lost
         self._options = broker
         self._selection = selection
         self._among_many = among_many
@@ -201,7 +209,12 @@ class Reconciliation:
         for is_shared, rows in self._missing(db, source, accept):
             # Under a shared id, the broker would take it for a repeat of the other's message.
             resend = partial(repair.resend, keep_ids=ids_may_change and not is_shared)
-            yield from repair.plan(source, in_steps(rows), _let_go if accept else resend)
+            yield from repair.plan(source, in_steps(rows), self._let_go if accept else resend)
+
+    def _let_go(self, conn: apsw.Connection, source: Repairable, ids: list[int]) -> None:
+        source.forget_places(conn, ids)
+        if isinstance(source, OwnTable):
+            self._on_lost(conn, ids)
 
     def _missing(
         self, db: str, source: Repairable, with_homeless: bool
@@ -213,7 +226,3 @@ class Reconciliation:
         ).fetchall():
             after = rows[-1][0]  # type: ignore[assignment]
             yield from ((bool(shared), list(run)) for shared, run in groupby(rows, itemgetter(2)))
-
-
-def _let_go(conn: apsw.Connection, source: Repairable, ids: list[int]) -> None:
-    source.forget_places(conn, ids)

@@ -212,6 +212,17 @@ def test_an_event_that_is_replayed_while_its_table_is_stopped_is_reported(db, co
     assert "an old event was published again" in shop("list").stdout
 
 
+def test_a_lost_event_that_is_let_go_is_reported(shop, to_cdc, new_client):
+    shop("add", "orders", "--backfill")
+    cli("run", *to_cdc, "--once")
+    new_client.api("STREAM.MSG.DELETE.CDC", {"seq": 2})
+    cli("reconcile", *to_cdc[:4], "--accept", "--yes")
+    assert "may be wrong, because the broker lost an event" in shop("list").stdout
+    shop("backfill", "orders", "--reset")
+    cli("run", *to_cdc, "--once")
+    assert "may be wrong" not in shop("list").stdout
+
+
 def test_a_replayed_event_is_reported_under_a_subject_template(db, shop, to_cdc):
     template = "--subject-template", "cdc.{database}.{subject}"
     run = "run", "--once", "--databases", db.with_name("a*.db"), *to_cdc[2:], *template

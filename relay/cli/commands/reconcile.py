@@ -10,6 +10,7 @@ from relay.cli.filters import chosen, with_selection
 from relay.cli.output import say
 from relay.cli.settings import with_broker, with_stores
 from relay.errors import BrokerError
+from relay.features import on_lost
 from relay.outbox.selection import Selection
 from relay.outbox.source import Outbox
 from relay.recovery.reconcile import VERDICTS, Reconciliation
@@ -45,7 +46,7 @@ def reconcile(
         bar, sources = databases.progress(verb, lost[name]), chosen(sources, source_name)
         return work.mend(name, conn, sources, bar, accept=accept, settles=settles)
 
-    with Reconciliation(broker, selection, databases.are_many) as work:
+    with Reconciliation(broker, selection, databases.are_many, on_lost) as work:
         found = databases.connect("Compare", compare, to_write=databases.prepares_first)
         lost = {name: each["lost"] + accept * each["no_stream"] for name, each in found.items()}
         rows, harmed, changed = sum(lost.values()), sum(map(bool, lost.values())), {}
