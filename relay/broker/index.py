@@ -25,16 +25,21 @@ from relay.outbox.row import Row
 
 _KEPT_S = 30
 _SPARE_BYTES = 1024 * 1024
+#: A range of up to about this size is read with its bodies at once, and the small ones are kept.
+_WHOLE_BYTES, _SMALL_BYTES = 8 * 1024 * 1024, 2048
 
 _SCHEMA = """
 PRAGMA cache_size = -16384;
 PRAGMA journal_mode = OFF;
 CREATE TABLE stored (
-    stream TEXT, seq INTEGER, message_id BLOB, subject, size, at_ms, PRIMARY KEY (stream, seq)
+    stream TEXT, seq INTEGER, message_id BLOB, subject, size, at_ms, body, PRIMARY KEY (stream, seq)
 ) WITHOUT ROWID;
 CREATE INDEX stored_by_id ON stored (stream, message_id);
 """
-_COLUMNS = "seq, message_id, subject, size, at_ms"
+_COLUMNS = "seq, message_id, subject, size, at_ms, body"
+_INSERT = f"""
+INSERT OR REPLACE INTO stored VALUES (?, ?, ?, ?, ?, ?, iif(?5 <= {_SMALL_BYTES}, ?7, NULL))
+"""
 _BY_ID = f"""
 SELECT {_COLUMNS} FROM json_each(?) CROSS JOIN stored INDEXED BY stored_by_id
 WHERE stream = ? AND message_id = unhex(value) AND +seq > ?
@@ -159,14 +164,12 @@ class StreamIndex:
         only the body proves whose a message is.
         """
         alike = [[s for s in found.get(r.message_id, ()) if is_same(stream, s, r)] for r in rows]
-        wanted = [stored for each in alike for stored in each]
-        whole = await self._whole(stream, wanted) if wanted else {}
-        return [
-            next(
-                (s.seq for s in each if s.seq in whole and is_same(stream, whole[s.seq], row)), None
-            )
-            for row, each in zip(rows, alike, strict=True)
-        ]
+        if wanted := [stored for each in alike for stored in each if stored.body is None]:
+            whole = await self._whole(stream, wanted)
+            for row, each in zip(rows, alike, strict=True):
+                read = (whole.get(s.seq) if s.body is None else s for s in each)
+                each[:] = [stored for stored in read if stored and is_same(stream, stored, row)]
+        return [each[0].seq if each else None for each in alike]
 
     async def place(
         self, name: str, rows: list[Row], after: int, last: int
@@ -221,11 +224,13 @@ class StreamIndex:
     async def _read_gap(
         self, stream: Stream, known: list[int], through: int, advance: Callable[[int], None] | None
     ) -> None:
-        insert = "INSERT OR REPLACE INTO stored VALUES (?, ?, ?, ?, ?, ?)"
-        async with aclosing(scan.read_range(self._link, stream, known[1], through)) as pages:
+        mean_bytes = stream.state.bytes / max(1, stream.state.messages)
+        bodies = mean_bytes <= min(_SMALL_BYTES, _WHOLE_BYTES / (through - known[1]))
+        reading = scan.read_range(self._link, stream, known[1], through, bodies=bodies)
+        async with aclosing(reading) as pages:
             async for page in pages:
                 with (conn := self._open()):
-                    conn.executemany(insert, [(stream.name, *each[:5]) for each in page])
+                    conn.executemany(_INSERT, [(stream.name, *each[:6]) for each in page])
                 known[1] = page[-1].seq
                 if advance:
                     advance(len(page))

@@ -19,7 +19,7 @@ from relay.broker.options import DEFAULT_API_PREFIX
 from relay.errors import BrokerError
 
 _NOTHING_MORE = ("404", "408")
-_PASSING = ("Server Shutdown", "Leadership Change")
+_PASSING = ("Server Shutdown", "Leadership Change", "Message Size Exceeds MaxBytes")
 _LOOK_EVERY_S = 0.25
 _FINISH_S = 0.1
 # Early 2.9 servers drop a request without a word if it expires just as they have a message for it.
@@ -47,8 +47,12 @@ class Puller:
     """Unlike nats-py's `fetch`, it returns as soon as the server has no more, and it tells a
     consumer that has nothing from one that does not answer."""
 
-    def __init__(self, nc: Client, timeout_s: float, api_prefix: str = DEFAULT_API_PREFIX) -> None:
+    def __init__(
+        self, nc: Client, timeout_s: float, api_prefix: str = DEFAULT_API_PREFIX, max_bytes: int = 0
+    ) -> None:
         self._nc = nc
+        #: Of one answer. A message that is larger is `Unavailable`. Zero sets no limit.
+        self._max_bytes = max_bytes
         self._api_prefix = api_prefix
         #: The most that one request may ask for, once the server has named a limit.
         self._batch_limit: int | None = None
@@ -94,6 +98,8 @@ class Puller:
         subject = f"{self._api_prefix}.CONSUMER.MSG.NEXT.{stream}.{consumer}"
         if self._batch_limit:
             request["batch"] = min(request["batch"], self._batch_limit)
+        if self._max_bytes:
+            request["max_bytes"] = self._max_bytes
         self._requests += 1
         self._wanted, self._status = request["batch"], {}
         self._answered.clear()

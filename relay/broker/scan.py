@@ -14,7 +14,7 @@ from relay.broker.stream import Stream, unix_ms
 from relay.broker.stream_reader import NoRoomForConsumer, StreamReader
 from relay.outbox.wire import MESSAGE_ID_HEADER
 
-_PAGE = 2000
+_PAGE, _PAGE_BYTES = 2000, 4 * 1024 * 1024
 #: So many are asked for at once, and so few are not worth a consumer.
 _LOOKUPS = 16
 _ID_LINE = re.compile(rb"\r\n%b: *([^\r]*)" % MESSAGE_ID_HEADER.encode())
@@ -45,7 +45,9 @@ async def read_range(
     """All that the stream holds beyond one sequence and up to another, in order."""
     # On any other kind of stream, a consumer of ours would change what is kept.
     if stream.config.retention == "limits" and through - after > _LOOKUPS:
-        async with Puller(link.nc, link.timeout_s, link.api_prefix).listening() as puller:
+        max_bytes = _PAGE_BYTES + link.max_payload if bodies else 0
+        puller = Puller(link.nc, link.timeout_s, link.api_prefix, max_bytes)
+        async with puller.listening():
             reader = StreamReader(link, puller, stream.name, headers_only=not bodies)
             try:
                 # A cluster gives a consumer to a replica at random, even to one that has just died.

@@ -100,6 +100,23 @@ def test_a_row_that_was_repaired_and_sent_after_the_backup_is_marked(
     assert len(ours(client)) == 2
 
 
+@pytest.mark.slow
+@pytest.mark.no_fork
+def test_large_messages_among_many_small_ones_are_read_back_in_little_memory(
+    conn, client, once, relay_to_orders
+):
+    add_stream(client)
+    outbox.fill(conn, 80_000)
+    once()
+    outbox.fill(conn, 120, size=1_000_000)
+    restore_after(conn, once)
+    outlast_the_window(client)
+    daemon = relay_to_orders()
+    until(lambda: not outbox.count(conn, "pending"))
+    until(lambda: daemon.metric("relay_read_back_total") == 120)
+    assert daemon.peak_memory_mib() < 100
+
+
 def test_a_dead_row_is_not_taken_for_another_with_its_id(conn, client, once):
     def send_another():
         outbox.insert(conn, "orders.a", "same", message_id="a" * 32)
