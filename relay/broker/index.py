@@ -7,13 +7,12 @@ databases read each part of a stream once.
 import asyncio
 import json
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from typing import Protocol
 
 import apsw
-import msgspec
 
 from relay.broker import scan
 from relay.broker.catalog import Catalog
@@ -21,6 +20,7 @@ from relay.broker.link import Denied, Link, Unavailable
 from relay.broker.scan import Stored
 from relay.broker.stream import Stream
 from relay.logs import log
+from relay.outbox.records import is_migrated
 from relay.outbox.row import Row
 
 _KEPT_S = 30
@@ -62,7 +62,7 @@ class Sent(Protocol):
     @property
     def body(self) -> bytes: ...
     @property
-    def is_record(self) -> bool: ...
+    def defaults(self) -> bytes | None: ...
     @property
     def aliases(self) -> tuple[str, ...]: ...
 
@@ -73,19 +73,8 @@ def is_same(stream: Stream, stored: Stored, sent: Sent) -> bool:
     if stored.message_id != sent.message_id or not has_subject:
         return False
     if stored.body is None:
-        return sent.is_record or stored.size == len(sent.body)
-    return stored.body == sent.body or (sent.is_record and _is_same_record(stored.body, sent.body))
-
-
-def _is_same_record(one: bytes, other: bytes) -> bool:
-    """Whether they are one row as JSON, before and after columns were added, renamed or dropped."""
-    try:
-        a, b = (msgspec.json.decode(each, type=dict[str, msgspec.Raw]) for each in (one, other))
-    except (ValueError, RecursionError):
-        return False
-    values, others = (Counter(map(bytes, each.values())) for each in (a, b))
-    shared = [a[name] == b[name] for name in a.keys() & b.keys()]
-    return bool(shared) and all(shared) and (values <= others or others <= values)
+        return bool(sent.defaults) or stored.size == len(sent.body)
+    return stored.body == sent.body or is_migrated(stored.body, sent.body, sent.defaults)
 
 
 class StreamIndex:

@@ -56,8 +56,8 @@ class Row(Struct, gc=False):
     created_at_ms: float | None = None
     #: Its subjects under each name and template that its database has had, if those differ.
     aliases: tuple[str, ...] = ()
-    #: Whether its body is the table's row as JSON, which changes with the table's columns.
-    is_record: bool = False
+    #: Its view's, if its body is the row as JSON, and so changes with the table's columns.
+    defaults: bytes | None = None
 
 
 def total_size(rows: Iterable[Row]) -> int:

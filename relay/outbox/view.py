@@ -60,8 +60,8 @@ class View:
     pages: Sequence[str] = ()
     #: The columns that are costly to work out.
     computed: Collection[str] = ()
-    #: Whether each body is the table's row as JSON.
-    has_records = False
+    #: Where each body is the table's row as JSON, the columns' defaults in that form.
+    defaults: bytes | None = None
     #: Why the table cannot be read, as "cause; remedy". It then shows no rows.
     stopped: str | None = None
     #: The delayed rows, where an index leads to them by time. Otherwise they wait in memory.

@@ -167,8 +167,8 @@ class Reader:
 
     def _wrap(self, rows: list[Row]) -> None:
         self._envelope.wrap(self._conn, rows, self._max_payload)
-        for row in rows if self._source.has_records else ():
-            row.is_record = True
+        for row in rows if self._source.defaults else ():
+            row.defaults = self._source.defaults
 
     def _token_at_cursor(self) -> bytes | None:
         return _as_token(self._conn.execute(self._token_sql, {"cursor": self.cursor}).get)

@@ -55,7 +55,7 @@ class _Content(NamedTuple):
     message_id: bytes
     subject: str
     body: bytes
-    is_record: bool
+    defaults: bytes | None
     aliases: tuple[str, ...] = ()
 
 
@@ -154,7 +154,7 @@ class Comparison:
         while some := unsure[: fitting(row.size for row in unsure)]:
             del unsure[: len(some)]
             bodies = await self.read(partial(_bodies, source, [row.id for row in some]))
-            content = partial(_Content, is_record=source.has_records)
+            content = partial(_Content, defaults=source.defaults)
             sent = [
                 content(row.message_id, found[row.message_id][0].subject, bodies.get(row.id, b""))
                 for row in some

@@ -85,7 +85,7 @@ class AdaptiveSource(Outbox):
 
     def __init__(self, conn: apsw.Connection, schema: str, mapping: Mapping, db: Path) -> None:
         self.name, self.tables = mapping.name, (mapping.table,)
-        self.schemas, self.has_records = tuple({"main", schema}), not mapping.body
+        self.schemas = tuple({"main", schema})
         self._schema, self._mapping, self._db = schema, mapping, db
         self._version: object = None
         with _one_snapshot(conn):
@@ -120,6 +120,7 @@ class AdaptiveSource(Outbox):
         self.rows, self.pending, self.dead = source.rows, source.pending, source.dead
         self.top, self.stride, self.stopped = source.top, source.stride, source.stopped
         self.pages, self.computed, self.timetable = source.pages, source.computed, source.timetable
+        self.defaults = source.defaults
 
     def refit(self, conn: apsw.Connection) -> object:
         with _one_snapshot(conn):

@@ -150,6 +150,7 @@ class ForeignSource(Outbox):
         self.tables = (projection.table.name,)
         self.schemas = tuple({"main", projection.table.schema})
         self.computed = projection.computed
+        self.defaults = None if projection.mapping.body else projection.table.defaults_as_json()
         self._projection = projection
         self._terms = terms
         self._sql = terms.fill

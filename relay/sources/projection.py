@@ -36,6 +36,8 @@ _SPEAKS_OF_EVENTS = re.compile(
 _COLUMN_OF_AN_EVENT = re.compile(r"(?i)event_?(type|name|data)|payload.*|originator_version")
 _COLUMN_OF_A_THING = re.compile(r"(?i)(last_?|date_?)?(updated|modified)(_?(at|on)(_ms)?)?")
 
+_CONSTANT = re.compile(r"(?ai)null|true|false|-?\d+(\.\d+)?|'[^']*'")
+
 _TABLES = """
 SELECT name FROM pragma_table_list
 WHERE schema = ? AND type = 'table' AND name NOT GLOB 'sqlite_*' AND name NOT GLOB 'relay_*'
@@ -54,6 +56,13 @@ class SourceTable(Table):
                 return
         others = ", ".join(other for (other,) in conn.execute(_TABLES, (schema,)))
         raise ConfigError(f"the database has no table {name!r}; its tables are: {others or 'none'}")
+
+    def defaults_as_json(self) -> bytes:
+        """What each column would hold in the rows that were there when it was added."""
+        known = [c for c in self.columns if _CONSTANT.fullmatch(c.default or "NULL")]
+        pairs = ", ".join(f"({literal(c.name)}, {c.default or 'NULL'})" for c in known)
+        sql = f"SELECT CAST(json_group_object(column1, column2) AS BLOB) FROM (VALUES {pairs})"
+        return bytes(self._conn.execute(sql).get) if known else b"{}"
 
     def touched_by_updating(self, columns: list[Column]) -> set[str]:
         """The columns that triggers set when those are written, such as an `updated_at`."""

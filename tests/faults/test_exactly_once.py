@@ -317,10 +317,12 @@ def test_mapped_table(tmp_path, conn, server, client, start_relay, kind):
     ("ids", "change", "is_new"),
     [
         ("", "ALTER TABLE t ADD note DEFAULT 'x'", False),
-        ("", "ALTER TABLE t RENAME total TO amount", False),
+        ("", "ALTER TABLE t RENAME total TO amount; ALTER TABLE t ADD note", False),
+        ("", "ALTER TABLE t ADD note DEFAULT 'x'; UPDATE t SET note = 'new'", True),
         ('message_id = "ref"', "ALTER TABLE t ADD note DEFAULT 'x'", False),
         ('message_id = "ref"', "ALTER TABLE t DROP total", False),
-        ('message_id = "ref"', "ALTER TABLE t ADD note; UPDATE t SET total = 6", True),
+        ('message_id = "ref"', "ALTER TABLE t DROP total; ALTER TABLE t ADD sum DEFAULT 0", True),
+        ('message_id = "ref"', "UPDATE t SET total = 6", True),
         ('message_id = "ref"', "ALTER TABLE t RENAME total TO sum; UPDATE t SET sum = 6", True),
     ],
 )
