@@ -29,14 +29,18 @@ def in_use(parts: frozenset[str], features: Iterable[Feature]) -> list[Feature]:
     return [each for each in features if each.part is None or each.part in parts]
 
 
+def _used_by(conn: Connection) -> list[Feature]:
+    return in_use(parts_of(conn), (make() for make in FEATURES))
+
+
 def on_lost(conn: apsw.Connection, ids: list[int]) -> None:
-    for feature in in_use(parts_of(conn), (make() for make in FEATURES)):
+    for feature in _used_by(conn):
         feature.on_lost(conn, ids)
 
 
 def holds(conn: Connection) -> Mapping[str, str]:
     """By table, an SQL condition on the rows that retention must keep in this database."""
-    return holds_of(in_use(parts_of(conn), (make() for make in FEATURES)))
+    return holds_of(_used_by(conn))
 
 
 def holds_of(features: Iterable[Feature]) -> Mapping[str, str]:

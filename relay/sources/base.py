@@ -152,6 +152,9 @@ class ForeignSource(Outbox):
         self.computed = projection.computed
         self.defaults = None if projection.mapping.body else projection.table.defaults_as_json()
         self._projection = projection
+        # A derived id has the source's salt.
+        is_derived = projection.message["message_id"] == "NULL"
+        self._message = {**projection.message, "has_unique_id": "1" if is_derived else "0"}
         self._terms = terms
         self._sql = terms.fill
         terms.define(
@@ -166,7 +169,7 @@ class ForeignSource(Outbox):
 
     def _columns(self) -> dict[str, str]:
         """The view's columns but `status`, with `state_id` and `digest` for this package."""
-        message, sql = self._projection.message, self._sql
+        message, sql = self._message, self._sql
         # A row that is edited after it was sent keeps the id that it was sent with.
         derived = sql("iif(n.status = 'published' AND NOT {is_spent}, {sent_id}, {token})")
         state = {name: sql("iif({is_spent}, NULL, n.{name})", name=name) for name in STATE_COLUMNS}
@@ -181,8 +184,6 @@ class ForeignSource(Outbox):
             "token": token if given else f"iif(n.id IS NULL, NULL, {token})",
             "resend_of": "NULL",
             "waits_for": "NULL",
-            # A derived id has the source's salt.
-            "has_unique_id": "0" if given else "1",
             **message,
             "message_id": derived,
             **state,
@@ -191,14 +192,13 @@ class ForeignSource(Outbox):
 
     def _untried_columns(self, derived_id: str) -> dict[str, str]:
         """What a reader needs of them, for a row that has no state row."""
-        message = self._projection.message
+        message = self._message
         is_given = message["message_id"] != "NULL"
         return {
             **dict.fromkeys(("resend_of", "waits_for", *STATE_COLUMNS), "NULL"),
             **message,
             "id": self._projection.id,
             "status": "'pending'",
-            "has_unique_id": "0" if is_given else "1",
             "token": f"CAST({derived_id} AS BLOB)" if is_given else "NULL",
             "message_id": f"coalesce({message['message_id']}, {derived_id})",
         }
