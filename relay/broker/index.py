@@ -1,7 +1,7 @@
 """Finding messages in a stream by their ids, which the broker cannot do.
 
-The headers that have been read go to a temporary database, so memory stays flat, and any number of
-databases read each part of a stream once.
+The headers and small bodies that have been read go to a temporary database, so memory stays flat,
+and any number of databases read each part of a stream once.
 """
 
 import asyncio

@@ -40,7 +40,7 @@ class Row(Struct, gc=False):
     size: int
     #: When it was created, or its `deliver_at_ms` if that is later. 0 where the table cannot tell.
     due_at_ms: float
-    #: Whether no other row, of any database, can have its message id.
+    #: Whether its message id was made for it, as far as the table shows, and not chosen.
     has_unique_id: bool = False
     deliver_at_ms: float | None = None
     refusals: int = 0
